@@ -1,0 +1,89 @@
+"""Train Keras models on images at their own size, in full batches.
+
+Names resolve on first use, so that indexing never starts a framework and a worker never imports pandas.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from keras_buckets.errors import (
+    BucketsWarning,
+    ImageChangedError,
+    ImageError,
+    InputError,
+    PackError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from keras_buckets import datasets as datasets
+    from keras_buckets import jax as jax
+    from keras_buckets import layers as layers
+    from keras_buckets import plot as plot
+    from keras_buckets.feed.array_sequence import ArraySequence
+    from keras_buckets.feed.bucket_sequence import BucketSequence
+    from keras_buckets.feed.preset import TrainingDataGenerator
+    from keras_buckets.feed.torch_sampler import BucketBatchSampler
+    from keras_buckets.index.build import build_index
+    from keras_buckets.index.columns import assign_batches
+    from keras_buckets.index.derive import add_rotations, split_index
+    from keras_buckets.index.store import read_index, write_index
+    from keras_buckets.load.arrays import ArrayDataset
+    from keras_buckets.load.image_dataset import ImageDataset
+    from keras_buckets.load.packing import build_pack
+    from keras_buckets.plan.shapes import choose_shapes
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArrayDataset",
+    "ArraySequence",
+    "BucketBatchSampler",
+    "BucketSequence",
+    "BucketsWarning",
+    "ImageChangedError",
+    "ImageDataset",
+    "ImageError",
+    "InputError",
+    "PackError",
+    "TrainingDataGenerator",
+    "WorkerError",
+    "add_rotations",
+    "assign_batches",
+    "build_index",
+    "build_pack",
+    "choose_shapes",
+    "read_index",
+    "split_index",
+    "write_index",
+]
+
+_MODULES = ("datasets", "jax", "layers", "plot")
+_HOMES = {
+    "ArrayDataset": "load.arrays",
+    "ArraySequence": "feed.array_sequence",
+    "BucketBatchSampler": "feed.torch_sampler",
+    "BucketSequence": "feed.bucket_sequence",
+    "ImageDataset": "load.image_dataset",
+    "TrainingDataGenerator": "feed.preset",
+    "add_rotations": "index.derive",
+    "assign_batches": "index.columns",
+    "build_index": "index.build",
+    "build_pack": "load.packing",
+    "choose_shapes": "plan.shapes",
+    "read_index": "index.store",
+    "split_index": "index.derive",
+    "write_index": "index.store",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_MODULES])

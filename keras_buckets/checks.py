@@ -1,0 +1,73 @@
+"""Checks of arguments, optional packages and limits, with one wording for all of them."""
+
+import importlib
+import math
+import numbers
+import os
+from collections.abc import Collection
+from typing import Any
+
+from keras_buckets.errors import InputError
+
+# Each is raised by the environment variable KERAS_BUCKETS_<NAME>, which worker processes inherit.
+_LIMITS = {"MAX_PIXELS": 1_000_000_000, "MAX_PAGES": 100_000, "MAX_BATCH_BYTES": 8 * 2**30}
+
+
+def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
+    """`value` as a Python integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def finite_number(name: str, value: object) -> float:
+    """`value` as a finite float."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuse a `value` that is not among `choices`."""
+    if value not in list(choices):
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def height_and_width(name: str, value: Any) -> tuple[int, int]:
+    """`value` as a pair of positive integers."""
+    try:
+        height, width = value
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a pair (height, width), not {value!r}.") from None
+    return whole_number(f"The height in {name}", height), whole_number(f"The width in {name}", width)
+
+
+def optional_module(module: str, *, extra: str) -> Any:
+    """Import a module that comes with an extra, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module.partition('.')[0]}, which comes with the extra '{extra}'. "
+            f'In the keras_buckets checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def limit(name: str) -> int:
+    """The current value of one of the limits."""
+    text = os.environ.get(f"KERAS_BUCKETS_{name}")
+    if text is None:
+        return _LIMITS[name]
+    try:
+        return int(float(text))
+    except (ValueError, OverflowError):
+        raise InputError(f"KERAS_BUCKETS_{name} must be a number, not {text!r}.") from None
+
+
+def within_limit(name: str, value: int, what: str) -> None:
+    """Refuse a `value` over the limit `name`; `what` says what was counted."""
+    if value > limit(name):
+        raise InputError(
+            f"{value:,} {what} is over the limit of {limit(name):,}. "
+            f"To raise it, set the environment variable KERAS_BUCKETS_{name}."
+        )

@@ -1,0 +1,58 @@
+"""What the package raises and warns. Every error carries one message, so it survives pickling."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+
+_LISTED = 20
+
+
+class InputError(ValueError):
+    """An argument, table or file cannot be used. The message names it and the way out."""
+
+
+class ImageError(InputError):
+    """An image is missing, unreadable or over a limit."""
+
+
+class ImageChangedError(ImageError):
+    """An image is no longer what the index says."""
+
+
+class PackError(InputError):
+    """A pack is unfinished, damaged, or was built from other files or options."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process died, or the user's code raised in a worker."""
+
+
+class BucketsWarning(UserWarning):
+    """Rows were left out, or training is likely to suffer."""
+
+
+def warn(message: str) -> None:
+    """Give a `BucketsWarning` that points at the first caller outside the package."""
+    package = os.path.dirname(__file__) + os.sep
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, BucketsWarning, stacklevel=level)
+
+
+def listing(items: Sequence[object]) -> str:
+    """The first twenty items, each on an indented line of its own, and a count of the rest."""
+    rest = [f"... and {len(items) - _LISTED:,} more"] if len(items) > _LISTED else []
+    return "".join(f"\n  {item}" for item in [*items[:_LISTED], *rest])
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun.
+
+    >>> counted(1, "file"), counted(1200, "file")
+    ('1 file', '1,200 files')
+    """
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

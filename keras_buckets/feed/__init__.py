@@ -1,0 +1,1 @@
+"""Batches to Keras, JAX, PyTorch and tf.data. Nothing here decides what is in a batch."""

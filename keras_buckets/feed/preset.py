@@ -1,0 +1,56 @@
+"""The short way in, for detecting the rotation of scanned pages."""
+
+from typing import Any
+
+import pandas as pd
+
+from keras_buckets.feed.bucket_sequence import BucketSequence
+from keras_buckets.feed.options import Options
+from keras_buckets.index.build import Source
+from keras_buckets.index.classes import class_key
+from keras_buckets.index.columns import find_column
+from keras_buckets.index.derive import ANGLES
+from keras_buckets.index.targets import CLASS_MODES
+
+_PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "shuffle": False}
+
+
+class TrainingDataGenerator(BucketSequence):
+    """A `BucketSequence` of grayscale float32 in [0, 1], labelled by `rotation`, unshuffled (`fit` shuffles).
+
+    The classes are 0, 90, 180 and 270 whenever the labels are among them, so two generators agree even if one
+    lacks an angle. Any option of `BucketSequence` may be given.
+
+    Attributes:
+        data_map: The index.
+        batch_size: The most rows in a batch.
+    """
+
+    def __init__(self, index: Source, **options: Any) -> None:
+        depth = {"rescale": 1 / 65535} if options.get("dtype") == "uint16" else {}
+        super().__init__(index, **{**_PRESET, **depth, **options})
+
+    def _open(self, index: Source, options: Options, *, epoch: int = 0) -> None:
+        super()._open(index, options, epoch=epoch)
+        self.data_map: pd.DataFrame = self._batches.table.copy()
+        self.batch_size: int | None = self._plan.batch_size
+
+    def _options_for(self, table: pd.DataFrame) -> Options:
+        options = super()._options_for(table)
+        column = find_column(table, options["y_col"]) if isinstance(options["y_col"], str) else None
+        if column is not None and options["class_names"] is None and options["label_mode"] in CLASS_MODES[:2]:
+            if {class_key(label) for label in table[column].unique()} <= set(ANGLES):
+                options["class_names"] = list(ANGLES)
+        return options
+
+    @property
+    def total_batches(self) -> int:
+        """The same as `len()`."""
+        return len(self)
+
+    def preprocess_metadata_map(self) -> None:
+        """Plan again from `data_map` and `batch_size` as they now are."""
+        before = self._batches
+        options = {**self._options, "batch_size": self.batch_size, "directory": self._folder}
+        self._open(self.data_map, options, epoch=self._clock.epoch)
+        before.close()

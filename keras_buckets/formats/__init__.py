@@ -1,0 +1,1 @@
+"""What indexing and loading must agree on about image formats: kinds, sizes, pages and orientation."""

@@ -1,0 +1,1 @@
+"""Files and labels to one pandas table. Nothing here decodes pixels."""

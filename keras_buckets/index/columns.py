@@ -1,0 +1,175 @@
+"""The columns of an index: finding them, checking them, and deriving `wxh` and `batch_idx`."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.checks import whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index.numbering import IntArray, batch_numbers, group_sizes, usable_batches
+
+RESERVED = ("width", "height", "wxh", "batch_idx", "file_size", "file_mtime", "orientation", "turn", "page")
+
+# For each integer column: the least and greatest value, and what an empty cell or absent column means.
+# Empty cells arise when tables are concatenated. Orientation 0 is "as the file says".
+_INTEGERS: dict[str, tuple[int, int, int | None]] = {
+    "width": (1, 2**31, None),
+    "height": (1, 2**31, None),
+    "file_size": (0, 2**62, -1),
+    "orientation": (1, 8, 0),
+    "turn": (-360, 360, 0),
+    "page": (0, 2**31, 0),
+}
+
+
+def loosely(name: object) -> str:
+    """A column name without the differences that people do not mean.
+
+    >>> loosely(" File_Name ")
+    'filename'
+    """
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
+
+
+def find_column(table: pd.DataFrame, name: Any) -> Any:
+    """The table's own spelling of the column `name`, or `None`."""
+    if name in table.columns:
+        return name
+    alike = [column for column in table.columns if loosely(column) == loosely(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
+    """As `find_column`, but an absent column is an error that names `argument`."""
+    column = find_column(table, name)
+    if column is None:
+        raise InputError(
+            f"The table has no column {name!r}; it has {', '.join(map(repr, table.columns))}. "
+            f"Name the right one with {argument}=."
+        )
+    if not isinstance(table[column], pd.Series):
+        raise InputError(f"The table has several columns named {column!r}. Rename all but one.")
+    return column
+
+
+def place(table: pd.DataFrame, position: int) -> str:
+    """A row, for a message. A table just read from a sheet has the sheet's own numbers in its index."""
+    name = table.index.name
+    if isinstance(name, str) and name.endswith((", line", ", row", ", record")):
+        return f"{name} {table.index[position]}"
+    return f"row {position}"
+
+
+def reserved_error(column: str, found: str) -> InputError:
+    """The error for a user's own column that bears one of the index's names."""
+    return InputError(
+        f"The column {column!r} has a fixed meaning in an index, but {found}. "
+        f"If it is your own column, rename it, for example to 'my_{column}'."
+    )
+
+
+def integers(table: pd.DataFrame, column: str) -> IntArray:
+    """One of the index's integer columns, checked, with its default in empty cells."""
+    least, greatest, default = _INTEGERS[column]
+    if column not in table.columns:
+        return np.full(len(table), default, np.int64)
+    cells = table[column]
+    values = cells.to_numpy()
+    empty = np.zeros(len(values), bool)
+    if values.dtype.kind not in "iu":
+        values = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+        empty = cells.isna().to_numpy() & (default is not None)
+    good = (values >= least) & (values <= greatest)
+    if values.dtype.kind == "f" or column == "turn":
+        good &= values % (90 if column == "turn" else 1) == 0
+    if not (good | empty).all():
+        row = int(np.argmin(good | empty))
+        raise reserved_error(column, f"{place(table, row)} holds {cells.iloc[row : row + 1].tolist()[0]!r}")
+    return (np.where(empty, default or 0, values) if empty.any() else values).astype(np.int64, copy=False)
+
+
+def stored_batches(table: pd.DataFrame) -> IntArray | None:
+    """The table's `batch_idx`, if every row has one."""
+    if "batch_idx" not in table.columns or table["batch_idx"].isna().any():
+        return None
+    values = pd.to_numeric(table["batch_idx"], errors="coerce").to_numpy(np.float64)
+    if not (np.isfinite(values) & (values == np.floor(values))).all():
+        raise reserved_error("batch_idx", "it holds other values than whole numbers")
+    return values.astype(np.int64)
+
+
+def text_column(values: Iterable[Any], like: pd.DataFrame) -> "pd.Series[Any]":
+    """Strings as a column of `like`. Kept as objects, which spares converting them at every step."""
+    return pd.Series(values if isinstance(values, np.ndarray) else list(values), index=like.index, dtype=object)
+
+
+def absolute_names(table: pd.DataFrame, column: Any, folder: str) -> list[str]:
+    """A column of file names, the relative ones resolved against `folder`."""
+    names = table[column].tolist()
+    if set(map(type, names)) - {str} or not all(names):
+        names = [_name(table, column, position, name) for position, name in enumerate(names)]
+    before, after = files.affixes(folder)
+    # Joining by concatenation is ten times faster, and right unless some name needs normalising.
+    joined = "\n/" + "\n/".join(names) + "\n"
+    if os.sep != "/" or any(mark in joined for mark in ("/./", "/../", ":")):
+        return [files.join(folder, name) for name in names]
+    return [name if name[0] == "/" else before + name + after for name in names]
+
+
+def _name(table: pd.DataFrame, column: Any, position: int, cell: object) -> str:
+    if isinstance(cell, int) and not isinstance(cell, bool):
+        return str(cell)
+    if isinstance(cell, str | os.PathLike) and cell != "":
+        return str(os.fspath(cell))
+    raise InputError(
+        f"{place(table, position)}: the column {column!r} holds {cell!r}, not a file name. "
+        "Fill it in or remove the row."
+    )
+
+
+def image_ids(table: pd.DataFrame, column: Any, *also: str) -> IntArray:
+    """Number the distinct files, or the distinct combinations of a file and integer columns."""
+    ids = pd.factorize(table[column].to_numpy(object))[0].astype(np.int64)
+    for name in also:
+        values = integers(table, name)
+        if values.any():
+            ids = pd.factorize(ids * (int(np.ptp(values)) + 1) + values - values.min())[0].astype(np.int64)
+    return ids
+
+
+def assign_batches(table: pd.DataFrame, *, batch_size: int | None = 32) -> pd.DataFrame:
+    """A copy of `table` with a new `batch_idx`, so that each batch has one size.
+
+    Sizes are numbered in order of first appearance, and rows stay in table order. `batch_size=None`
+    keeps a stored `batch_idx` whose batches each have one size, and otherwise means 32.
+
+    >>> sizes = pd.DataFrame({"width": [300] * 5 + [310, 320, 320], "height": [400] * 5 + [300, 410, 410]})
+    >>> assign_batches(sizes, batch_size=4)["batch_idx"].tolist()
+    [0, 0, 0, 0, 1, 2, 3, 3]
+    """
+    require_sizes(table)
+    ids, sizes = group_sizes(integers(table, "height"), integers(table, "width"))
+    numbers = None
+    if batch_size is None:
+        numbers, batch_size = usable_batches(stored_batches(table), ids)
+    if numbers is None:
+        numbers = batch_numbers(ids, batch_size=whole_number("batch_size", batch_size))
+    result = table.copy()
+    names = np.array([f"{width}x{height}" for height, width in sizes.tolist()], dtype=object)
+    result["wxh"] = text_column(names[ids], table)
+    result["batch_idx"] = numbers
+    return result
+
+
+def require_sizes(table: object) -> None:
+    """Refuse anything but a DataFrame with sizes."""
+    if not isinstance(table, pd.DataFrame) or not {"width", "height"} <= set(table.columns):
+        raise InputError(
+            "This needs a DataFrame with the columns 'width' and 'height'. "
+            "Make one with build_index or read_index."
+        )

@@ -1,0 +1,121 @@
+"""From a table of file names to one with a row per page, and that page's size."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.errors import ImageError, InputError, counted, listing, warn
+from keras_buckets.index.columns import RESERVED, integers, place, reserved_error, text_column
+from keras_buckets.index.numbering import IntArray, places_in_runs, starts_of
+from keras_buckets.index.scan import Scanned, ScanOptions, scan
+
+
+def is_index(table: pd.DataFrame) -> bool:
+    """Whether the reserved columns have the index's meaning. No table has `wxh` by accident."""
+    return {"width", "height", "wxh"} <= set(table.columns)
+
+
+def measure(
+    table: pd.DataFrame,
+    x_col: Any,
+    options: ScanOptions,
+    *,
+    page_col: Any = None,
+    known: Mapping[str, Scanned] | None = None,
+    scanned: Mapping[str, Scanned | Exception] | None = None,
+) -> pd.DataFrame:
+    """Add what the headers say to a table with absolute names, and a row for each further page.
+
+    Headers are read here unless they are `scanned` already; `known` files only if they have changed.
+    """
+    names = table[x_col].tolist()
+    if scanned is None:
+        distinct = list(dict.fromkeys(names))
+        scanned = dict(zip(distinct, scan(distinct, options, known or {}), strict=True))
+    results = [scanned[name] for name in names]
+    found = [result for result in results if isinstance(result, Scanned)]
+    if len(found) < len(results):
+        table = _without_unreadable(table, names, results, options.on_error)
+
+    counts = np.fromiter((len(file.pages) for file in found), np.int64, len(found))
+    source, pages = _rows_and_pages(table, counts, page_col)
+    every_page = np.array([page for file in found for page in file.pages], np.int64).reshape(-1, 3)
+    heights, widths, orientations = every_page[starts_of(counts)[source] + pages].T
+    result = table.take(source)
+    if is_index(table):
+        sideways = integers(result, "turn") % 180 != 0
+        heights, widths = np.where(sideways, widths, heights), np.where(sideways, heights, widths)
+    measured: dict[str, Any] = {
+        "width": widths,
+        "height": heights,
+        "file_size": np.array([file.size for file in found], np.int64)[source],
+        "file_mtime": np.array([file.mtime for file in found], np.float64)[source],
+        "orientation": orientations,
+    }
+    if (counts > 1).any() or "page" in table.columns:
+        measured["page"] = pages
+    _protect_own_columns(result, measured)
+    result[x_col] = text_column(np.array([file.name for file in found], dtype=object)[source], result)
+    for column, values in measured.items():
+        result[column] = values
+    return result
+
+
+def _without_unreadable(
+    table: pd.DataFrame, names: list[str], results: list[Scanned | Exception], on_error: str
+) -> pd.DataFrame:
+    bad = {row: result for row, result in enumerate(results) if isinstance(result, Exception)}
+    report = listing([f"{place(table, row)}: {names[row]}: {files.reason(error)}" for row, error in bad.items()])
+    if on_error == "raise" or len(bad) == len(results):
+        way_out = (
+            "Relative names resolve against directory= if given, else the folder of the file that lists them."
+            if len(bad) == len(results)
+            else 'Repair them, or leave them out with on_error="skip" (--on-error skip).'
+        )
+        raise ImageError(f"{len(bad):,} of {counted(len(results), 'file')} cannot be read:{report}\n{way_out}")
+    warn(f"Left out {counted(len(bad), 'file')} that cannot be read:{report}")
+    return table.take([row for row in range(len(table)) if row not in bad])
+
+
+def _rows_and_pages(table: pd.DataFrame, counts: IntArray, page_col: Any) -> tuple[IntArray, IntArray]:
+    """For each row of the result, the table's row that it comes from, and its page."""
+    rows = np.arange(len(table), dtype=np.int64)
+    if page_col is None and is_index(table) and "page" in table.columns:
+        page_col = "page"
+    if page_col is None:
+        if "page" in table.columns:
+            raise InputError(
+                "The column 'page' has a fixed meaning in an index. If it gives pages of multi-page files, "
+                'counted from 0, pass page_col="page" (--page-col page). If it is your own column, rename it.'
+            )
+        return np.repeat(rows, counts), places_in_runs(counts)
+    pages = integers(table[[page_col]].set_axis(["page"], axis=1), "page")
+    for row in np.flatnonzero((pages >= counts) | (table[page_col].isna().to_numpy() & (counts > 1)))[:1]:
+        raise InputError(
+            f"{place(table, int(row))}: the column {page_col!r} holds {table[page_col].iloc[row]}, but the file "
+            f"has {counted(int(counts[row]), 'page')}. Pages count from 0."
+        )
+    return rows, pages
+
+
+def _protect_own_columns(table: pd.DataFrame, measured: Mapping[str, Any]) -> None:
+    """A column with a reserved name is kept only if it already says what the index would say."""
+    if is_index(table) and "file_size" in table.columns:
+        return
+    for column in RESERVED:
+        if column not in table.columns or column in ("wxh", "batch_idx"):
+            continue
+        if column == "turn":
+            if not is_index(table):
+                raise reserved_error(column, "this table is not an index")
+            continue
+        own = pd.to_numeric(table[column], errors="coerce").to_numpy(np.float64, na_value=np.nan)
+        differs = (own != measured[column]) & table[column].notna().to_numpy()
+        for row in np.flatnonzero(differs)[:1]:
+            raise reserved_error(
+                column,
+                f"{place(table, int(row))} holds {table[column].iloc[row]} where the file has {measured[column][row]}",
+            )

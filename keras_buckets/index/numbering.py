@@ -1,0 +1,89 @@
+"""`batch_idx` on bare arrays. Free of pandas, so that the plan can share it."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+IntArray = NDArray[np.int64]
+
+DEFAULT_BATCH_SIZE = 32
+_DENSE_KEYS = 2**22
+
+
+def group_sizes(heights: IntArray, widths: IntArray) -> tuple[IntArray, IntArray]:
+    """Each row's size number, in order of first appearance, and those sizes as (height, width).
+
+    >>> ids, sizes = group_sizes(np.array([9, 4, 9]), np.array([2, 2, 2]))
+    >>> ids.tolist(), sizes.tolist()
+    ([0, 1, 0], [[9, 2], [4, 2]])
+    """
+    count = len(heights)
+    if not count:
+        return np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
+    keys = _ranks(heights) * (int((across := _ranks(widths)).max()) + 1) + across
+    keys = _ranks(keys)
+    first = np.full(int(keys.max()) + 1, count)
+    np.minimum.at(first, keys, np.arange(count))
+    first.sort()
+    numbers = np.empty(len(first), np.int64)
+    numbers[keys[first]] = np.arange(len(first))
+    return numbers[keys], np.stack([heights[first], widths[first]], axis=1)
+
+
+def _ranks(values: IntArray) -> IntArray:
+    """Each value's place among the distinct values; by counting where that is cheaper than sorting."""
+    if values.max() >= _DENSE_KEYS:
+        return np.unique(values, return_inverse=True)[1].astype(np.int64)
+    ranks: IntArray = np.cumsum(np.bincount(values) > 0, dtype=np.int64) - 1
+    return ranks[values]
+
+
+def stable_order(ids: IntArray) -> IntArray:
+    """The rows sorted by `ids`, ties in table order. NumPy sorts 16-bit keys in linear time."""
+    small = len(ids) and ids.max() < 2**16
+    return np.argsort(ids.astype(np.uint16) if small else ids, kind="stable").astype(np.int64, copy=False)
+
+
+def starts_of(counts: IntArray) -> IntArray:
+    """Where each run begins, when runs of these lengths are laid end to end."""
+    starts: IntArray = np.cumsum(counts) - counts
+    return starts
+
+
+def places_in_runs(counts: IntArray) -> IntArray:
+    """Each element's place in its own run.
+
+    >>> places_in_runs(np.array([2, 0, 3])).tolist()
+    [0, 1, 0, 1, 2]
+    """
+    return np.arange(counts.sum(), dtype=np.int64) - np.repeat(starts_of(counts), counts)
+
+
+def batch_numbers(shape_ids: IntArray, *, batch_size: int) -> IntArray:
+    """Number the batches so that each holds one shape and at most `batch_size` rows.
+
+    >>> batch_numbers(np.array([0, 0, 0, 1, 0]), batch_size=2)
+    array([0, 0, 1, 2, 1])
+    """
+    counts = np.bincount(shape_ids)
+    first_batch = starts_of(-(-counts // batch_size))
+    numbers = np.empty(len(shape_ids), np.int64)
+    numbers[stable_order(shape_ids)] = np.repeat(first_batch, counts) + places_in_runs(counts) // batch_size
+    return numbers
+
+
+def usable_batches(stored: IntArray | None, shape_ids: IntArray) -> tuple[IntArray | None, int]:
+    """A stored `batch_idx` with its gaps closed, and the batch size that it was made with.
+
+    One that mixes sizes in a batch gives `None` and the default. If no size fills a batch, the numbers
+    cannot tell the batch size, and it is taken to be no less than the default.
+    """
+    if stored is None or not len(stored) or stored.min() < 0:
+        return None, DEFAULT_BATCH_SIZE
+    numbers = _ranks(stored)
+    shape_of = np.empty(int(numbers.max()) + 1, np.int64)
+    shape_of[numbers] = shape_ids
+    if (shape_of[numbers] != shape_ids).any():
+        return None, DEFAULT_BATCH_SIZE
+    largest = int(np.bincount(numbers).max())
+    split = len(shape_of) > shape_ids.max() + 1
+    return numbers, largest if split else max(largest, DEFAULT_BATCH_SIZE)

@@ -1,0 +1,110 @@
+"""Writing an index, and opening one from whatever the user has."""
+
+import os
+from typing import Any
+
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.errors import InputError
+from keras_buckets.index import columns
+from keras_buckets.index.build import Source, build, finish
+from keras_buckets.index.classes import check_labels
+from keras_buckets.index.measure import is_index, measure
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.tables import TABLE_SUFFIXES, read_table, write_table
+
+
+def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: files.StorageOptions = None) -> None:
+    """Write `table` atomically, as `.pkl`, `.parquet`, `.csv`, `.json` or `.jsonl`.
+
+    File names are stored relative to the index, so a data set that is moved with its index keeps working.
+    """
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(f"write_index takes the table first, then the path; got {type(table).__name__} first.")
+    name = files.absolute(path)
+    column = columns.require_column(table, "filename", "x_col")
+    stored = table.reset_index(drop=True)
+    names = columns.absolute_names(stored, column, os.getcwd())
+    stored[column] = columns.text_column(_relative(names, _folder_of(name)), stored)
+    write_table(stored, name, storage_options=storage_options)
+
+
+def _folder_of(name: str) -> str:
+    """The folder that an index's names are relative to. That of a link is the one of its target."""
+    return files.parent(os.path.realpath(name) if os.path.islink(name) else name)
+
+
+def _relative(names: list[str], folder: str) -> list[str]:
+    before, after = files.affixes(folder)
+    folders: dict[str, str] = {}
+
+    def relative(name: str) -> str:
+        if name.startswith(before) and name.endswith(after) and not files.is_url(name[len(before) :]):
+            return name[len(before) : len(name) - len(after)].replace(os.sep, "/")
+        if files.is_url(name) or files.is_url(folder):
+            return name
+        head, tail = os.path.split(name)
+        if head not in folders:
+            try:
+                folders[head] = os.path.relpath(head, folder).replace(os.sep, "/")
+            except ValueError:  # Another drive.
+                folders[head] = head
+        return f"{folders[head]}/{tail}"
+
+    return [relative(name) for name in names]
+
+
+def read_index(
+    path: files.PathLike,
+    *,
+    directory: files.PathLike | None = None,
+    trust_pickle: bool = False,
+    storage_options: files.StorageOptions = None,
+) -> pd.DataFrame:
+    """Read an index, with absolute names. Columns that a user's own table lacks are computed.
+
+    Args:
+        path: A file that `write_index` wrote, or any table with a column `filename`.
+        directory: What relative names resolve against, in place of the table's folder.
+        trust_pickle: Allow a pickle with other types than those of pandas, NumPy and pyarrow. Such a file
+            can run any code.
+        storage_options: Passed to fsspec for URLs.
+    """
+    name = files.absolute(path)
+    table = read_table(name, x_col="filename", trust_pickle=trust_pickle, storage_options=storage_options)
+    folder = _folder_of(name) if directory is None else files.absolute(directory)
+    table = _complete(table, "filename", folder, ScanOptions(storage_options=storage_options), sheet=True)
+    return table if columns.stored_batches(table) is not None else finish(table, None)
+
+
+def open_index(
+    source: Source, *, x_col: Any, directory: files.PathLike | None, options: ScanOptions
+) -> tuple[pd.DataFrame, str]:
+    """An index from a file, DataFrame, folder or list, and the folder that relative names resolve against."""
+    base = os.getcwd()
+    if isinstance(source, pd.DataFrame):
+        table = source.copy()
+    elif isinstance(source, str | os.PathLike) and files.suffix(name := files.absolute(source)) in TABLE_SUFFIXES:
+        table, base = read_table(name, x_col=x_col, storage_options=options.storage_options), _folder_of(name)
+    else:
+        table = build(source, None, options, batch_size=None, directory=directory)
+        return table.rename(columns={"filename": x_col}), base
+    base = base if directory is None else files.absolute(directory)
+    return _complete(table, x_col, base, options, sheet=not isinstance(source, pd.DataFrame)), base
+
+
+def _complete(table: pd.DataFrame, x_col: Any, folder: str, options: ScanOptions, *, sheet: bool) -> pd.DataFrame:
+    table = table.rename(columns={columns.require_column(table, x_col, "x_col"): x_col})
+    table[x_col] = columns.text_column(columns.absolute_names(table, x_col, folder), table)
+    # An `orientation` that this package did not write may be the user's label; the headers tell.
+    doubtful = "orientation" in table.columns and "file_size" not in table.columns
+    if not is_index(table) or table["width"].isna().any() or (doubtful and (table["orientation"] != 1).any()):
+        was_index, labels = is_index(table), table.index
+        table = measure(table, x_col, options)
+        if sheet and not was_index:
+            check_labels(table, x_col)
+        table = finish(table, None)
+        if not sheet and len(table) == len(labels):
+            table.index = labels
+    return table.reset_index(drop=True) if sheet else table

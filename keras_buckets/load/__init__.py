@@ -1,0 +1,1 @@
+"""One planned batch to NumPy arrays, in the caller, in threads or in processes. No framework is imported."""

@@ -1,0 +1,116 @@
+"""The pack file: its layout (see docs/cache-and-pack.md), opening it, and matching it to an index."""
+
+import json
+import mmap
+import os
+import struct
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_buckets.checks import limit
+from keras_buckets.errors import PackError
+from keras_buckets.load import codec
+from keras_buckets.load.spec import LZ4, RAW, ImageOptions, Pixels, Source
+
+MAGIC = b"KBPACK\r\n"
+VERSION = 1
+# Magic, version, number of images, offset of the directory, size of the file, checksum of the directory.
+HEADER = struct.Struct("<8sqqqqq")
+ENTRY = np.dtype(
+    [
+        *((name, "<i8") for name in ("codec", "offset", "length", "checksum")),
+        *((name, "<i8") for name in ("height", "width", "out_height", "out_width", "orientation", "page")),
+        ("file_size", "<i8"),
+        ("file_checksum", "<i8"),
+        ("file_mtime", "<f8"),
+    ]
+)
+REBUILD = "Build it again: keras-buckets pack"
+
+
+def directory_bytes(entries: NDArray[np.void], names: list[str], options: ImageOptions) -> bytes:
+    """The end of a pack: the entries, then options and names as JSON."""
+    return entries.tobytes() + json.dumps({"options": asdict(options), "names": names}).encode()
+
+
+class Pack:
+    """An open pack. Its directory is checked here, and each image whenever it is read."""
+
+    def __init__(self, path: str, expected_checksum: int | None = None) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                start, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
+                self._count, self._directory, self._checksum = self._check_header(start, size)
+                self._data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        except FileNotFoundError:
+            if os.path.exists(path + ".partial"):
+                raise PackError(f"The pack {path} is unfinished. Run keras-buckets pack again; it resumes.") from None
+            raise PackError(f"There is no pack {path}. Build it: keras-buckets pack") from None
+        except OSError as error:
+            raise PackError(f"The pack {path} cannot be opened: {error.strerror}.") from error
+        if expected_checksum not in (None, self._checksum):
+            raise PackError(f"The pack {path} was replaced while in use. Make the sequence again.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pack, (self.path, self._checksum)
+
+    def _damaged(self, how: str) -> PackError:
+        return PackError(f"The pack {self.path} is damaged: {how}. {REBUILD}")
+
+    def _check_header(self, start: bytes, size: int) -> tuple[int, int, int]:
+        if not start.startswith(MAGIC):
+            raise PackError(f"{self.path} is not a pack, or its start is damaged. {REBUILD}")
+        if len(start) < HEADER.size:
+            raise self._damaged("it is cut short")
+        _, version, count, directory, declared, checksum = HEADER.unpack(start)
+        if version != VERSION:
+            raise PackError(
+                f"The pack {self.path} has format version {version}, but this keras_buckets reads {VERSION}. "
+                "Upgrade the package, or build the pack again."
+            )
+        if not declared:
+            raise PackError(f"The pack {self.path} is unfinished. Run keras-buckets pack again; it resumes.")
+        if declared != size:
+            raise self._damaged(f"it has {size:,} bytes of {declared:,}")
+        if count < 1 or directory < HEADER.size or directory + count * ENTRY.itemsize > size:
+            raise self._damaged("its header points outside the file")
+        return count, directory, checksum
+
+    def directory(self) -> tuple[NDArray[np.void], list[str], ImageOptions]:
+        """The entries, their names, and the options that the pack was built with."""
+        data = self._data[self._directory :]
+        if codec.checksum(data) != self._checksum:
+            raise self._damaged("the checksum of its directory is wrong")
+        entries = np.frombuffer(data, ENTRY, self._count)
+        try:
+            described = json.loads(data[entries.nbytes :].tobytes())
+            options, names = ImageOptions(**described["options"]), described["names"]
+            if not isinstance(names, list) or len(names) != len(entries) or set(map(type, names)) != {str}:
+                raise ValueError("wrong names")
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise self._damaged("its description cannot be read") from None
+        ends = entries["offset"].astype(np.float64) + entries["length"]
+        inside = (entries["offset"] >= HEADER.size) & (entries["length"] > 0) & (ends <= self._directory)
+        if not (inside & np.isin(entries["codec"], (RAW, LZ4))).all():
+            raise self._damaged("an entry points outside the file, or has an unknown codec")
+        pixels = (entries["out_height"].astype(np.float64) * entries["out_width"]).max()
+        if pixels > limit("MAX_PIXELS"):
+            raise PackError(
+                f"The pack {self.path} declares an image of {pixels:,.0f} pixels, over the limit of "
+                f"{limit('MAX_PIXELS'):,}. To raise it, set the environment variable KERAS_BUCKETS_MAX_PIXELS."
+            )
+        return entries, names, options
+
+    def read(self, source: Source, out: Pixels) -> None:
+        """Fill `out` with one image."""
+        data = self._data[source.offset : source.offset + source.length]
+        if codec.checksum(data) != source.checksum:
+            raise self._damaged(f"the checksum of {source} is wrong")
+        try:
+            codec.decode(source.codec, data, out)
+        except ValueError as error:
+            raise self._damaged(f"{source}: {error}") from None

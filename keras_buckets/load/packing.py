@@ -1,0 +1,194 @@
+"""Building a pack. Images are appended in index order, each behind a record that lets a later run resume."""
+
+import errno
+import os
+import shutil
+import struct
+from collections.abc import Iterator
+from typing import IO, Any
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_buckets import files
+from keras_buckets.errors import ImageChangedError, ImageError, InputError, PackError
+from keras_buckets.index.build import Source as IndexSource
+from keras_buckets.index.numbering import IntArray
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.store import open_index
+from keras_buckets.load import codec
+from keras_buckets.load.pack import ENTRY, HEADER, MAGIC, VERSION, directory_bytes
+from keras_buckets.load.file_jobs import PackJob
+from keras_buckets.load.pack_match import portable
+from keras_buckets.load.pool import Pool, WorkerOptions
+from keras_buckets.load.decode import Decoder
+from keras_buckets.load.sources import Sources
+from keras_buckets.load.spec import ImageOptions
+
+# Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
+_RECORD = struct.Struct("<qqqqq")
+_SAMPLE = 24
+_TASK_PIXELS = 8_000_000
+
+
+def build_pack(
+    index: IndexSource,
+    path: files.PathLike,
+    *,
+    color_mode: str = "rgb",
+    max_side: int | None = None,
+    interpolation: str = "bilinear",
+    dtype: str = "uint8",
+    directory: files.PathLike | None = None,
+    x_col: str = "filename",
+    workers: int | None = None,
+    storage_options: files.StorageOptions = None,
+) -> None:
+    """Decode every image of `index` once, losslessly, into one file for `BucketSequence(pack=path)`.
+
+    The pack serves any table of those images, whatever its labels, split, turns or batches, under the same
+    `color_mode`, `max_side`, `interpolation` and `dtype`. A run that was stopped is resumed by calling again.
+    """
+    options, worker_options = ImageOptions(color_mode, max_side, interpolation, dtype), WorkerOptions(workers)
+    target = local_pack_path(path)
+    table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
+    if table.empty:
+        raise InputError("The index has no rows, so there is nothing to pack.")
+    sources = Sources(table, x_col, options.max_side)
+    _refuse_to_overwrite_other_files(target)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    try:
+        with filelock.FileLock(target + ".lock", timeout=0):
+            entries = _entries(sources, storage_options)
+            job = PackJob(Decoder(options, storage_options))
+            pool = Pool(job, worker_options, prefer_processes=sources.worth_processes())
+            try:
+                with open(os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b") as file:
+                    _Writer(file, target, sources, entries, options, pool).write()
+            finally:
+                pool.close()
+            os.replace(target + ".partial", target)
+    except filelock.Timeout:
+        raise PackError(f"Another job is building {target}. Wait for it to finish, or choose another path.") from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise PackError(f"Writing {target} failed: {error.strerror}. Make room and run again; it resumes.") from error
+        raise
+
+
+def local_pack_path(path: files.PathLike) -> str:
+    """The absolute path of a pack."""
+    name = files.absolute(path)
+    if files.is_url(name):
+        raise InputError(f"A pack is mapped into memory, so it must be a local file, not {name}.")
+    return name
+
+
+def _refuse_to_overwrite_other_files(target: str) -> None:
+    if os.path.isdir(target):
+        raise InputError(f"{target} is a folder. A pack is one file; give a name such as training.pack.")
+    if os.path.exists(target) and not target.endswith(".pack"):
+        with open(target, "rb") as file:
+            if file.read(len(MAGIC)) not in (MAGIC, b""):
+                raise InputError(f"{target} exists and is not a pack. Choose another path.")
+
+
+def _entries(sources: Sources, storage: files.StorageOptions) -> NDArray[np.void]:
+    rows = sources.first_rows
+    entries = np.zeros(len(rows), ENTRY)
+    for field in ("height", "width", "out_height", "out_width", "orientation", "page"):
+        entries[field] = sources.column(field)[rows]
+    names = sources.names[rows].tolist()
+    if len(set(zip(names, entries["page"].tolist(), strict=True))) < len(names):
+        raise InputError("The index lists one page at two sizes or orientations. Build a pack for each.")
+
+    def stat(name: str) -> tuple[int, float]:
+        try:
+            return files.stat(name, storage)
+        except OSError as error:
+            raise ImageError(f"{name} cannot be packed: {files.reason(error)}. Update the index.") from error
+
+    entries["file_size"], entries["file_mtime"] = zip(*files.map_files(stat, names, "Checking files"), strict=True)
+    indexed = sources.column("file_size")[rows]
+    for image in np.flatnonzero((indexed >= 0) & (indexed != entries["file_size"]))[:1]:
+        raise ImageChangedError(f"{names[image]} has changed. Rebuild the index: keras-buckets index --update")
+    return entries
+
+
+class _Writer:
+    def __init__(
+        self, file: IO[bytes], target: str, sources: Sources, entries: Any, options: ImageOptions, pool: Pool
+    ) -> None:
+        self._file, self._target, self._sources, self._entries = file, target, sources, entries
+        self._options, self._pool = options, pool
+        self._names = [portable(name) for name in sources.names[sources.first_rows]]
+        self._origins = entries[["height", "width", "orientation", "page", "file_size", "file_mtime"]].tolist()
+        self._pixels = entries["out_height"] * entries["out_width"]
+
+    def write(self) -> None:
+        file, entries = self._file, self._entries
+        file.write(HEADER.pack(MAGIC, VERSION, 0, 0, 0, 0))
+        done = self._resume()
+        file.truncate()
+        todo = np.arange(done, len(entries))
+        self._check_space(todo)
+        with files.progress(len(entries), "Packing", unit="image") as bar:
+            bar.update(done)
+            for image, (kind, data, file_checksum) in enumerate(self._encoded(todo), done):
+                fields = (kind, len(data), codec.checksum(data), file_checksum)
+                file.write(_RECORD.pack(self._seal(image, fields), *fields))
+                self._note(image, fields)
+                file.write(data)
+                bar.update()
+        root = os.path.commonprefix(self._names).rfind("/") + 1
+        start = file.tell()
+        directory = directory_bytes(entries, [name[root:] for name in self._names], self._options)
+        file.write(directory)
+        file.seek(0)
+        file.write(HEADER.pack(MAGIC, VERSION, len(entries), start, start + len(directory), codec.checksum(directory)))
+        file.flush()
+        os.fsync(file.fileno())
+
+    def _seal(self, image: int, fields: tuple[int, ...]) -> int:
+        return codec.checksum(ascii((self._names[image], self._origins[image], self._options, fields)).encode())
+
+    def _note(self, image: int, fields: tuple[int, ...]) -> None:
+        """Enter an image whose bytes begin at the file's position."""
+        entry = self._entries[image]
+        entry["codec"], entry["length"], entry["checksum"], entry["file_checksum"] = fields
+        entry["offset"] = self._file.tell()
+
+    def _resume(self) -> int:
+        """Pass the images that an earlier run wrote whole, from the same files and options; count them."""
+        for image in range(len(self._entries)):
+            start = self._file.tell()
+            seal, *fields = _RECORD.unpack(self._file.read(_RECORD.size).ljust(_RECORD.size, b"\0"))
+            if seal == self._seal(image, tuple(fields)):
+                self._note(image, tuple(fields))
+                if codec.checksum(self._file.read(fields[1])) == fields[2]:
+                    continue
+            self._file.seek(start)
+            return image
+        return len(self._entries)
+
+    def _encoded(self, images: IntArray) -> Iterator[tuple[int, bytes, int]]:
+        cost = np.cumsum(np.maximum(self._pixels[images], _TASK_PIXELS // 64)) // _TASK_PIXELS
+        chunks = np.split(self._sources.first_rows[images], np.flatnonzero(np.diff(cost)) + 1)
+        for results, _ in self._pool.map(self._sources.take(rows) for rows in chunks):
+            yield from results
+
+    def _check_space(self, todo: IntArray) -> None:
+        """If the bare pixels would not fit, estimate from a sample how far they compress."""
+        free = shutil.disk_usage(os.path.dirname(self._target)).free
+        needed = int(self._pixels[todo].sum()) * self._options.channels * np.dtype(self._options.dtype).itemsize
+        if needed > free:
+            sample = todo[:: -(-len(todo) // _SAMPLE)]
+            per_pixel = sum(len(data) for _, data, _ in self._encoded(sample)) / self._pixels[sample].sum()
+            needed = int(self._pixels[todo].sum() * per_pixel)
+        needed += len(self._entries) * (ENTRY.itemsize + _RECORD.size) + sum(map(len, self._names))
+        if needed > free:
+            raise PackError(
+                f"The pack {self._target} needs about {needed / 1e6:,.1f} MB more, but {free / 1e6:,.1f} MB are free. "
+                'Make room, choose another disk, or use max_side or color_mode="grayscale".'
+            )

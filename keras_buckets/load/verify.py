@@ -1,0 +1,54 @@
+"""Decoding everything that an index lists, to find what a header cannot show."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.load.decode import Decoder
+from keras_buckets.load.file_jobs import VerifyJob
+from keras_buckets.load.pool import Pool, WorkerOptions
+from keras_buckets.load.sources import Sources
+from keras_buckets.load.spec import ImageOptions
+
+_TASK = 8
+
+
+def verify(tables: dict[str, pd.DataFrame], *, workers: int | None, storage_options: files.StorageOptions) -> dict[str, list[Any]]:
+    """The faults in some indexes, by kind.
+
+    `missing`, `changed` and `unreadable` list single images. `duplicate` lists groups with the same pixels within
+    one index, and `shared` groups that lie in several, under whatever names.
+    """
+    report: dict[str, list[Any]] = {kind: [] for kind in ("missing", "changed", "unreadable", "duplicate", "shared")}
+    alike: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for index, table in tables.items():
+        sources = Sources(table, "filename", None)
+        rows = sources.first_rows
+        job = VerifyJob(Decoder(ImageOptions("rgb"), storage_options))
+        pool = Pool(job, WorkerOptions(workers), prefer_processes=sources.worth_processes())
+        verdicts: list[tuple[str, str]] = []
+        try:
+            with files.progress(len(rows), "Decoding", unit="image") as bar:
+                for results, _ in pool.map(sources.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK)):
+                    verdicts += results
+                    bar.update(len(results))
+        finally:
+            pool.close()
+        # Turned copies of a page are meant; the same page at the same turn is listed twice.
+        images, turns, pages = sources.images.tolist(), sources.column("turn").tolist(), sources.column("page").tolist()
+        first_rows = rows.tolist()
+        for row, image in enumerate(images):
+            kind, detail = verdicts[image]
+            found = {"index": index, "row": row, "filename": sources.names[row], "page": pages[row]}
+            if kind != "ok" and row == first_rows[image]:
+                report[kind].append({**found, "message": detail})
+            elif kind == "ok" and turns[row] == turns[first_rows[image]]:
+                alike[detail].append(found)
+    for group in alike.values():
+        by_index = [[found for found in group if found["index"] == index] for index in tables]
+        report["duplicate"] += [part for part in by_index if len(part) > 1]
+        if sum(map(bool, by_index)) > 1:
+            report["shared"].append(group)
+    return report

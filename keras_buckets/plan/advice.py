@@ -1,0 +1,46 @@
+"""Warnings about a plan that will run, but not as its user hopes."""
+
+import numpy as np
+
+from keras_buckets.errors import counted, listing, warn
+from keras_buckets.plan.epochs import Plan
+from keras_buckets.plan.summary import compiled_shapes, fill
+
+_THIN = 0.5
+_MANY_COMPILES = 50
+
+
+def advise(plan: Plan, *, compiling: bool) -> None:
+    """Warn of rows that are never seen, images over the pixel budget, thin batches and many compiles."""
+    options = plan.options
+    unseen = np.flatnonzero(np.bincount(plan.batch_shape, minlength=len(plan.shapes)) == 0)
+    if len(unseen):
+        lost = int(plan.draw_counts.sum() - plan.batch_real.sum())
+        shapes = [f"{_named(plan, shape)}: {counted(int(plan.draw_counts[shape]), 'row')}" for shape in unseen]
+        warn(
+            f'remainder="drop" leaves out {counted(lost, "row")} in each epoch, and {counted(len(unseen), "shape")} '
+            f'will never be seen:{listing(shapes)}\nUse max_shapes, or remainder="fill".'
+        )
+    if options.pixels_per_batch is not None:
+        over = np.flatnonzero(plan.shapes.prod(axis=1)[plan.shape_ids] > options.pixels_per_batch)
+        if len(over):
+            rows = [f"row {row}: {_named(plan, plan.shape_ids[row])}" for row in over.tolist()]
+            warn(
+                f"Over pixels_per_batch={options.pixels_per_batch:,}, and so alone in a batch:{listing(rows)}\n"
+                "Shrink them with max_side, or raise the budget."
+            )
+    fewer = "max_shapes=8" if plan.chosen is None else "a lower max_shapes"
+    if options.shuffle and len(plan.shapes) > 1 and fill(plan) < _THIN:
+        warn(
+            f"The batches are only {fill(plan):.0%} full, in {len(plan.shapes):,} shapes. That is slow, and costs "
+            f"accuracy with BatchNormalization. Try {fewer}."
+        )
+    if compiling and compiled_shapes(plan) > _MANY_COMPILES:
+        warn(
+            f"The batches are of {compiled_shapes(plan):,} distinct shapes, and this backend compiles for each, "
+            f'which takes seconds. Try {fewer} with remainder="fill".'
+        )
+
+
+def _named(plan: Plan, shape: int) -> str:
+    return "height {}, width {}".format(*plan.shapes[shape])

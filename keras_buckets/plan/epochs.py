@@ -1,0 +1,268 @@
+"""The plan: the batches of every epoch, as a pure function of sizes, options and the epoch's number.
+
+How many batches there are, and the shape and length of each, is fixed at construction. An epoch only decides
+which rows fill them, and in which order they come. So `len()` and the compiled shapes never change.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_buckets.checks import height_and_width, one_of, whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index.numbering import (
+    IntArray,
+    group_sizes,
+    places_in_runs,
+    stable_order,
+    starts_of,
+    usable_batches,
+)
+from keras_buckets.plan.shapes import SHAPE_MODES, assign_shapes, choose_shapes
+from keras_buckets.plan.streams import Stream, generator
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """How rows become batches. `batch_size` and `pixels_per_batch` are for each rank."""
+
+    batch_size: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    max_shapes: int | None = None
+    shapes: Any = None
+    shape_mode: str = "pad"
+    multiple_of: int = 1
+    pixels_per_batch: int | None = None
+    remainder: str = "keep"
+    rank: int = 0
+    world_size: int = 1
+    devices: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "max_shapes", "pixels_per_batch"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name))
+        whole_number("seed", self.seed, minimum=0)
+        whole_number("multiple_of", self.multiple_of)
+        one_of("shuffle", self.shuffle, (True, False))
+        one_of("shape_mode", self.shape_mode, SHAPE_MODES)
+        one_of("remainder", self.remainder, ("keep", "drop", "fill"))
+        if whole_number("rank", self.rank, minimum=0) >= whole_number("world_size", self.world_size):
+            raise InputError(f"rank counts from 0, so it must be below world_size={self.world_size}, not {self.rank}.")
+        if self.shapes is not None:
+            if self.max_shapes is not None:
+                raise InputError("Give max_shapes to have shapes chosen, or shapes to give them by hand; not both.")
+            if not hasattr(self.shapes, "__len__") or not len(self.shapes):
+                raise InputError(f"shapes must be a list of (height, width), not {self.shapes!r}.")
+            for shape in self.shapes:
+                if any(side % self.multiple_of for side in height_and_width("each of shapes", shape)):
+                    raise InputError(f"The shape {tuple(shape)} is not a multiple of multiple_of={self.multiple_of}.")
+
+
+class Batch(NamedTuple):
+    """One rank's part of one step. `rows[real:]` are filler: repeats that carry no weight.
+
+    Under `balance`, `copies` tells apart the draws of one row, so that each gets its own augmentation.
+    """
+
+    rows: IntArray
+    real: int
+    shape: tuple[int, int]
+    copies: IntArray | None
+
+
+class _Epoch(NamedTuple):
+    number: int
+    draws: IntArray
+    order: IntArray
+
+
+class Plan:
+    """Batches for images of these sizes.
+
+    The arrays `batch_shape`, `batch_real` and `batch_length` describe each step: its shape's number, its real
+    rows over all ranks, and its length on one rank.
+    """
+
+    def __init__(
+        self,
+        heights: IntArray,
+        widths: IntArray,
+        options: PlanOptions,
+        *,
+        stored: IntArray | None = None,
+        balance: IntArray | None = None,
+    ) -> None:
+        self.options = options
+        self.size_ids, self.sizes = group_sizes(heights, widths)
+        self.chosen: IntArray | None = None
+        if options.shapes is not None:
+            self.chosen = np.array(options.shapes, np.int64)
+        elif options.max_shapes is not None:
+            self.chosen = choose_shapes(
+                heights,
+                widths,
+                max_shapes=options.max_shapes,
+                multiple_of=options.multiple_of,
+                shape_mode=options.shape_mode,
+            )
+        fitted = assign_shapes(self.sizes, self.chosen, options.shape_mode, options.multiple_of)
+        shape_of_size, self.shapes = group_sizes(fitted[:, 0], fitted[:, 1])
+        self.exact = self.chosen is None and options.multiple_of == 1
+        self.shape_ids = self.size_ids if self.exact else shape_of_size[self.size_ids]
+
+        if options.batch_size is None:
+            stored, self.batch_size = usable_batches(stored, self.size_ids)
+        else:
+            stored, self.batch_size = None, int(options.batch_size)
+        if self.batch_size % options.devices:
+            raise InputError(
+                f"batch_size={self.batch_size} cannot be split over {options.devices} local devices. "
+                f"Pass a multiple of {options.devices}."
+            )
+        self._balance = None if balance is None else _Balance(self.shape_ids, balance)
+        self.draw_counts = np.bincount(self.shape_ids) if self._balance is None else self._balance.shape_counts
+        self.may_fill = options.remainder == "fill" or options.world_size * options.devices > 1
+        plain = self.exact and balance is None and not self.may_fill and options.remainder == "keep"
+        self.stored = stored
+        if stored is not None and plain and options.pixels_per_batch is None:
+            self._keep_stored(stored)
+        else:
+            self._cut()
+        self._scale = 1 + self.filler / int(self.batch_real.sum())
+        self._epoch: _Epoch | None = None
+
+    def _keep_stored(self, stored: IntArray) -> None:
+        self.batch_real = self.batch_length = np.bincount(stored)
+        self.batch_shape = np.empty(len(self.batch_real), np.int64)
+        self.batch_shape[stored] = self.shape_ids
+        by_batch = stable_order(stored)
+        self._rows = by_batch[stable_order(self.shape_ids[by_batch])]
+        by_shape = stable_order(self.batch_shape)
+        self._batch_start = np.empty_like(self.batch_real)
+        self._batch_start[by_shape] = starts_of(self.batch_real[by_shape])
+
+    def _cut(self) -> None:
+        options, counts = self.options, self.draw_counts
+        lengths = np.full(len(self.shapes), self.batch_size)
+        if options.pixels_per_batch is not None:
+            lengths = np.minimum(lengths, options.pixels_per_batch // self.shapes.prod(axis=1))
+        lengths = np.maximum(lengths // options.devices, 1) * options.devices
+        steps = lengths * options.world_size
+        batches = counts // steps if options.remainder == "drop" else -(-counts // steps)
+        if not batches.any():
+            raise InputError(
+                f'remainder="drop" leaves no batch: no shape has {int(steps.min())} rows. '
+                'Use remainder="keep", a smaller batch_size, or max_shapes.'
+            )
+        self._rows = stable_order(self.shape_ids)
+        self.batch_shape = shape = np.repeat(np.arange(len(counts)), batches)
+        within = places_in_runs(batches) * steps[shape]
+        self._batch_start = starts_of(counts)[shape] + within
+        self.batch_real = np.minimum(steps[shape], counts[shape] - within)
+        self.batch_length = lengths[shape]
+        if options.remainder == "keep":
+            self.batch_length = -(-self.batch_real // (options.world_size * options.devices)) * options.devices
+
+    def __len__(self) -> int:
+        return len(self.batch_shape)
+
+    @property
+    def filler(self) -> int:
+        """Filler rows in an epoch, over all ranks."""
+        return int(self.batch_length.sum() * self.options.world_size - self.batch_real.sum())
+
+    def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
+        """The weights of a batch in which only the `real` rows count, or all.
+
+        Keras averages the loss over filler rows too. One factor for the whole epoch undoes that exactly.
+        """
+        weights = np.full(length, self._scale, np.float32)
+        return weights if real is None else weights * real
+
+    def identity(self) -> tuple[Any, ...]:
+        """All that the batches depend on, but for the rank."""
+        options = self.options
+        settings = (int(options.seed), bool(options.shuffle), options.shape_mode, options.remainder, int(options.world_size))
+        structure = (self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows)
+        return settings, self.size_ids, self.sizes, self.shapes, *structure
+
+    def batch(self, epoch: int, index: int) -> Batch:
+        """This rank's batch at one step. Rows are dealt to the ranks in turn, which spreads the filler."""
+        state = self._epoch
+        if state is None or state.number != epoch:
+            state = self._epoch = self._draw(epoch)
+        number = state.order.item(index)
+        start, real, length = self._batch_start.item(number), self.batch_real.item(number), self.batch_length.item(number)
+        rank, world = self.options.rank, self.options.world_size
+        step = state.draws[start : start + real]
+        copies = None
+        if world > 1 or real < length or self._balance is not None:
+            dealt = np.arange(rank, length * world, world) % real
+            step, copies = step[dealt], None if self._balance is None else start + dealt
+        height, width = self.shapes[self.batch_shape.item(number)].tolist()
+        return Batch(step, len(range(rank, real, world)), (height, width), copies)
+
+    def _draw(self, epoch: int) -> _Epoch:
+        options = self.options
+        rng = generator(options.seed, Stream.PLAN, epoch)
+        draws = self._rows.copy() if self._balance is None else self._balance.draw(rng)
+        order = np.arange(len(self), dtype=np.int64)
+        if options.shuffle or options.remainder == "drop":
+            kept = np.bincount(self.batch_shape, self.batch_real, minlength=len(self.shapes)).astype(np.int64)
+            runs = np.stack([starts_of(self.draw_counts), self.draw_counts, kept], axis=1)
+            for start, count, keep in runs[self.draw_counts > 1].tolist():
+                rng.shuffle(draws[start : start + count])
+                if not options.shuffle:  # Chance decides only which rows are dropped.
+                    draws[start : start + keep].sort()
+        if options.shuffle:
+            rng.shuffle(order)
+        _lead_with_unlike_pair(order, self.shapes[self.batch_shape[order]])
+        return _Epoch(epoch, draws, order)
+
+
+def _lead_with_unlike_pair(order: IntArray, shapes: IntArray) -> None:
+    """Swap into places 0 and 1 two batches that differ on every axis that varies.
+
+    Keras's TensorFlow backend freezes each axis on which its first two batches agree.
+    """
+    differs = shapes != shapes[0]
+    varies = differs.any(axis=0)
+    if not varies.any():
+        return
+    partners = (differs == varies).all(axis=1)
+    if partners.any():
+        swaps = [(1, int(np.argmax(partners)))]
+    else:  # One batch differs from the first in height alone, another in width alone: they differ in both.
+        first, second = sorted(np.argmax(differs, axis=0).tolist())
+        swaps = [(0, second)] if first == 1 else [(0, first), (1, second)]
+    for here, there in swaps:
+        order[[here, there]] = order[[there, here]]
+
+
+class _Balance:
+    """Draws every value as often as the commonest. No row is left out; the rarer values' rows are repeated.
+
+    The repeats are shared out over the shapes once, and within a shape anew in each epoch.
+    """
+
+    def __init__(self, shape_ids: IntArray, values: IntArray) -> None:
+        totals = np.bincount(values)
+        keys, first, self._cells = np.unique(shape_ids * len(totals) + values, return_index=True, return_inverse=True)
+        self._sizes = np.bincount(self._cells)
+        by_value = stable_order(values[first])
+        value, reached = values[first][by_value], np.cumsum(self._sizes[by_value])
+        due = value * totals.max() + (reached - starts_of(totals)[value]) * totals.max() // totals[value]
+        self._quotas = np.empty_like(self._sizes)
+        self._quotas[by_value] = np.diff(due, prepend=0)
+        self.shape_counts = np.bincount(keys // len(totals), self._quotas).astype(np.int64)
+
+    def draw(self, rng: np.random.Generator) -> IntArray:
+        """An epoch's rows, sorted by shape."""
+        rows = rng.permutation(len(self._cells))
+        rows = rows[stable_order(self._cells[rows])]
+        starts, sizes = (np.repeat(array, self._quotas) for array in (starts_of(self._sizes), self._sizes))
+        return rows[starts + places_in_runs(self._quotas) % sizes]

@@ -1,0 +1,131 @@
+"""Choosing a few shapes for many sizes, and giving each size its shape."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from keras_buckets.checks import one_of, whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index.numbering import IntArray, group_sizes
+from keras_buckets.plan.corners import best_corners, cheapest
+
+SHAPE_MODES = ("pad", "crop", "resize")
+_RESTARTS = 8
+_ITERATIONS = 40
+_MOST_SIZES = 6000
+
+
+def choose_shapes(
+    heights: ArrayLike, widths: ArrayLike, *, max_shapes: int = 16, multiple_of: int = 1, shape_mode: str = "pad"
+) -> IntArray:
+    """The shapes that waste least on these images, as an array of (height, width), smallest first.
+
+    There are `max_shapes` of them, or fewer if fewer do as well. The same sizes give the same shapes, in
+    whatever order they come.
+
+    Args:
+        heights: One height for each image.
+        widths: One width for each image.
+        max_shapes: The most shapes to choose.
+        multiple_of: Both sides of each shape are multiples of this.
+        shape_mode: What is minimised: pixels added for `"pad"`, pixels cut for `"crop"`, and the squared
+            distance in log aspect ratio and log area for `"resize"`.
+
+    >>> choose_shapes([10, 11, 30], [20, 19, 8], max_shapes=2).tolist()
+    [[11, 20], [30, 8]]
+    """
+    max_shapes, multiple_of = whole_number("max_shapes", max_shapes), whole_number("multiple_of", multiple_of)
+    one_of("shape_mode", shape_mode, SHAPE_MODES)
+    heights, widths = _sides("heights", heights), _sides("widths", widths)
+    if len(heights) != len(widths):
+        raise InputError(f"There are {len(heights)} heights but {len(widths)} widths. Give one of each per image.")
+    ids, sizes = group_sizes(heights, widths)
+    counts = np.bincount(ids)
+    rounded = own_shapes(sizes, shape_mode, multiple_of)
+    points, merged = _distinct(rounded, counts)
+    if len(points) <= max_shapes:
+        shapes = points
+    elif shape_mode == "resize":
+        shapes = own_shapes(_centres(*_distinct(sizes, counts), max_shapes), shape_mode, multiple_of)
+    else:
+        sign = 1 if shape_mode == "pad" else -1
+        shapes = sign * best_corners(sign * points, merged, max_shapes, sign=sign)
+    shapes = np.unique(shapes, axis=0)
+    return shapes[np.argsort(shapes.prod(axis=1), kind="stable")]
+
+
+def _sides(name: str, values: ArrayLike) -> IntArray:
+    array = np.asarray(values)
+    whole = array.dtype.kind in "iu" or (array.dtype.kind == "f" and np.isfinite(array).all() and not (array % 1).any())
+    if array.ndim != 1 or not len(array) or not whole or array.min() < 1:
+        raise InputError(f"{name} must be a non-empty list of whole numbers above 0, one for each image.")
+    return array.astype(np.int64, copy=False)
+
+
+def _distinct(sizes: IntArray, counts: IntArray) -> tuple[IntArray, IntArray]:
+    _, first, ids = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
+    return sizes[first], np.bincount(ids, counts).astype(np.int64)
+
+
+def own_shapes(sizes: NDArray[Any], shape_mode: str, multiple_of: int) -> IntArray:
+    """Each size rounded to `multiple_of`: up for padding, down for cropping, to the nearest for resizing."""
+    offset = {"pad": multiple_of - 1, "crop": 0, "resize": multiple_of / 2}[shape_mode]
+    steps: IntArray = np.maximum((sizes + offset) // multiple_of, 1).astype(np.int64)
+    return steps * multiple_of
+
+
+def assign_shapes(sizes: IntArray, shapes: IntArray | None, shape_mode: str, multiple_of: int) -> IntArray:
+    """The shape of each size. One that no shape can be padded or cropped to gets a shape of its own."""
+    own = own_shapes(sizes, shape_mode, multiple_of)
+    if shapes is None:
+        return own
+    if shape_mode == "resize":
+        return shapes[_nearest(_features(sizes), _features(shapes))[0]]
+    sign = 1 if shape_mode == "pad" else -1
+    # An image below `multiple_of` has to be padded even when cropping.
+    served = cheapest(sign * np.maximum(sizes, multiple_of), sign * shapes, sign=sign)
+    return np.where(served[:, None] < 0, own, shapes[served])
+
+
+def _features(sizes: NDArray[Any]) -> NDArray[np.float64]:
+    """Log aspect ratio and log area."""
+    height, width = np.log(sizes).T
+    return np.stack([width - height, width + height], axis=1)
+
+
+def _nearest(points: NDArray[np.float64], centres: NDArray[np.float64]) -> tuple[IntArray, NDArray[np.float64]]:
+    numbers, least = np.zeros(len(points), np.int64), np.full(len(points), np.inf)
+    aspects, areas = np.ascontiguousarray(points.T)
+    for number, (aspect, area) in enumerate(centres):
+        distance = (aspects - aspect) ** 2 + (areas - area) ** 2
+        numbers[distance < least] = number
+        least = np.minimum(least, distance)
+    return numbers, least
+
+
+def _means(points: NDArray[np.float64], weights: NDArray[Any], ids: NDArray[Any]) -> tuple[Any, Any]:
+    totals = np.bincount(ids, weights)
+    sums = np.stack([np.bincount(ids, weights * column) for column in points.T], axis=1)
+    return sums[totals > 0] / totals[totals > 0, None], totals[totals > 0]
+
+
+def _centres(sizes: IntArray, counts: IntArray, number: int) -> NDArray[np.float64]:
+    """Weighted k-means, the best of several k-means++ starts, as fractional (height, width)."""
+    points, weights, step = _features(sizes), counts.astype(np.float64), 0.01
+    while len(points) > max(_MOST_SIZES, 4 * number):
+        cells = (points // step).astype(np.int64)
+        ids = np.unique(cells[:, 0] * 2**20 + cells[:, 1], return_inverse=True)[1]
+        (points, weights), step = _means(points, weights, ids), step * 1.3
+    rng = np.random.default_rng(0)
+    results = []
+    for _ in range(_RESTARTS):
+        centres, distance = points[:0], np.full(len(points), 1e6)
+        while len(centres) < number and distance.any():
+            drawn = points[[rng.choice(len(points), p=weights * distance / (weights * distance).sum())]]
+            centres, distance = np.concatenate([centres, drawn]), np.minimum(distance, _nearest(points, drawn)[1])
+        for _ in range(_ITERATIONS):
+            centres = _means(points, weights, _nearest(points, centres)[0])[0]
+        results.append((float((_nearest(points, centres)[1] * weights).sum()), centres))
+    aspect, area = min(results, key=lambda result: result[0])[1].T
+    return np.exp(np.stack([area - aspect, area + aspect], axis=1) / 2)

@@ -1,0 +1,18 @@
+"""Random streams. Seed, purpose, epoch and row are separate inputs, so no two streams coincide."""
+
+import enum
+
+import numpy as np
+
+
+class Stream(enum.IntEnum):
+    """What a generator is for. The numbers decide users' batches, so they never change."""
+
+    PLAN = 0
+    SAMPLE = 1
+    BATCH = 2
+
+
+def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
+    """The generator for one purpose at one place, such as (epoch, row)."""
+    return np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=(int(stream), *place)))

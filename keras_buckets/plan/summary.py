@@ -1,0 +1,98 @@
+"""What a plan will cost, before any image is read."""
+
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from keras_buckets.index.numbering import IntArray
+from keras_buckets.plan.epochs import Plan
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One epoch in figures. Shares run from 0 to 1. It prints as a table."""
+
+    rows: int
+    sizes: int
+    shapes: int
+    compiled_shapes: int
+    batches: int
+    batch_size: int
+    fill: float
+    padding: float
+    cropped: float
+    filler_rows: int
+    dropped_rows: int
+    repeated_rows: int
+    largest_batch_bytes: int
+    shape_accuracy: float | None
+    majority_accuracy: float | None
+    skipped_rows: tuple[int, ...] = ()
+    cache_bytes: int | None = None
+    cache_share: float | None = None
+
+    def __repr__(self) -> str:
+        lines = []
+        for name, value in asdict(self).items():
+            value = len(value) if isinstance(value, tuple) else value
+            if value is not None:
+                text = f"{value:.1%}" if isinstance(value, float) else f"{value:,}"
+                lines.append(f"{name.replace('_', ' '):<20}{text:>14}")
+        return "\n".join(lines)
+
+
+def fill(plan: Plan) -> float:
+    """Real rows, as a share of what the batches could hold."""
+    room = np.full(len(plan), plan.batch_size)
+    if plan.options.pixels_per_batch is not None:
+        room = np.clip(plan.options.pixels_per_batch // plan.shapes.prod(axis=1)[plan.batch_shape], 1, room)
+    return float(plan.batch_real.sum() / (np.maximum(room, plan.batch_length).sum() * plan.options.world_size))
+
+
+def compiled_shapes(plan: Plan) -> int:
+    """Distinct (batch, height, width): the programs that a compiling backend builds."""
+    return len(np.unique(plan.batch_shape * (plan.batch_size + 1) + plan.batch_length))
+
+
+def largest_batch(plan: Plan) -> int:
+    """The most pixels in one batch."""
+    return int((plan.shapes.prod(axis=1)[plan.batch_shape] * plan.batch_length).max())
+
+
+def summarise(plan: Plan, classes: IntArray | None, *, bytes_per_pixel: int) -> Summary:
+    """The figures of a plan. `classes` holds each row's class number."""
+    counts = np.bincount(plan.size_ids)
+    shapes = np.empty_like(plan.sizes)
+    shapes[plan.size_ids] = plan.shapes[plan.shape_ids]
+    sizes, shapes = plan.sizes.astype(np.float64), shapes.astype(np.float64)
+    if plan.options.shape_mode == "resize":
+        scale = (shapes / sizes).max(axis=1, keepdims=True)
+        shapes = np.minimum(shapes / scale, sizes)
+    real, whole, kept = ((each.prod(axis=1) * counts).sum() for each in (sizes, shapes, np.minimum(sizes, shapes)))
+    drawn = int(plan.draw_counts.sum())
+    return Summary(
+        rows=len(plan.size_ids),
+        sizes=len(plan.sizes),
+        shapes=len(np.unique(plan.batch_shape)),
+        compiled_shapes=compiled_shapes(plan),
+        batches=len(plan),
+        batch_size=plan.batch_size,
+        fill=fill(plan),
+        padding=float((whole - kept) / real),
+        cropped=float((real - kept) / real),
+        filler_rows=plan.filler,
+        dropped_rows=drawn - int(plan.batch_real.sum()),
+        repeated_rows=drawn - len(plan.size_ids),
+        largest_batch_bytes=largest_batch(plan) * bytes_per_pixel,
+        shape_accuracy=None if classes is None else _shape_accuracy(plan.shape_ids, classes),
+        majority_accuracy=None if classes is None else float(np.bincount(classes).max() / len(classes)),
+    )
+
+
+def _shape_accuracy(shape_ids: IntArray, classes: IntArray) -> float:
+    """The share of rows that have their shape's commonest class: the most that shape alone can score here."""
+    width = int(classes.max()) + 1
+    cells, counts = np.unique(shape_ids * width + classes, return_counts=True)
+    best = np.zeros(int(shape_ids.max()) + 1, np.int64)
+    np.maximum.at(best, cells // width, counts)
+    return float(best.sum() / len(classes))
