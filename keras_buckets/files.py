@@ -23,7 +23,15 @@ _THREADS = 32
 _CHUNK = 128
 _RANGE_BYTES = 16 * 1024
 _RETRY_PAUSES = (0.1, 0.4, 1.6)
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, ValueError, KeyError, TypeError)
+_LASTING = (
+    FileNotFoundError,
+    PermissionError,
+    IsADirectoryError,
+    ImportError,
+    ValueError,
+    KeyError,
+    TypeError,
+)
 
 
 def is_url(name: str) -> bool:
@@ -110,6 +118,15 @@ def is_folder(name: str, options: StorageOptions) -> bool:
     return not path or bool(retrying(name, lambda: system.isdir(path)))
 
 
+def exists(name: str, options: StorageOptions) -> bool:
+    """Whether there is such a file."""
+    try:
+        stat(name, options)
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def read_bytes(name: str, options: StorageOptions) -> bytes:
     """The whole file."""
     if is_url(name):
@@ -186,7 +203,9 @@ def progress(total: int | None, description: str, *, unit: str = "file") -> Any:
     return tqdm(total=total, desc=description, unit=unit, unit_scale=unit == "B", disable=None, leave=False)
 
 
-def map_files(function: Callable[[str], _T], names: list[str], description: str, *, workers: int | None = None) -> list[_T]:
+def map_files(
+    function: Callable[[str], _T], names: list[str], description: str, *, workers: int | None = None
+) -> list[_T]:
     """`function` of each name, in order, with a progress bar.
 
     Threads pay when reading waits for a disk or a network. When the files are in the page cache, threads only
@@ -211,7 +230,9 @@ def map_files(function: Callable[[str], _T], names: list[str], description: str,
         step = 1 if remote else _CHUNK // 4
         pool = ThreadPoolExecutor(max(threads, 1))
         try:
-            for chunk in pool.map(run, (names[start : start + step] for start in range(len(results), len(names), step))):
+            for chunk in pool.map(
+                run, (names[start : start + step] for start in range(len(results), len(names), step))
+            ):
                 results += chunk
                 bar.update(len(chunk))
         finally:

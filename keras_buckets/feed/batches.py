@@ -17,7 +17,7 @@ from keras_buckets.feed.engines import Engine
 from keras_buckets.feed.options import Options, part
 from keras_buckets.index import columns
 from keras_buckets.index.classes import encode
-from keras_buckets.index.numbering import IntArray, batch_numbers, group_sizes, usable_batches
+from keras_buckets.index.numbering import IntArray, batch_numbers, group_sizes
 from keras_buckets.index.targets import LabelOptions, Targets
 from keras_buckets.load.geometry import centred
 from keras_buckets.load.job import SampleOptions
@@ -46,7 +46,9 @@ class Batches:
         one_of("return_mask", options["return_mask"], (True, False))
         self.table, self.options, self.engine = table, options, engine
         labels, image = part(LabelOptions, options), part(ImageOptions, options)
-        self._batch_transform = None if options["batch_transform"] is None else BatchTransform(options["batch_transform"])
+        self._batch_transform = (
+            None if options["batch_transform"] is None else BatchTransform(options["batch_transform"])
+        )
         sample = part(SampleOptions, options)
         if sample.transform is None and not 0 <= sample.pad_value <= np.iinfo(image.dtype).max:
             raise InputError(f"pad_value is in pixel units, 0 to {np.iinfo(image.dtype).max}, not {sample.pad_value}.")
@@ -80,15 +82,19 @@ class Batches:
 
     def _first_plan(self) -> Plan:
         table, engine = self.table, self.engine
-        options = part(PlanOptions, self.options, rank=engine.rank, world_size=engine.world_size, devices=engine.devices)
+        options = part(
+            PlanOptions, self.options, rank=engine.rank, world_size=engine.world_size, devices=engine.devices
+        )
         stored = columns.stored_batches(table) if options.batch_size is None else None
         if stored is not None and (self.options["max_side"] or self.options["output_size"]):
             # The stored batches are of the original sizes. Where those merge, fuller ones can be had.
-            ids, sizes = group_sizes(columns.integers(table, "height"), columns.integers(table, "width"))
+            _, sizes = group_sizes(columns.integers(table, "height"), columns.integers(table, "width"))
             if len(sizes) != len(group_sizes(self.heights, self.widths)[1]):
-                options = replace(options, batch_size=usable_batches(stored, ids)[1])
+                options = replace(options, batch_size=columns.stored_batch_size(table))
         plan = Plan(self.heights, self.widths, options, stored=stored, balance=self._balance)
-        table["batch_idx"] = batch_numbers(plan.size_ids, batch_size=plan.batch_size) if plan.stored is None else plan.stored
+        table["batch_idx"] = (
+            batch_numbers(plan.size_ids, batch_size=plan.batch_size) if plan.stored is None else plan.stored
+        )
         return plan
 
     def _set_plan(self, plan: Plan) -> None:
@@ -128,11 +134,13 @@ class Batches:
     @cached_property
     def fingerprint(self) -> str:
         """Equal wherever the batches are, also if the files lie in another folder."""
-        names = "\0".join(name.replace("\\", "/").rpartition("/")[2] for name in self.loader.sources.names)
         values = [target.values for target in self.targets.outputs.values()]
-        pixels = [str(self.options[name]) for name in ("color_mode", "interpolation", "pad_value", "rescale", "on_error")]
-        turns, pages = (self.loader.sources.column(name) for name in ("turn", "page"))
-        return state.fingerprint(*self.plan.identity(), names, turns, pages, *values, self.targets.weights, pixels)
+        pixels = [
+            str(self.options[name]) for name in ("color_mode", "interpolation", "pad_value", "rescale", "on_error")
+        ]
+        return state.fingerprint(
+            *self.plan.identity(), self.loader.sources.identity(), *values, self.targets.weights, pixels
+        )
 
     def summary(self) -> summary.Summary:
         """The plan's figures, and what has been skipped and cached so far."""
@@ -184,7 +192,9 @@ class Batches:
     def _start(self, epoch: int, index: int, *, urgent: bool) -> tuple[Batch, Started]:
         batch = self.plan.batch(epoch, index)
         rows = batch.rows[: batch.real or 1]  # Filler is copied from these.
-        return batch, self.loader.start(rows, batch.shape, epoch, length=len(batch.rows), copies=batch.copies, urgent=urgent)
+        return batch, self.loader.start(
+            rows, batch.shape, epoch, length=len(batch.rows), copies=batch.copies, urgent=urgent
+        )
 
     def _repair(
         self, batch: Batch, images: Pixels, masks: Pixels | None, failed: list[tuple[int, str]]
@@ -210,7 +220,14 @@ class Batches:
                 array[...] = 0
         return rows, loaded & (batch.real > 0)
 
-    def _assemble(self, images: Pixels, masks: Pixels | None, rows: IntArray, real: Pixels | None, place: tuple[int, ...]) -> Any:
+    def _assemble(
+        self,
+        images: Pixels,
+        masks: Pixels | None,
+        rows: IntArray,
+        real: Pixels | None,
+        place: tuple[int, ...],
+    ) -> Any:
         options, shape = self.options, images.shape[1:3]
         inside = None
         if options["return_mask"] or (masks is not None and self._weighted):

@@ -197,7 +197,11 @@ class BucketSequence(EpochSequence):
 
     def get_config(self) -> dict[str, Any]:
         """Classes, colour, scale, sizes and shapes as versioned JSON values, for `from_config`."""
-        found = {"class_names": self.class_names, "batch_size": self._plan.batch_size, "shapes": self._plan.chosen}
+        found = {
+            "class_names": self.class_names,
+            "batch_size": self._plan.batch_size,
+            "shapes": self._plan.chosen,
+        }
         return make_config({**self._options, **found})
 
     @classmethod

@@ -29,7 +29,12 @@ class Engine:
             raise InputError("Give both rank and world_size, or neither to have them found from the running engine.")
         if rank is None or world_size is None:
             return self
-        return replace(self, rank=rank, world_size=world_size, gather=self.gather if world_size == self.world_size else None)
+        return replace(
+            self,
+            rank=rank,
+            world_size=world_size,
+            gather=self.gather if world_size == self.world_size else None,
+        )
 
     def check_agreement(self, fingerprint: str, epoch: int) -> None:
         """Fail on every rank if any two would plan differently. Every rank has to call this."""
@@ -40,8 +45,8 @@ class Engine:
         odd = sorted(set(everyone[(everyone[:, 1:] != everyone[0, 1:]).any(axis=1), 0].tolist()))
         if odd:
             raise InputError(
-                f"Ranks {odd} differ from rank {everyone[0, 0]} in their table, seed, options or epoch. Give every rank "
-                "the whole table and the same arguments; the sequence does the sharding."
+                f"Ranks {odd} differ from rank {everyone[0, 0]} in their table, seed, options or epoch. Give every "
+                "rank the whole table and the same arguments; the sequence does the sharding."
             )
         if len(set(everyone[:, 0].tolist())) != self.world_size:
             raise InputError("Two processes were given the same rank. Leave out rank and world_size.")
@@ -75,7 +80,9 @@ def keras_engine(strategy: Any = None) -> Engine:
     from jax.experimental import multihost_utils
 
     jax, mesh = sys.modules["jax"], distribution.device_mesh
-    replicas = mesh.shape[list(mesh.axis_names).index(getattr(distribution, "batch_dim_name", None) or mesh.axis_names[0])]
+    replicas = mesh.shape[
+        list(mesh.axis_names).index(getattr(distribution, "batch_dim_name", None) or mesh.axis_names[0])
+    ]
     if replicas % jax.process_count():
         raise InputError("The mesh's batch axis must span all processes. Otherwise, shard with your own loop.")
     devices = replicas // jax.process_count()
@@ -116,4 +123,6 @@ def refuse_what_keras_gets_wrong(engine: Engine) -> None:
 def compiles_each_shape() -> bool:
     """Whether Keras's defaults compile a program for each shape: always on JAX, and on TensorFlow with a GPU."""
     backend = sys.modules["keras"].backend.backend()
-    return bool(backend == "jax" or (backend == "tensorflow" and sys.modules["tensorflow"].config.list_physical_devices("GPU")))
+    return bool(
+        backend == "jax" or (backend == "tensorflow" and sys.modules["tensorflow"].config.list_physical_devices("GPU"))
+    )

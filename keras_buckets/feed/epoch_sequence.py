@@ -1,8 +1,9 @@
 """What the package's Keras sequences share: epochs, ranks, resuming and tf.data."""
 
+import copy
 import operator
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -62,6 +63,12 @@ class EpochSequence(keras.utils.Sequence):
         with _clocks:
             self._clock.expect(start)
         return (self[index] for index in range(start, len(self)))
+
+    def _peek(self, indices: Iterable[int]) -> list[Any]:
+        """Batches of this epoch, without counting them as handed out."""
+        twin = copy.copy(self)
+        twin._start_clock(self._clock.epoch)
+        return [twin[index] for index in indices]
 
     def _agree(self) -> None:
         if self._engine.gather is not None and not self._agreed:

@@ -13,7 +13,6 @@ from keras_buckets.feed.batches import Batches
 from keras_buckets.feed.engines import Engine, keras_engine
 
 
-
 def engine_of(model: Any) -> Engine:
     """The engine that `model` predicts on, unless it cannot give one process all the outputs."""
     engine = keras_engine(getattr(model, "distribute_strategy", None))

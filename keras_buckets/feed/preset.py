@@ -10,7 +10,6 @@ from keras_buckets.index.build import Source
 from keras_buckets.index.classes import class_key
 from keras_buckets.index.columns import find_column
 from keras_buckets.index.derive import ANGLES
-from keras_buckets.index.targets import CLASS_MODES
 
 _PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "shuffle": False}
 
@@ -38,9 +37,9 @@ class TrainingDataGenerator(BucketSequence):
     def _options_for(self, table: pd.DataFrame) -> Options:
         options = super()._options_for(table)
         column = find_column(table, options["y_col"]) if isinstance(options["y_col"], str) else None
-        if column is not None and options["class_names"] is None and options["label_mode"] in CLASS_MODES[:2]:
-            if {class_key(label) for label in table[column].unique()} <= set(ANGLES):
-                options["class_names"] = list(ANGLES)
+        inferred = options["class_names"] is None and options["label_mode"] in ("int", "categorical")
+        if inferred and column is not None and set(map(class_key, table[column].unique())) <= set(ANGLES):
+            options["class_names"] = list(ANGLES)
         return options
 
     @property

@@ -1,6 +1,5 @@
 """A sequence as a `tf.data.Dataset`."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,16 +9,16 @@ import tensorflow as tf
 
 def to_dataset(sequence: Any) -> Any:
     """See `EpochSequence.to_tf_dataset`."""
-    # Batches 0 and 1 differ on every image axis that varies. A copy looks at them, so that they do not count.
-    probe = copy.copy(sequence)
-    probe._start_clock(sequence._clock.epoch)
     lengths = np.unique(sequence._plan.batch_length).tolist()
 
     def spec(*arrays: Any) -> Any:
         sides = [axis[0] if len(set(axis)) == 1 else None for axis in zip(*map(np.shape, arrays), strict=True)]
-        return tf.TensorSpec([sides[0] if len(lengths) == 1 else None, *sides[1:]], tf.as_dtype(np.asarray(arrays[0]).dtype))
+        return tf.TensorSpec(
+            [sides[0] if len(lengths) == 1 else None, *sides[1:]], tf.as_dtype(np.asarray(arrays[0]).dtype)
+        )
 
-    signature = tf.nest.map_structure(spec, *(probe[index] for index in range(min(len(sequence), 2))))
+    # Batches 0 and 1 differ on every image axis that varies.
+    signature = tf.nest.map_structure(spec, *sequence._peek(range(min(len(sequence), 2))))
 
     def batches() -> Iterator[Any]:
         sequence.on_epoch_end()  # If the last pass was whole: tf.data need not run a generator to its end.

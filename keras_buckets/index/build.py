@@ -129,7 +129,11 @@ def _images_in(folder: str, options: ScanOptions, known: Mapping[str, Scanned]) 
 
 
 def _listed(
-    source: Source, x_col: str, directory: files.PathLike | None, folder: str | None, storage: files.StorageOptions
+    source: Source,
+    x_col: str,
+    directory: files.PathLike | None,
+    folder: str | None,
+    storage: files.StorageOptions,
 ) -> pd.DataFrame:
     """The user's table or list, as a new table with absolute names in `filename`."""
     base = os.getcwd()
@@ -164,7 +168,7 @@ def _lie_in(folder: str, names: list[str]) -> bool:
 def _infer_labels(table: pd.DataFrame, folder: str | None) -> None:
     """Under a folder the class is the first sub-folder, as in Keras; in a list, the file's own folder."""
     if "label" in table.columns:
-        raise InputError('The table has a column \'label\' already. Leave out labels="inferred", or rename it.')
+        raise InputError("The table has a column 'label' already. Leave out labels=\"inferred\", or rename it.")
     before = files.affixes(folder)[0] if folder else ""
     labels: list[Any] = []
     for name in table["filename"]:

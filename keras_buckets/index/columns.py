@@ -103,6 +103,13 @@ def stored_batches(table: pd.DataFrame) -> IntArray | None:
     return values.astype(np.int64)
 
 
+def stored_batch_size(table: pd.DataFrame) -> int:
+    """The batch size that the table's `batch_idx` was made with, or the default."""
+    require_sizes(table)
+    sizes, _ = group_sizes(integers(table, "height"), integers(table, "width"))
+    return usable_batches(stored_batches(table), sizes)[1]
+
+
 def text_column(values: Iterable[Any], like: pd.DataFrame) -> "pd.Series[Any]":
     """Strings as a column of `like`. Kept as objects, which spares converting them at every step."""
     return pd.Series(values if isinstance(values, np.ndarray) else list(values), index=like.index, dtype=object)
@@ -170,6 +177,5 @@ def require_sizes(table: object) -> None:
     """Refuse anything but a DataFrame with sizes."""
     if not isinstance(table, pd.DataFrame) or not {"width", "height"} <= set(table.columns):
         raise InputError(
-            "This needs a DataFrame with the columns 'width' and 'height'. "
-            "Make one with build_index or read_index."
+            "This needs a DataFrame with the columns 'width' and 'height'. Make one with build_index or read_index."
         )

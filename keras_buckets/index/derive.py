@@ -10,15 +10,9 @@ from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.classes import encode
 from keras_buckets.index.measure import is_index
-from keras_buckets.index.numbering import IntArray, group_sizes, stable_order, usable_batches
+from keras_buckets.index.numbering import IntArray, stable_order
 
 ANGLES = (0, 90, 180, 270)
-
-
-def _batch_size(table: pd.DataFrame) -> int:
-    columns.require_sizes(table)
-    sizes, _ = group_sizes(columns.integers(table, "height"), columns.integers(table, "width"))
-    return usable_batches(columns.stored_batches(table), sizes)[1]
 
 
 def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
@@ -26,7 +20,7 @@ def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
 
     `rotation`, the label, and `turn`, the loader's instruction, are 0, 90, 180 and 270 degrees anticlockwise.
     """
-    batch_size = _batch_size(table)
+    batch_size = columns.stored_batch_size(table)
     if "turn" in table.columns and not is_index(table):
         raise columns.reserved_error("turn", "this table is not an index")
     for column in ("rotation", "turn"):
@@ -40,7 +34,10 @@ def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
     turns = np.tile(ANGLES, len(table))
     heights, widths = columns.integers(result, "height"), columns.integers(result, "width")
     sideways = turns % 180 != 0
-    result["width"], result["height"] = np.where(sideways, heights, widths), np.where(sideways, widths, heights)
+    result["width"], result["height"] = (
+        np.where(sideways, heights, widths),
+        np.where(sideways, widths, heights),
+    )
     result["rotation"] = result["turn"] = turns
     return columns.assign_batches(result, batch_size=batch_size)
 
@@ -62,7 +59,7 @@ def split_index(
         group: A column whose equal values stay on one side, such as a customer or a form template.
         seed: The same seed gives the same split.
     """
-    batch_size = _batch_size(table)
+    batch_size = columns.stored_batch_size(table)
     if not 0 < finite_number("test_size", test_size) < 1:
         raise InputError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
     units = columns.image_ids(table, columns.require_column(table, "filename", "x_col"))

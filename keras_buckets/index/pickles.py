@@ -25,12 +25,14 @@ _ALLOWED = {
 }
 # pandas moves its classes between modules from version to version, so these are allowed by name.
 _PANDAS = frozenset(
-    """DataFrame Series Index RangeIndex MultiIndex DatetimeIndex CategoricalIndex _new_Index _new_DatetimeIndex
+    """
+    DataFrame Series Index RangeIndex MultiIndex DatetimeIndex CategoricalIndex _new_Index _new_DatetimeIndex
     BlockManager SingleBlockManager _unpickle_block __pyx_unpickle_NDArrayBacked Categorical CategoricalDtype
-    StringDtype StringArray ArrowStringArray DatetimeArray TimedeltaArray DatetimeTZDtype IntegerArray
-    FloatingArray BooleanArray BooleanDtype Float32Dtype Float64Dtype Int8Dtype Int16Dtype Int32Dtype Int64Dtype
-    UInt8Dtype UInt16Dtype UInt32Dtype UInt64Dtype NA _unpickle_timestamp _timedelta_unpickle _nat_unpickle
-    __nat_unpickle Day Hour Minute Second""".split()
+    StringDtype StringArray ArrowStringArray DatetimeArray TimedeltaArray DatetimeTZDtype IntegerArray FloatingArray
+    BooleanArray BooleanDtype Float32Dtype Float64Dtype Int8Dtype Int16Dtype Int32Dtype Int64Dtype UInt8Dtype
+    UInt16Dtype UInt32Dtype UInt64Dtype NA _unpickle_timestamp _timedelta_unpickle _nat_unpickle __nat_unpickle Day
+    Hour Minute Second
+    """.split()
 )
 
 

@@ -51,8 +51,7 @@ class LabelOptions:
             return option.get(key) if isinstance(option, Mapping) else option
 
         return {
-            key: (column, pick(self.label_mode, key), pick(self.class_names, key))
-            for key, column in self.y_col.items()
+            key: (column, pick(self.label_mode, key), pick(self.class_names, key)) for key, column in self.y_col.items()
         }
 
     def present_in(self, table: pd.DataFrame) -> bool:

@@ -8,7 +8,6 @@ from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.build import Source, build
-from keras_buckets.index.numbering import group_sizes, usable_batches
 from keras_buckets.index.scan import Scanned, ScanOptions
 
 
@@ -24,8 +23,7 @@ def update_index(
     """The index of `source` as it is now, and the files that are new, changed or vanished since `old`."""
     known = _known(old)
     if batch_size is None:
-        sizes, _ = group_sizes(columns.integers(old, "height"), columns.integers(old, "width"))
-        batch_size = usable_batches(columns.stored_batches(old), sizes)[1]
+        batch_size = columns.stored_batch_size(old)
     table = build(source, labels, options, batch_size=batch_size, known=known, **how)
     lost = [column for column in old.columns if column not in table.columns and column != "page"]
     if lost:

@@ -8,12 +8,15 @@ from keras_buckets.errors import InputError
 
 _JUNK = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 IMAGE_SUFFIXES = frozenset(
-    ".avif .bmp .gif .heic .heif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pdf .pgm .png .pnm .ppm .tif .tiff "
-    ".webp".split()
+    """
+    .avif .bmp .gif .heic .heif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pdf .pgm .png .pnm .ppm .tif .tiff .webp
+    """.split()
 )
 # Files that lie beside images as a matter of course. They are passed over without a word.
 COMPANION_SUFFIXES = frozenset(
-    ".csv .json .jsonl .keras .lock .md .pack .parquet .partial .pkl .py .tsv .txt .xlsx .xml .yaml .yml".split()
+    """
+    .csv .json .jsonl .keras .lock .md .pack .parquet .partial .pkl .py .tsv .txt .xlsx .xml .yaml .yml
+    """.split()
 )
 
 

@@ -39,7 +39,10 @@ class PackJob(_DecodingJob):
 
     def __call__(self, sources: list[Source], buffer: Buffer) -> list[tuple[int, bytes, int]]:
         return [
-            (*codec.encode(self._decoder.read(source)), 0 if files.is_url(source.name) else file_checksum(source.name))
+            (
+                *codec.encode(self._decoder.read(source)),
+                0 if files.is_url(source.name) else file_checksum(source.name),
+            )
             for source in sources
         ]
 

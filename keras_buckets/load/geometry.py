@@ -34,13 +34,18 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
     if pixels.shape[:2] == size:
         return pixels
     if interpolation == "nearest":
-        rows, columns = ((np.arange(new) * 2 + 1) * old // (2 * new) for old, new in zip(pixels.shape, size, strict=False))
+        rows, columns = (
+            (np.arange(new) * 2 + 1) * old // (2 * new) for old, new in zip(pixels.shape, size, strict=False)
+        )
         return pixels.take(rows, axis=0).take(columns, axis=1)
     resample = Image.Resampling[interpolation.upper()]
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3, 4):
         image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
         return np.asarray(image.resize((width, height), resample, reducing_gap=2.0)).reshape(height, width, -1)
-    planes = [Image.fromarray(plane.astype(np.float32)).resize((width, height), resample) for plane in pixels.transpose(2, 0, 1)]
+    planes = [
+        Image.fromarray(plane.astype(np.float32)).resize((width, height), resample)
+        for plane in pixels.transpose(2, 0, 1)
+    ]
     result = np.stack([np.asarray(plane) for plane in planes], axis=2)
     if pixels.dtype.kind in "iu":
         result = np.clip(np.rint(result), np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)

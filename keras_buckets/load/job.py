@@ -148,6 +148,13 @@ class ImageJob:
             report.offered.append((source.row, *codec.encode(pixels)))
         return pixels
 
+    def items(self, sources: list[Source], labels: Any, seed: int, epoch: int) -> list[Any]:
+        """Images of any size, each with its part of a batch's `labels` if there are any."""
+        images = [self.sample(source, seed, (epoch, source.row, 0))[0] for source in sources]
+        if isinstance(labels, dict):
+            labels = [dict(zip(labels, row, strict=True)) for row in zip(*labels.values(), strict=True)]
+        return images if labels is None else list(zip(images, labels, strict=True))
+
     def sample(
         self, source: Source, seed: int, place: tuple[int, ...], report: Report | None = None
     ) -> tuple[Pixels, Pixels | None]:

@@ -98,7 +98,9 @@ class Loader:
         self._pool = Pool(job, self.workers, prefer_processes=heavy, arena=self.cache.arena if self.cache else None)
         if self._kind is None:
             self._kind = self._probe(self._pool)
-        self._pool.slot_size = self.largest_batch * self.bytes_per_pixel(rescaled=bool(self._sample.rescale)) + ALIGNMENT
+        self._pool.slot_size = (
+            self.largest_batch * self.bytes_per_pixel(rescaled=bool(self._sample.rescale)) + ALIGNMENT
+        )
         return self._pool
 
     def _probe(self, pool: Pool) -> tuple[int, str]:
@@ -111,7 +113,14 @@ class Loader:
         return self._image.channels, self._image.dtype
 
     def start(
-        self, rows: IntArray, shape: tuple[int, int], epoch: int, *, length: int, copies: IntArray | None, urgent: bool
+        self,
+        rows: IntArray,
+        shape: tuple[int, int],
+        epoch: int,
+        *,
+        length: int,
+        copies: IntArray | None,
+        urgent: bool,
     ) -> Started:
         """Begin to load `rows` into a batch of `length`. An `urgent` one is split over all workers."""
         pool = self.pool()

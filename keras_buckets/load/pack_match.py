@@ -33,7 +33,9 @@ def match(pack: Pack, sources: Sources, options: ImageOptions) -> IntArray:
             ", ".join(f"{key}={value!r}" for key, value in asdict(one).items() if value != getattr(other, key))
             for one, other in ((built, options), (options, built))
         )
-        raise PackError(f"The pack {pack.path} was built with {had}, not {wanted}. Pass the same options. Or: {REBUILD}")
+        raise PackError(
+            f"The pack {pack.path} was built with {had}, not {wanted}. Pass the same options. Or: {REBUILD}"
+        )
 
     rows = sources.first_rows
     names = sources.names[rows].tolist()
@@ -41,7 +43,14 @@ def match(pack: Pack, sources: Sources, options: ImageOptions) -> IntArray:
     _refuse(pack, "lacks", [names[image] for image in np.flatnonzero(found < 0)])
     entries = entries[found]
     differs = np.zeros(len(rows), bool)
-    for field, unknown in (("height", 0), ("width", 0), ("out_height", 0), ("out_width", 0), ("orientation", 0), ("file_size", -1)):
+    for field, unknown in (
+        ("height", 0),
+        ("width", 0),
+        ("out_height", 0),
+        ("out_width", 0),
+        ("orientation", 0),
+        ("file_size", -1),
+    ):
         indexed = sources.column(field)[rows]
         differs |= (indexed != entries[field]) & (indexed != unknown)
     differs |= _changed_on_disk(names, entries, sources.mtimes()[rows])
@@ -57,7 +66,9 @@ def _refuse(pack: Pack, verb: str, names: list[str]) -> None:
         )
 
 
-def _locate(stored: list[str], entries: NDArray[np.void], names: list[str], sources: Sources, rows: IntArray) -> IntArray:
+def _locate(
+    stored: list[str], entries: NDArray[np.void], names: list[str], sources: Sources, rows: IntArray
+) -> IntArray:
     """A pack's names are relative to its files' common folder, which may have moved since.
 
     Each folder above the first image is tried as that folder.
@@ -70,14 +81,19 @@ def _locate(stored: list[str], entries: NDArray[np.void], names: list[str], sour
     for cut in [cut for cut in cuts if (names[0][cut:], pages[0]) in numbers] or cuts:
         root = names[0][:cut]
         found = np.array(
-            [numbers.get((name[cut:], page), -1) if name.startswith(root) else -1 for name, page in zip(names, pages, strict=True)]
+            [
+                numbers.get((name[cut:], page), -1) if name.startswith(root) else -1
+                for name, page in zip(names, pages, strict=True)
+            ]
         )
         if (found >= 0).sum() > (best >= 0).sum():
             best = found
     return best
 
 
-def _changed_on_disk(names: list[str], entries: NDArray[np.void], indexed_times: NDArray[np.float64]) -> NDArray[np.bool_]:
+def _changed_on_disk(
+    names: list[str], entries: NDArray[np.void], indexed_times: NDArray[np.float64]
+) -> NDArray[np.bool_]:
     """A file that is there is judged by its size and time, and by its bytes if only the time differs.
     One that is absent or remote is judged by the time in the index."""
     changed: NDArray[np.bool_] = np.abs(indexed_times - entries["file_mtime"]) > 1e-5

@@ -18,11 +18,11 @@ from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load import codec
-from keras_buckets.load.pack import ENTRY, HEADER, MAGIC, VERSION, directory_bytes
+from keras_buckets.load.decode import Decoder
 from keras_buckets.load.file_jobs import PackJob
+from keras_buckets.load.pack import ENTRY, HEADER, MAGIC, VERSION, directory_bytes
 from keras_buckets.load.pack_match import portable
 from keras_buckets.load.pool import Pool, WorkerOptions
-from keras_buckets.load.decode import Decoder
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions
 
@@ -64,7 +64,10 @@ def build_pack(
             job = PackJob(Decoder(options, storage_options))
             pool = Pool(job, worker_options, prefer_processes=sources.worth_processes())
             try:
-                with open(os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b") as file:
+                with open(
+                    os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666),
+                    "r+b",
+                ) as file:
                     _Writer(file, target, sources, entries, options, pool).write()
             finally:
                 pool.close()
@@ -73,7 +76,9 @@ def build_pack(
         raise PackError(f"Another job is building {target}. Wait for it to finish, or choose another path.") from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise PackError(f"Writing {target} failed: {error.strerror}. Make room and run again; it resumes.") from error
+            raise PackError(
+                f"Writing {target} failed: {error.strerror}. Make room and run again; it resumes."
+            ) from error
         raise
 
 
@@ -141,7 +146,7 @@ class _Writer:
                 self._note(image, fields)
                 file.write(data)
                 bar.update()
-        root = os.path.commonprefix(self._names).rfind("/") + 1
+        root = os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071  (names may be URLs)
         start = file.tell()
         directory = directory_bytes(entries, [name[root:] for name in self._names], self._options)
         file.write(directory)

@@ -95,9 +95,7 @@ class Pool:
         arena: The shared memory that the processes inherit, if the job uses some of its own.
     """
 
-    def __init__(
-        self, job: Job, options: WorkerOptions, *, prefer_processes: bool, arena: Arena | None = None
-    ) -> None:
+    def __init__(self, job: Job, options: WorkerOptions, *, prefer_processes: bool, arena: Arena | None = None) -> None:
         self.workers = min(available_cores(), _MOST_WORKERS) if options.workers is None else int(options.workers)
         self.depth = options.max_queue_size if self.workers else 0
         self.pid = os.getpid()
@@ -331,6 +329,8 @@ class _Crew:
                     ticket, part = sent.popleft()
                     ticket.outcomes.put((part, *process.receive()))
         except Exception as error:
-            self.failures.append(error if isinstance(error, WorkerError) else WorkerError(f"A worker failed: {error!r}"))
+            self.failures.append(
+                error if isinstance(error, WorkerError) else WorkerError(f"A worker failed: {error!r}")
+            )
         finally:
             process.close_pipes()

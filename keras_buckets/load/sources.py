@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xxhash
 from numpy.typing import NDArray
 
 from keras_buckets.index.columns import image_ids, integers
@@ -60,6 +61,11 @@ class Sources:
         """Each image's first row."""
         return np.flatnonzero(np.diff(np.maximum.accumulate(self.images), prepend=-1))
 
+    def identity(self) -> str:
+        """A digest of the rows that does not depend on the folder that the files are in."""
+        names = "\0".join(name.partition("::")[0].replace("\\", "/").rpartition("/")[2] for name in self.names)
+        return xxhash.xxh3_64_hexdigest(names.encode("utf-8", "surrogatepass") + self._numbers.tobytes())
+
     def mtimes(self) -> NDArray[np.float64]:
         """Each row's `file_mtime`, or NaN."""
         if "file_mtime" not in self._table.columns:
@@ -83,4 +89,6 @@ def _shrunk(heights: IntArray, widths: IntArray, max_side: int | None) -> tuple[
     if max_side is None:
         return heights, widths
     long = np.maximum(np.maximum(heights, widths), max_side)
-    return np.maximum((heights * max_side + long // 2) // long, 1), np.maximum((widths * max_side + long // 2) // long, 1)
+    return np.maximum((heights * max_side + long // 2) // long, 1), np.maximum(
+        (widths * max_side + long // 2) // long, 1
+    )

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.load.colour import with_channels
-from keras_buckets.load.spec import Pixels, Source
+from keras_buckets.load.spec import Pixels
 from keras_buckets.plan.streams import Stream, generator
 
 
@@ -65,12 +65,14 @@ class SampleTransform:
         self._copies = PerThread(transform, _own_copy)
 
     def __call__(
-        self, image: Pixels, mask: Pixels | None, source: Source, seed: int, place: tuple[int, ...]
+        self, image: Pixels, mask: Pixels | None, source: object, seed: int, place: tuple[int, ...]
     ) -> tuple[Pixels, Pixels | None]:
         transform = self._copies.get()
         arguments: dict[str, Any] = {"image": image if image.flags.writeable else image.copy()}
         if mask is not None:
-            arguments["mask"] = np.ascontiguousarray(mask[:, :, 0], np.uint8 if 0 <= mask.min() <= mask.max() < 256 else None)
+            arguments["mask"] = np.ascontiguousarray(
+                mask[:, :, 0], np.uint8 if 0 <= mask.min() <= mask.max() < 256 else None
+            )
         if self._is_pipeline:
             seed_pipeline(transform, generator(seed, Stream.SAMPLE, *place))
         elif self._takes_rng:
@@ -104,7 +106,10 @@ class BatchTransform:
             result = _as_numpy(self._transform(images, **extra))
         else:  # The convention of Keras's image layers.
             both = self._transform({"images": images, "segmentation_masks": masks[..., None]}, **extra)
-            result, masks = _as_numpy(both["images"]), _as_numpy(both["segmentation_masks"])[..., 0].astype(np.int32)
+            result, masks = (
+                _as_numpy(both["images"]),
+                _as_numpy(both["segmentation_masks"])[..., 0].astype(np.int32),
+            )
         axes = 3 if keep_shape else 1
         if result.shape[:axes] != images.shape[:axes]:
             raise InputError(

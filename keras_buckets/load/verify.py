@@ -1,5 +1,6 @@
 """Decoding everything that an index lists, to find what a header cannot show."""
 
+import contextlib
 from collections import defaultdict
 from typing import Any
 
@@ -15,7 +16,23 @@ from keras_buckets.load.spec import ImageOptions
 _TASK = 8
 
 
-def verify(tables: dict[str, pd.DataFrame], *, workers: int | None, storage_options: files.StorageOptions) -> dict[str, list[Any]]:
+def decode_all(
+    sources: Sources, *, workers: int | None, storage_options: files.StorageOptions
+) -> list[tuple[str, str]]:
+    """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
+    rows, job = sources.first_rows, VerifyJob(Decoder(ImageOptions("rgb"), storage_options))
+    pool = Pool(job, WorkerOptions(workers), prefer_processes=sources.worth_processes())
+    verdicts: list[tuple[str, str]] = []
+    with contextlib.closing(pool), files.progress(len(rows), "Decoding", unit="image") as bar:
+        for results, _ in pool.map(sources.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK)):
+            verdicts += results
+            bar.update(len(results))
+    return verdicts
+
+
+def find_faults(
+    tables: dict[str, pd.DataFrame], *, workers: int | None, storage_options: files.StorageOptions
+) -> dict[str, list[Any]]:
     """The faults in some indexes, by kind.
 
     `missing`, `changed` and `unreadable` list single images. `duplicate` lists groups with the same pixels within
@@ -26,18 +43,13 @@ def verify(tables: dict[str, pd.DataFrame], *, workers: int | None, storage_opti
     for index, table in tables.items():
         sources = Sources(table, "filename", None)
         rows = sources.first_rows
-        job = VerifyJob(Decoder(ImageOptions("rgb"), storage_options))
-        pool = Pool(job, WorkerOptions(workers), prefer_processes=sources.worth_processes())
-        verdicts: list[tuple[str, str]] = []
-        try:
-            with files.progress(len(rows), "Decoding", unit="image") as bar:
-                for results, _ in pool.map(sources.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK)):
-                    verdicts += results
-                    bar.update(len(results))
-        finally:
-            pool.close()
+        verdicts = decode_all(sources, workers=workers, storage_options=storage_options)
         # Turned copies of a page are meant; the same page at the same turn is listed twice.
-        images, turns, pages = sources.images.tolist(), sources.column("turn").tolist(), sources.column("page").tolist()
+        images, turns, pages = (
+            sources.images.tolist(),
+            sources.column("turn").tolist(),
+            sources.column("page").tolist(),
+        )
         first_rows = rows.tolist()
         for row, image in enumerate(images):
             kind, detail = verdicts[image]

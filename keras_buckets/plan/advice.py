@@ -10,7 +10,7 @@ _THIN = 0.5
 _MANY_COMPILES = 50
 
 
-def advise(plan: Plan, *, compiling: bool) -> None:
+def advise(plan: Plan, *, compiling: bool, thin: bool = True) -> None:
     """Warn of rows that are never seen, images over the pixel budget, thin batches and many compiles."""
     options = plan.options
     unseen = np.flatnonzero(np.bincount(plan.batch_shape, minlength=len(plan.shapes)) == 0)
@@ -30,7 +30,7 @@ def advise(plan: Plan, *, compiling: bool) -> None:
                 "Shrink them with max_side, or raise the budget."
             )
     fewer = "max_shapes=8" if plan.chosen is None else "a lower max_shapes"
-    if options.shuffle and len(plan.shapes) > 1 and fill(plan) < _THIN:
+    if thin and options.shuffle and len(plan.shapes) > 1 and fill(plan) < _THIN:
         warn(
             f"The batches are only {fill(plan):.0%} full, in {len(plan.shapes):,} shapes. That is slow, and costs "
             f"accuracy with BatchNormalization. Try {fewer}."

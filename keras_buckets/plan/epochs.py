@@ -135,6 +135,12 @@ class Plan:
         self._scale = 1 + self.filler / int(self.batch_real.sum())
         self._epoch: _Epoch | None = None
 
+    @classmethod
+    def of_rows(cls, count: int, options: PlanOptions) -> "Plan":
+        """Batches for rows that have no size."""
+        ones = np.ones(count, np.int64)
+        return cls(ones, ones, options)
+
     def _keep_stored(self, stored: IntArray) -> None:
         self.batch_real = self.batch_length = np.bincount(stored)
         self.batch_shape = np.empty(len(self.batch_real), np.int64)
@@ -186,7 +192,13 @@ class Plan:
     def identity(self) -> tuple[Any, ...]:
         """All that the batches depend on, but for the rank."""
         options = self.options
-        settings = (int(options.seed), bool(options.shuffle), options.shape_mode, options.remainder, int(options.world_size))
+        settings = (
+            int(options.seed),
+            bool(options.shuffle),
+            options.shape_mode,
+            options.remainder,
+            int(options.world_size),
+        )
         structure = (self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows)
         return settings, self.size_ids, self.sizes, self.shapes, *structure
 
@@ -196,7 +208,11 @@ class Plan:
         if state is None or state.number != epoch:
             state = self._epoch = self._draw(epoch)
         number = state.order.item(index)
-        start, real, length = self._batch_start.item(number), self.batch_real.item(number), self.batch_length.item(number)
+        start, real, length = (
+            self._batch_start.item(number),
+            self.batch_real.item(number),
+            self.batch_length.item(number),
+        )
         rank, world = self.options.rank, self.options.world_size
         step = state.draws[start : start + real]
         copies = None

@@ -17,7 +17,12 @@ _MOST_SIZES = 6000
 
 
 def choose_shapes(
-    heights: ArrayLike, widths: ArrayLike, *, max_shapes: int = 16, multiple_of: int = 1, shape_mode: str = "pad"
+    heights: ArrayLike,
+    widths: ArrayLike,
+    *,
+    max_shapes: int = 16,
+    multiple_of: int = 1,
+    shape_mode: str = "pad",
 ) -> IntArray:
     """The shapes that waste least on these images, as an array of (height, width), smallest first.
 
@@ -123,7 +128,10 @@ def _centres(sizes: IntArray, counts: IntArray, number: int) -> NDArray[np.float
         centres, distance = points[:0], np.full(len(points), 1e6)
         while len(centres) < number and distance.any():
             drawn = points[[rng.choice(len(points), p=weights * distance / (weights * distance).sum())]]
-            centres, distance = np.concatenate([centres, drawn]), np.minimum(distance, _nearest(points, drawn)[1])
+            centres, distance = (
+                np.concatenate([centres, drawn]),
+                np.minimum(distance, _nearest(points, drawn)[1]),
+            )
         for _ in range(_ITERATIONS):
             centres = _means(points, weights, _nearest(points, centres)[0])[0]
         results.append((float((_nearest(points, centres)[1] * weights).sum()), centres))

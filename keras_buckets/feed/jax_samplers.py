@@ -1,0 +1,100 @@
+"""Samplers with explicit keys."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+
+from keras_buckets.checks import optional_module, whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index.numbering import IntArray
+
+jax = optional_module("jax", extra="jax")
+
+
+def typed_key(rng_key: Any) -> Any:
+    """A typed key, from one of those or a legacy key."""
+    dtype, shape = getattr(rng_key, "dtype", None), getattr(rng_key, "shape", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return rng_key
+    if dtype == np.uint32 and shape is not None and len(shape) == 1:
+        return jax.random.wrap_key_data(rng_key)
+    raise InputError(f"rng_key must be one JAX key, such as jax.random.key(0), not {rng_key!r}.")
+
+
+def seed_of(rng_key: Any) -> int:
+    """The key's bits as a seed for NumPy, so that workers need no JAX."""
+    return int.from_bytes(np.asarray(jax.random.key_data(typed_key(rng_key)), ">u4").tobytes(), "big")
+
+
+class SequentialSampler:
+    """The rows of `data_source` in order."""
+
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+    def _order(self) -> IntArray:
+        return np.arange(len(self), dtype=np.int64)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._order().tolist())
+
+
+class RandomSampler(SequentialSampler):
+    """The rows of `data_source` in a new order for each pass.
+
+    Each pass does `key, subkey = jax.random.split(key)`, then `jax.random.permutation(subkey, n)`.
+    """
+
+    def __init__(self, data_source: Sized, rng_key: Any) -> None:
+        super().__init__(data_source)
+        self._first = self._key = typed_key(rng_key)
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`."""
+        if whole_number("epoch", epoch, minimum=0) < self._epoch:
+            self._key, self._epoch = self._first, 0
+        while self._epoch < epoch:
+            self._split()
+
+    def _split(self) -> Any:
+        (self._key, subkey), self._epoch = jax.random.split(self._key), self._epoch + 1
+        return subkey
+
+    def _order(self) -> IntArray:
+        return np.asarray(jax.random.permutation(self._split(), len(self)), np.int64)
+
+
+class BatchSampler:
+    """The rows of `sampler`, as arrays of `batch_size`."""
+
+    def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool = False) -> None:
+        self.sampler, self.batch_size, self.drop_last = (
+            sampler,
+            whole_number("batch_size", batch_size),
+            drop_last,
+        )
+
+    def __len__(self) -> int:
+        rows = len(self.sampler)  # type: ignore[arg-type]
+        return rows // self.batch_size if self.drop_last else -(-rows // self.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Passed on to the sampler, if it has epochs."""
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[IntArray]:
+        size, batches = self.batch_size, None
+        if type(self.sampler).__iter__ is SequentialSampler.__iter__ and isinstance(self.sampler, SequentialSampler):
+            order = self.sampler._order()
+            batches = (order[start : start + size] for start in range(0, len(order), size))
+        else:
+            rows = iter(self.sampler)
+            batches = (np.array(list(itertools.islice(rows, size)), np.int64) for _ in itertools.count())
+        return itertools.takewhile(lambda batch: len(batch) >= (size if self.drop_last else 1), batches)

@@ -1,0 +1,135 @@
+"""Augmentation on the accelerator. Each function here makes a jitted `transform(key, images)`.
+
+Images are (batch, height, width, channels), in pixel units from 0 to 255. Each image gets its own draw, and
+keeps its dtype until `normalize`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_buckets.checks import finite_number, optional_module, whole_number
+from keras_buckets.errors import InputError
+
+jax = optional_module("jax", extra="jax")
+jnp = jax.numpy
+
+Transform = Callable[[Any, Any], Any]
+_WHITE = 255
+
+
+def _batched(one: Transform, p: float | None = None) -> Transform:
+    """From a function of one image to one of a batch, which changes each image with the probability `p`."""
+    if p is not None and not 0 <= finite_number("p", p) <= 1:
+        raise InputError(f"p is a probability, from 0 to 1, not {p!r}.")
+
+    def maybe(key: Any, image: Any) -> Any:
+        coin, draw = jax.random.split(key)
+        return one(draw, image) if p is None else jnp.where(jax.random.bernoulli(coin, p), one(draw, image), image)
+
+    def transform(key: Any, images: Any) -> Any:
+        if images.ndim != 4:
+            raise InputError(f"A transform takes a batch of (batch, height, width, channels), not {images.shape}.")
+        return jax.vmap(maybe)(jax.random.split(key, len(images)), images)
+
+    jitted: Transform = jax.jit(transform)
+    return jitted
+
+
+def _around(key: Any, limit: float, shape: tuple[int, ...] = ()) -> Any:
+    return jax.random.uniform(key, shape, minval=-limit, maxval=limit)
+
+
+def _like(image: Any, values: Any) -> Any:
+    if jnp.issubdtype(image.dtype, jnp.integer):
+        values = jnp.clip(jnp.rint(values), 0, jnp.iinfo(image.dtype).max)
+    return values.astype(image.dtype)
+
+
+def compose(*transforms: Transform) -> Transform:
+    """One jitted transform that applies these in order, each with a key of its own."""
+    for step in transforms:
+        if not callable(step):
+            raise InputError(f"compose takes transforms as separate arguments, not a {type(step).__name__}.")
+
+    def transform(key: Any, images: Any) -> Any:
+        for step, subkey in zip(transforms, jax.random.split(key, len(transforms)), strict=True):
+            images = step(subkey, images)
+        return images
+
+    jitted: Transform = jax.jit(transform)
+    return jitted
+
+
+def random_flip(*, vertical: bool = False, p: float = 0.5) -> Transform:
+    """Mirror from left to right, or from top to bottom."""
+    return _batched(lambda key, image: jnp.flip(image, 0 if vertical else 1), p)
+
+
+def random_crop(height: int, width: int) -> Transform:
+    """Cut a window of this size, anywhere in the image."""
+    size = whole_number("height", height), whole_number("width", width)
+
+    def one(key: Any, image: Any) -> Any:
+        room = image.shape[0] - size[0], image.shape[1] - size[1]
+        if min(room) < 0:
+            raise InputError(f"A crop of {size} does not fit images of (height, width) {image.shape[:2]}.")
+        top, left = jax.random.randint(key, (2,), 0, jnp.array(room) + 1)
+        return jax.lax.dynamic_slice(image, (top, left, jnp.zeros_like(top)), (*size, image.shape[2]))
+
+    return _batched(one)
+
+
+def shift_scale_rotate(
+    *, shift_limit: float = 0.0625, scale_limit: float = 0.1, rotate_limit: float = 45, p: float = 0.5
+) -> Transform:
+    """Move by a share of each side, scale by a share, and turn by degrees; bilinear, mirrored at the edges."""
+
+    def one(key: Any, image: Any) -> Any:
+        keys, sides = jax.random.split(key, 3), jnp.array(image.shape[:2])
+        shift, scale = _around(keys[0], shift_limit, (2,)) * sides, 1 + _around(keys[1], scale_limit)
+        angle, centre = jnp.deg2rad(_around(keys[2], rotate_limit)), (sides - 1) / 2
+        down, across = (
+            (grid - centre[axis] - shift[axis]) / scale for axis, grid in enumerate(jnp.indices(image.shape[:2]))
+        )
+        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        places = [centre[0] + cos * down + sin * across, centre[1] - sin * down + cos * across]
+
+        def sample(plane: Any) -> Any:
+            return jax.scipy.ndimage.map_coordinates(plane, places, order=1, mode="mirror")
+
+        return _like(image, jax.vmap(sample, 2, 2)(image.astype(jnp.float32)))
+
+    return _batched(one, p)
+
+
+def rgb_shift(*, limit: float = 20, p: float = 0.5) -> Transform:
+    """Add to each channel its own amount, of up to `limit` either way."""
+    return _batched(
+        lambda key, image: _like(image, jnp.clip(image + _around(key, limit, image.shape[2:]), 0, _WHITE)), p
+    )
+
+
+def brightness_contrast(*, brightness_limit: float = 0.2, contrast_limit: float = 0.2, p: float = 0.5) -> Transform:
+    """Multiply by 1 ± `contrast_limit`, and add up to ± `brightness_limit` of white."""
+
+    def one(key: Any, image: Any) -> Any:
+        brightness, contrast = _around(key, 1, (2,)) * jnp.array([brightness_limit * _WHITE, contrast_limit])
+        return _like(image, jnp.clip(image * (1 + contrast) + brightness, 0, _WHITE))
+
+    return _batched(one, p)
+
+
+def normalize(
+    *,
+    mean: float | Sequence[float] = (0.485, 0.456, 0.406),
+    std: float | Sequence[float] = (0.229, 0.224, 0.225),
+) -> Transform:
+    """`(images / 255 - mean) / std`, as float32. The defaults are ImageNet's, for RGB."""
+
+    def one(key: Any, image: Any) -> Any:
+        centre, spread = jnp.asarray(mean, jnp.float32), jnp.asarray(std, jnp.float32)
+        if {centre.size, spread.size} - {1, image.shape[2]}:
+            raise InputError(f"mean and std need one value, or one for each of the {image.shape[2]} channels.")
+        return (image.astype(jnp.float32) / _WHITE - centre) / spread
+
+    return _batched(one)

@@ -1,0 +1,81 @@
+"""Global pooling that leaves out the padding of `return_mask=True`."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_buckets.errors import InputError
+
+__all__ = ["MaskedGlobalAveragePooling2D", "MaskedGlobalMaxPooling2D"]
+
+
+class _MaskedPooling(keras.layers.Layer):
+    """Called as `layer([features, mask])` or `layer(features, mask)`.
+
+    The features are (batch, height, width, channels), at any stride of the mask, which is (batch, H, W) or
+    (batch, H, W, 1). A cell of the features counts if any pixel of its share of the mask is set.
+    """
+
+    def __init__(self, *, keepdims: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.keepdims = keepdims
+
+    def __call__(self, inputs: Any, mask: Any = None, **kwargs: Any) -> Any:
+        pair = inputs if mask is None else [inputs, mask]
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or len(pair[0].shape) != 4:
+            raise InputError(
+                f"{type(self).__name__} takes [features, mask], the features with four axes, channels last."
+            )
+        return super().__call__(list(pair), **kwargs)
+
+    def call(self, inputs: Any) -> Any:
+        features, mask = inputs
+        mask = ops.cast(ops.not_equal(ops.cast(mask, "float32"), 0), "int32")
+        if len(mask.shape) == 3:
+            mask = ops.expand_dims(mask, -1)
+        for axis in (1, 2):
+            mask = _any_in_cells(mask, ops.shape(features)[axis], axis)
+        return self._pool(features, ops.greater(mask, 0))
+
+    def _pool(self, features: Any, inside: Any) -> Any:
+        raise NotImplementedError
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
+        batch, _, _, channels = input_shape[0]
+        return (batch, 1, 1, channels) if self.keepdims else (batch, channels)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "keepdims": self.keepdims}
+
+
+def _any_in_cells(mask: Any, cells: Any, axis: int) -> Any:
+    """Sum `mask` over `cells` equal stretches of an axis. Prefix sums do that when the sizes are not yet known."""
+    length = ops.shape(mask)[axis]
+    sums = ops.cumsum(mask, axis=axis)
+    sums = ops.concatenate([ops.zeros_like(ops.take(sums, [0], axis=axis)), sums], axis=axis)
+    numbers = ops.arange(cells, dtype="int32")
+    starts = numbers * length // cells
+    ends = ops.maximum((numbers + 1) * length // cells, starts + 1)
+    return ops.take(sums, ends, axis=axis) - ops.take(sums, starts, axis=axis)
+
+
+@keras.saving.register_keras_serializable(package="keras_buckets")
+class MaskedGlobalAveragePooling2D(_MaskedPooling):
+    """The mean of each channel over an image's own pixels: `layer([features, mask])`."""
+
+    def _pool(self, features: Any, inside: Any) -> Any:
+        wide = ops.cast(features, keras.backend.result_type(features.dtype, "float32"))  # Half precision overflows.
+        total = ops.sum(ops.where(inside, wide, ops.zeros_like(wide)), axis=(1, 2), keepdims=self.keepdims)
+        count = ops.sum(ops.cast(inside, wide.dtype), axis=(1, 2), keepdims=self.keepdims)
+        return ops.cast(total / ops.maximum(count, 1), self.compute_dtype)
+
+
+@keras.saving.register_keras_serializable(package="keras_buckets")
+class MaskedGlobalMaxPooling2D(_MaskedPooling):
+    """The maximum of each channel over an image's own pixels: `layer([features, mask])`."""
+
+    def _pool(self, features: Any, inside: Any) -> Any:
+        lowest = ops.cast(float("-inf"), features.dtype)
+        highest = ops.max(ops.where(inside, features, lowest), axis=(1, 2), keepdims=self.keepdims)
+        return ops.where(ops.any(inside, axis=(1, 2), keepdims=self.keepdims), highest, ops.zeros_like(highest))

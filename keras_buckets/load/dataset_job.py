@@ -1,0 +1,137 @@
+"""The workers' part in loading any dataset: fetch, collate, and hand the arrays over outside the pickle."""
+
+import copy
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.load.pool import ALIGNMENT, Buffer
+from keras_buckets.load.transforms import PerThread, is_pipeline, seed_pipeline
+from keras_buckets.plan.streams import Stream, generator
+
+
+def stack_collate(items: Sequence[Any]) -> Any:
+    """Stack items into a batch of NumPy arrays, through any nesting of tuples, lists and dicts.
+
+    >>> stack_collate([(np.zeros(2), {"label": 1}), (np.ones(2), {"label": 0})])[1]
+    {'label': array([1, 0])}
+    """
+    first = items[0]
+    if isinstance(first, Mapping | tuple | list):
+        keys = list(first) if isinstance(first, Mapping) else range(len(first))
+        for number, item in enumerate(items):
+            alike = (
+                isinstance(item, Mapping) and set(item) == set(keys)
+                if isinstance(first, Mapping)
+                else isinstance(item, tuple | list) and len(item) == len(first)
+            )
+            if not alike:
+                raise InputError(f"Items 0 and {number} of a batch differ in structure, so they cannot be stacked.")
+        return _rebuilt(first, [stack_collate([item[key] for item in items]) for key in keys])
+    arrays = [np.asarray(item) for item in items]
+    shapes = sorted({array.shape for array in arrays})
+    if len(shapes) > 1:
+        raise InputError(
+            f"A batch holds arrays of shapes {', '.join(map(str, shapes[:6]))}, which cannot be stacked. Crop or "
+            "resize them in the transform, or pass group_by_shape=True with an ImageDataset."
+        )
+    return np.stack(arrays)
+
+
+def _rebuilt(like: Any, parts: list[Any]) -> Any:
+    if isinstance(like, Mapping):
+        return dict(zip(like, parts, strict=True))
+    return type(like)(*parts) if hasattr(like, "_fields") else type(like)(parts)
+
+
+def as_numpy(batch: Any) -> Any:
+    """A batch with NumPy arrays in place of tensors."""
+    if isinstance(batch, Mapping | tuple | list):
+        return _rebuilt(batch, [as_numpy(part) for part in (batch.values() if isinstance(batch, Mapping) else batch)])
+    return np.asarray(batch) if hasattr(batch, "__array__") else batch
+
+
+def _attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """The pipelines that a dataset holds, and the dataset that it wraps, as PyTorch's `Subset` does."""
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        if is_pipeline(value) or (name == "dataset" and any(_attributes(value))):
+            yield name, value
+
+
+def _with_own_pipelines(dataset: Any) -> tuple[Any, list[Any]]:
+    pipelines: list[Any] = []
+    found = dict(_attributes(dataset))
+    own = copy.copy(dataset) if found else dataset
+    for name, value in found.items():
+        vars(own)[name], inner = (copy.deepcopy(value), None) if is_pipeline(value) else _with_own_pipelines(value)
+        pipelines += [vars(own)[name]] if inner is None else inner
+    return own, pipelines
+
+
+class ItemFetcher:
+    """Reads a user's dataset. The albumentations pipelines among its attributes are seeded for each item:
+    left alone, every worker's copy would draw the same numbers."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._copies = PerThread(dataset, _with_own_pipelines)
+
+    def items(self, keys: Sequence[Any], rows: Sequence[int], seed: int, epoch: int) -> list[Any]:
+        """`dataset[key]` for each key. `rows` names them in messages and random streams."""
+        dataset, pipelines = self._copies.get()
+        items = []
+        for key, row in zip(keys, rows, strict=True):
+            for number, pipeline in enumerate(pipelines):
+                seed_pipeline(pipeline, generator(seed, Stream.SAMPLE, epoch, row, number))
+            try:
+                items.append(dataset[key])
+            except Exception as error:
+                where = f"row {key}" if np.ndim(key) == 0 else f"the batch that begins with row {row}"
+                raise WorkerError(f"{where}: the dataset raised {type(error).__name__}: {error}") from error
+        return items
+
+
+class DatasetJob:
+    """A task is the arguments of `fetcher.items`. Without a `collate`, the one item is the batch.
+
+    The result is the size of buffer that the batch wanted, and the batch for `unpack`.
+    """
+
+    def __init__(self, fetcher: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self._fetcher, self._collate = fetcher, collate
+        self._remote = False
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        vars(self).update(values, _remote=True)
+
+    def start(self, *, own_process: bool) -> None:
+        if hasattr(self._fetcher, "start"):
+            self._fetcher.start(own_process=own_process)
+
+    def __call__(self, task: tuple[Any, ...], buffer: Buffer) -> tuple[int, Any, list[Any] | None]:
+        items = self._fetcher.items(*task)
+        batch = as_numpy(items[0]) if self._collate is None else self._collate(items)
+        if not self._remote:
+            return 0, batch, None
+        arrays: list[pickle.PickleBuffer] = []
+        skeleton = pickle.dumps(batch, protocol=5, buffer_callback=arrays.append)
+        places: list[Any] = []
+        end = 0
+        for array in map(pickle.PickleBuffer.raw, arrays):
+            if end + len(array) <= len(buffer):
+                buffer[end : end + len(array)] = np.frombuffer(array, np.uint8)
+                places.append(slice(end, end + len(array)))
+            else:  # Until the buffers have grown to fit.
+                places.append(bytearray(array))
+            end += -(-len(array) // ALIGNMENT) * ALIGNMENT
+        return end, skeleton, places
+
+
+def unpack(result: tuple[int, Any, list[Any] | None], buffer: Buffer) -> Any:
+    """The batch. Its arrays are views of the buffer."""
+    _, batch, places = result
+    if places is None:
+        return batch
+    return pickle.loads(batch, buffers=[buffer[place] if isinstance(place, slice) else place for place in places])
