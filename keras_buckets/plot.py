@@ -73,14 +73,16 @@ def sizes(
         for number, (height, width) in enumerate(plan.shapes):
             if plan.options.shape_mode == "pad":
                 axes.plot([1, width, width], [height, height, 1], color=f"C{number % 10}", linewidth=0.6, alpha=0.6)
-        axes.scatter(*plan.shapes.T[::-1], marker="+", s=90, color="black", zorder=3, label="shapes")
+        axes.scatter(plan.shapes[:, 1], plan.shapes[:, 0], marker="+", s=90, color="black", zorder=3, label="shapes")
         axes.legend(loc="lower right")
         figures = summarise(plan, None, bytes_per_pixel=1)
         loss = (
             f"{figures.padding:.1%} padding" if plan.options.shape_mode == "pad" else f"{figures.cropped:.1%} cropped"
         )
         title += f"; {len(plan.shapes):,} shapes, {loss}"
-    axes.scatter(*plan.sizes.T[::-1], s=6 + 300 * counts / counts.max(), c=colours, alpha=0.55, linewidths=0)
+    axes.scatter(
+        plan.sizes[:, 1], plan.sizes[:, 0], s=6 + 300 * counts / counts.max(), c=colours, alpha=0.55, linewidths=0
+    )
     everything = np.concatenate([plan.sizes, plan.shapes])
     least, most = everything.min(axis=0) * 0.85, everything.max(axis=0) * 1.08
     if (most / least).max() > 30:
@@ -154,7 +156,7 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
     plain = (
         y is not None and not isinstance(y, dict) and (np.ndim(y) == 1 or (np.ndim(y) == 2 and class_names is not None))
     )
-    images = x[0] if isinstance(x, tuple) else x
+    images: Any = x[0] if isinstance(x, tuple) else x
     titles = _names("labels", y, len(images), class_names) if plain else [""] * len(images)
     if weights is not None and not isinstance(weights, dict):
         titles = [

@@ -75,7 +75,8 @@ def index(options: Namespace) -> Result:
         table = build(options.source, options.labels, scan, batch_size=options.batch_size, **how)
     write_index(table, output, storage_options=options.storage_options)
     values = {"rows": len(table), "sizes": table["wxh"].nunique(), "batches": table["batch_idx"].nunique()}
-    text = f"Wrote {options.output}: {counted(len(table), 'row')}, {counted(values['sizes'], 'size')}, {values['batches']:,} batches."
+    counts = f"{counted(len(table), 'row')}, {counted(values['sizes'], 'size')}, {counted(values['batches'], 'batch')}"
+    text = f"Wrote {options.output}: {counts}."
     if changes:
         text += (
             "\n" + ", ".join(f"{len(names):,} {kind}" for kind, names in changes.items()) + listing(changes["vanished"])

@@ -245,7 +245,7 @@ class Batches:
         weights = self.plan.weights(len(rows), real)
         if self.targets.weights is not None:
             weights *= self.targets.weights[rows]
-        if masks is not None:
+        if masks is not None and inside is not None:
             weights = weights[:, None, None] * inside
             if self.targets.class_weights is not None:
                 weights *= self.targets.class_weights[masks]

@@ -88,7 +88,7 @@ class JaxDataLoader(Resumable):
         if group_by_shape or (self._arrays and shuffle and len(dataset) >= (batch_size or 1)):
             options = PlanOptions(batch_size, shuffle, self._seed, remainder="drop" if drop_last else "keep")
             if group_by_shape:
-                self._sampler = Plan(self.dataset._sources.heights, self.dataset._sources.widths, options)
+                self._sampler = Plan(*self._image_sizes(), options)
                 advise(self._sampler, compiling=False, thin=False)
             else:
                 self._sampler = Plan.of_rows(len(dataset), options)
@@ -96,6 +96,9 @@ class JaxDataLoader(Resumable):
             if sampler is None:
                 sampler = RandomSampler(dataset, rng_key) if shuffle else SequentialSampler(dataset)
             self._sampler = sampler if batch_size is None else BatchSampler(sampler, batch_size, drop_last)
+
+    def _image_sizes(self) -> tuple[Any, Any]:
+        return self.dataset._sources.heights, self.dataset._sources.widths
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -129,6 +132,7 @@ class JaxDataLoader(Resumable):
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(epoch)
             keys = itertools.islice(self._sampler, start, None)
+        batches: Iterator[Any]
         if self._arrays:
             batches = (self.dataset._batch(rows, self._seed, (epoch, index)) for index, rows in enumerate(keys, start))
         else:

@@ -41,7 +41,8 @@ class SequentialSampler:
         return np.arange(len(self), dtype=np.int64)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._order().tolist())
+        rows: list[int] = self._order().tolist()
+        return iter(rows)
 
 
 class RandomSampler(SequentialSampler):

@@ -141,7 +141,7 @@ def _name(table: pd.DataFrame, column: Any, position: int, cell: object) -> str:
 
 def image_ids(table: pd.DataFrame, column: Any, *also: str) -> IntArray:
     """Number the distinct files, or the distinct combinations of a file and integer columns."""
-    ids = pd.factorize(table[column].to_numpy(object))[0].astype(np.int64)
+    ids: IntArray = pd.factorize(table[column].to_numpy(object))[0].astype(np.int64)
     for name in also:
         values = integers(table, name)
         if values.any():

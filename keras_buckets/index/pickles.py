@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
@@ -60,7 +60,7 @@ def dump(table: pd.DataFrame) -> bytes:
     plain = table.copy()
     for position, dtype in enumerate(table.dtypes):
         if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype | pd.ArrowDtype):
-            plain.isetitem(position, table.iloc[:, position].astype(object))
+            plain.isetitem(position, cast(Any, table.iloc[:, position].astype(object)))
     plain.columns = pd.Index(list(table.columns), dtype=object)
     plain.attrs = {}
     return pickle.dumps(plain, protocol=5)

@@ -132,7 +132,7 @@ def as_csv(table: pd.DataFrame) -> str:
     safe = table.rename(columns=escape_formula)
     for position, dtype in enumerate(table.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, table.iloc[:, position].astype(object).map(escape_formula))
+            safe.isetitem(position, table.iloc[:, position].astype(object).map(escape_formula).to_numpy(object))
     return safe.to_csv(index=False, lineterminator="\r\n")
 
 

@@ -83,11 +83,11 @@ class Target:
 
     def take(self, rows: IntArray) -> NDArray[Any]:
         """The targets of these rows, with the shapes and dtypes of Keras's own image loaders."""
-        values = self.values[rows]
+        values: NDArray[Any] = self.values[rows]
         if self.mode == "binary":
             return values.astype(np.float32)[:, None]
         if self.mode == "categorical":
-            return (values[:, None] == np.arange(len(self.class_names or ()))).astype(np.float32)
+            return np.asarray(values[:, None] == np.arange(len(self.class_names or ())), np.float32)
         return values
 
 
@@ -149,6 +149,7 @@ def _numbers(table: pd.DataFrame, name: Any, argument: str) -> NDArray[Any]:
         return np.column_stack([_numbers(table, each, argument) for each in name]).astype(np.float32)
     column = require_column(table, name, argument)
     cells = table[column]
+    values: NDArray[Any]
     if pd.api.types.is_scalar(cells.iloc[0]):
         values = pd.to_numeric(cells, errors="coerce").to_numpy()
     else:

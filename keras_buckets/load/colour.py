@@ -14,7 +14,7 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262
 _LUMA = np.array([19595, 38470, 7471], np.uint64)
 
 
-def from_pillow(image: Image.Image, kind: str, file: IO[bytes], options: ImageOptions) -> Pixels:
+def from_pillow(image: Any, kind: str, file: IO[bytes], options: ImageOptions) -> Pixels:
     """Decode to grey, grey and alpha, RGB or RGBA, of 8 or 16 bits."""
     if image.mode.startswith(("I", "F")):
         return _deep_grey(image, kind)
@@ -53,7 +53,7 @@ def _deep_grey(image: Any, kind: str) -> Pixels:
 def _deep_colour(image: Image.Image, kind: str, file: IO[bytes]) -> Pixels:
     """Colour of 16 bits, of which Pillow keeps only the upper 8. OpenCV has the rest, if it agrees on those."""
     file.seek(0)
-    deep = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    deep: Any = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
     coarse = with_channels(np.asarray(image))
     if deep is not None and deep.dtype == np.uint16 and deep.ndim == 3 and deep.shape[:2] == coarse.shape[:2]:
         deep = deep[:, :, [2, 1, 0, 3][: deep.shape[2]]]

@@ -46,7 +46,7 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
         Image.fromarray(plane.astype(np.float32)).resize((width, height), resample)
         for plane in pixels.transpose(2, 0, 1)
     ]
-    result = np.stack([np.asarray(plane) for plane in planes], axis=2)
+    result: Pixels = np.stack([np.asarray(plane) for plane in planes], axis=2)
     if pixels.dtype.kind in "iu":
         result = np.clip(np.rint(result), np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
     return result.astype(pixels.dtype)

@@ -33,7 +33,7 @@ class Job(Protocol):
     def start(self, *, own_process: bool) -> None:
         """Called before the first task; `own_process` means that no other thread needs the interpreter."""
 
-    def __call__(self, task: Any, buffer: Buffer) -> Any:
+    def __call__(self, task: Any, buffer: Buffer, /) -> Any:
         """Do one task. Bulk goes into `buffer`; the result is pickled."""
 
 
@@ -195,7 +195,7 @@ class Pool:
                 self.cancel(ticket)
 
     def _reclaim(self) -> None:
-        held = []
+        held: list[_Slot] = []
         for slot in self._leased:
             (held if slot.lease is not None and slot.lease() is not None else self._free).append(slot)
         self._leased = held

@@ -82,7 +82,7 @@ class SampleTransform:
         except Exception as error:
             raise WorkerError(f"{source}: the transform raised {type(error).__name__}: {error}") from error
         wanted = ["image"] if mask is None else ["image", "mask"]
-        if not isinstance(result, Mapping) or not all(np.ndim(result.get(key)) in (2, 3) for key in wanted):
+        if not isinstance(result, Mapping) or not all(np.ndim(result.get(key, 0)) in (2, 3) for key in wanted):
             raise InputError(
                 f"{source}: the transform must return a dict with an array under {' and '.join(map(repr, wanted))}, "
                 f"as albumentations does; it returned a {type(result).__name__}."

@@ -16,7 +16,7 @@ def advise(plan: Plan, *, compiling: bool, thin: bool = True) -> None:
     unseen = np.flatnonzero(np.bincount(plan.batch_shape, minlength=len(plan.shapes)) == 0)
     if len(unseen):
         lost = int(plan.draw_counts.sum() - plan.batch_real.sum())
-        shapes = [f"{_named(plan, shape)}: {counted(int(plan.draw_counts[shape]), 'row')}" for shape in unseen]
+        shapes = [f"{_named(plan, shape)}: {counted(int(plan.draw_counts[shape]), 'row')}" for shape in unseen.tolist()]
         warn(
             f'remainder="drop" leaves out {counted(lost, "row")} in each epoch, and {counted(len(unseen), "shape")} '
             f'will never be seen:{listing(shapes)}\nUse max_shapes, or remainder="fill".'

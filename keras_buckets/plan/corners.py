@@ -76,7 +76,7 @@ class _Search:
     def run(self) -> IntArray:
         number = len(self._corners)
         everyone = np.arange(number)
-        for corner in everyone:
+        for corner in range(number):
             self._place(corner, near=False)
         budget = self._effort + _EFFORT * min(1.0, (len(self._own) + 20) * number / 8000)
         best = self._settle(everyone, budget)

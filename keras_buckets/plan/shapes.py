@@ -136,4 +136,4 @@ def _centres(sizes: IntArray, counts: IntArray, number: int) -> NDArray[np.float
             centres = _means(points, weights, _nearest(points, centres)[0])[0]
         results.append((float((_nearest(points, centres)[1] * weights).sum()), centres))
     aspect, area = min(results, key=lambda result: result[0])[1].T
-    return np.exp(np.stack([area - aspect, area + aspect], axis=1) / 2)
+    return np.stack([np.exp((area - aspect) / 2), np.exp((area + aspect) / 2)], axis=1)

@@ -1,0 +1,210 @@
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from helpers import epoch_bytes, eventually, noisy, painted, python, script, sequence, workers
+
+import keras_buckets as kb
+
+PROCESSES = {"workers": 2, "use_multiprocessing": True}
+POOLS = [{"workers": 0}, {"workers": 3, "use_multiprocessing": False}, PROCESSES]
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def shared_memory():
+    with open("/proc/self/maps") as maps:
+        mapped = [line for line in maps if "memfd:keras_buckets" in line or "/dev/shm/psm_" in line]
+    return mapped + [fd.name for fd in os.scandir("/proc/self/fd") if "memfd:keras_buckets" in os.path.realpath(fd)]
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_from_other_tests():
+    gc.collect()
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+def test_the_same_bytes_from_any_pool_in_any_order(tmp_path, suffix):
+    table = noisy(tmp_path, [(16, 24), (24, 16), (9, 9)] * 9, suffix)
+    expected = epoch_bytes(kb.BucketSequence(table, batch_size=4, workers=0), 2)
+    for pool in POOLS[1:]:
+        with kb.BucketSequence(table, batch_size=4, max_queue_size=2, **pool) as seq:
+            assert epoch_bytes(seq, 2) == expected
+            order = np.random.default_rng(0).integers(len(seq), size=60)
+            with ThreadPoolExecutor(3) as readers:
+                for index, (x, _) in zip(order, readers.map(seq.__getitem__, order), strict=True):
+                    assert x.tobytes() == expected[index][0][1]
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_batch_or_a_view_of_it_is_never_overwritten(tmp_path, pool):
+    with sequence(painted(tmp_path, [(8, 8)] * 60), batch_size=1, max_queue_size=2, **pool) as seq:
+        held = [(x[0, 2:4].T, y) for x, y in seq]
+        seq.on_epoch_end()
+        for x, _ in seq:
+            x[...] = 255
+    assert all((view == y).all() for view, y in held)
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_an_error_in_a_worker_names_row_and_file_and_keeps_its_cause(tmp_path, pool):
+    def transform(image):
+        return {"image": image} if image.max() != 17 else {}["key"]
+
+    seq = sequence(painted(tmp_path, [(8, 8)] * 20), batch_size=2, transform=transform, **pool)
+    with pytest.raises(kb.WorkerError, match=r"row 17, .*017\.png.*KeyError") as caught:
+        list(seq)
+    assert isinstance(caught.value.__cause__, KeyError) and not workers()
+
+
+def test_a_worker_that_dies_is_an_error_and_the_next_read_starts_anew(tmp_path):
+    def transform(image):
+        return {"image": image} if image.max() != 17 else os._exit(3)
+
+    table, start = painted(tmp_path, [(8, 8)] * 20), time.monotonic()
+    with pytest.raises(kb.WorkerError, match="exited with status 3"):
+        list(sequence(table, batch_size=2, transform=transform, **PROCESSES))
+    with sequence(table, batch_size=1, max_queue_size=1, **PROCESSES) as seq:
+        seq[0]
+        for worker in workers():
+            worker.kill()
+        with pytest.raises(kb.WorkerError, match="killed by signal 9"):
+            list(seq)
+        assert not workers() and time.monotonic() - start < 10
+        assert len(list(seq)) == 20
+
+
+def test_batches_are_read_in_other_processes_that_persist_and_load_no_framework(tmp_path):
+    def transform(image):
+        time.sleep(0.02)
+        print("output must not reach the pipe")
+        heavy = bool({"keras", "tensorflow", "jax", "torch", "pandas"} & set(sys.modules))
+        return {"image": np.full(image.shape, -1 if heavy else os.getpid(), np.int32)}
+
+    seq = sequence(painted(tmp_path, [(8, 8)] * 40), batch_size=2, transform=transform)
+    seq.workers, seq.use_multiprocessing = 2, True
+    assert (seq.workers, seq.use_multiprocessing) == (1, False)
+    pids = set()
+    for _ in range(3):
+        pids |= {int(pid) for x, _ in seq for pid in x[:, 0, 0, 0]}
+        seq.on_epoch_end()
+    assert pids == {worker.pid for worker in workers()} and len(pids) == 2
+    seq.close()
+
+
+def test_an_unpicklable_transform(tmp_path):
+    lock, table = threading.Lock(), painted(tmp_path)
+
+    def transform(image):
+        with lock:
+            return {"image": image}
+
+    with pytest.raises(kb.InputError, match="use_multiprocessing=False"):
+        sequence(table, transform=transform, **PROCESSES)[0]
+    large = table.iloc[[0] * 1000]
+    assert len(sequence(large, batch_size=4, transform=transform, workers=2)[0][0]) == 4
+
+
+@linux
+@pytest.mark.parametrize("memfd", [True, False])
+@pytest.mark.parametrize("how", ["close", "collect"])
+def test_nothing_is_left_behind(tmp_path, monkeypatch, how, memfd):
+    if not memfd:  # As on macOS and Windows.
+        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.delattr(os, "fork")
+    before = set(os.listdir("/dev/shm")), threading.active_count()
+    seq = sequence(painted(tmp_path), batch_size=2, cache="1MB", **PROCESSES)
+    assert sorted(int(image.max()) for x, _ in seq for image in x) == list(range(11))
+    x, y = seq[0]
+    assert len(workers()) == 2 and shared_memory()
+    assert memfd == (not set(os.listdir("/dev/shm")) - before[0])  # So a small /dev/shm is no limit on Linux.
+    if how == "close":
+        seq.close()
+    else:
+        del seq
+    assert not workers() and x.max(axis=(1, 2, 3)).tolist() == y.tolist()
+    del x
+    assert not shared_memory() and set(os.listdir("/dev/shm")) <= before[0] and threading.active_count() <= before[1]
+
+
+@linux
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_ctrl_c_or_a_killed_parent_leaves_no_worker(tmp_path, sent):
+    painted(tmp_path / "images")
+    program = script(
+        tmp_path,
+        """
+        import pathlib, signal, time
+        import jax, keras_buckets as kb
+
+        def stuck(image):
+            pathlib.Path("busy").touch()
+            time.sleep(600)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        list(kb.jax.JaxDataLoader(kb.ImageDataset("images", transform=stuck), jax.random.key(0), num_workers=2))
+        """,
+    )
+    parent = subprocess.Popen([sys.executable, program], cwd=tmp_path, start_new_session=True, stderr=subprocess.PIPE)
+    try:
+        eventually((tmp_path / "busy").exists, 60)
+        children = workers(parent.pid)
+        os.killpg(parent.pid, sent)
+        errors = parent.communicate(timeout=20)[1].decode()
+    finally:
+        parent.kill()
+    assert len(children) == 2 and errors.count("Traceback") == (sent == signal.SIGINT)
+    eventually(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
+
+
+@linux
+def test_a_script_without_a_main_guard_and_a_forked_child(tmp_path):
+    painted(tmp_path / "images")
+    program = script(
+        tmp_path,
+        """
+        import os, keras, keras_buckets as kb
+
+        print("once", flush=True)
+        keras.ops.ones(3) + 1
+        def brighter(image):
+            return {"image": image + 1}
+        seq = kb.BucketSequence("images", label_mode=None, transform=brighter, workers=2, use_multiprocessing=True)
+        def total():
+            return sum(int(image.max()) for x in seq for image in x)
+        print(total(), flush=True)
+        if not (child := os.fork()):
+            print(total(), flush=True)
+            seq.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+        print(total())
+        """,
+    )
+    assert python(program, cwd=tmp_path, KERAS_BACKEND="jax").stdout.split() == ["once", "66", "66", "66"]
+
+
+@linux
+def test_fifty_epochs_with_validation_leave_resources_level(tmp_path):
+    import keras
+    from models import brightest
+
+    table, me, counts = painted(tmp_path), psutil.Process(), []
+
+    def count(epoch, logs):
+        ours = sum(thread.name == "keras_buckets" for thread in threading.enumerate())
+        counts.append((len(workers()), ours, me.num_fds() - len(shared_memory()) // 2, me.memory_info().rss))
+
+    with sequence(table, batch_size=2, **PROCESSES) as seq, seq.like(table) as validation:
+        watch = keras.callbacks.LambdaCallback(on_epoch_end=count)
+        brightest(False).fit(seq, validation_data=validation, epochs=50, verbose=0, callbacks=[watch])
+        assert len(shared_memory()) <= 2 * (2 * (10 + 5) + 1)
+    assert counts[-1][:2] == counts[1][:2] == (4, 4)
+    assert counts[-1][2] <= counts[1][2] and counts[-1][3] < 1.1 * counts[1][3]

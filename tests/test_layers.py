@@ -1,0 +1,51 @@
+import keras
+import numpy as np
+import pytest
+from helpers import painted, sequence
+from PIL import Image
+
+import keras_buckets as kb
+
+pytestmark = pytest.mark.backend
+LAYERS = [(kb.layers.MaskedGlobalAveragePooling2D, np.mean), (kb.layers.MaskedGlobalMaxPooling2D, np.max)]
+
+
+@pytest.mark.parametrize(("layer", "reduce"), LAYERS)
+@pytest.mark.parametrize("stride", [1, 2, 4])
+def test_pooling_sees_only_the_cells_of_the_image(layer, reduce, stride):
+    mask = np.zeros((2, 16, 24, 1), bool)
+    mask[0, 4:12, 8:24] = mask[1, 5:6, 9:10] = True
+    features = np.random.default_rng(0).normal(-5, 1, (2, 16 // stride, 24 // stride, 3)).astype("float32")
+    result = keras.ops.convert_to_numpy(layer()([features, mask]))
+    inside = features[0, 4 // stride : 12 // stride, 8 // stride :]
+    np.testing.assert_allclose(result, [reduce(inside, axis=(0, 1)), features[1, 5 // stride, 9 // stride]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("layer", [layer for layer, _ in LAYERS])
+def test_a_masked_model_trains_saves_and_ignores_padding(tmp_path, layer):
+    images, mask = keras.Input((None, None, 1)), keras.Input((None, None, 1))
+    features = keras.layers.Conv2D(1, 1, use_bias=False, kernel_initializer="ones")(images)
+    odd = layer()(keras.layers.Conv2D(1, 3, 3)(images), mask)  # A stride that does not divide the size.
+    model = keras.Model([images, mask], layer()([features, mask]) + 0 * odd)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    seq = sequence(painted(tmp_path), max_shapes=2, pad_value=200, return_mask=True, batch_size=4, remainder="fill")
+    assert model.fit(seq, verbose=0).history["loss"][0] == pytest.approx(0, abs=1e-6)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(seq.predict(loaded)[:, 0], range(11), atol=1e-4)
+
+
+def test_segmentation_trains_with_no_weight_on_padding(tmp_path):
+    table = painted(tmp_path, [(8, 8), (8, 12), (12, 8)])
+    for row in table.itertuples():
+        Image.new("L", (row.width, row.height), 1).save(tmp_path / f"mask{row.Index}.png")
+    table["mask"] = [f"mask{row}.png" for row in range(3)]
+    seq = sequence(table, y_col="mask", label_mode="segmentation", directory=tmp_path, max_shapes=1)
+    images = keras.Input((None, None, 1))
+    always_one = keras.layers.Conv2D(
+        2, 1, activation="softmax", kernel_initializer="zeros", bias_initializer=keras.initializers.Constant([0.0, 5.0])
+    )
+    model = keras.Model(images, always_one(images))
+    model.compile("sgd", "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
+    assert model.fit(seq, verbose=0).history["accuracy"] == [1]
+    assert [output.shape for output in seq.predict(model)] == [(8, 8, 2), (8, 12, 2), (12, 8, 2)]
