@@ -28,11 +28,11 @@ PAPER = 255
 CONVOLUTIONS = [(16, 4, 4), (32, 3, 2), (48, 3, 2), (64, 3, 2), (64, 3, 1)]
 
 
-def build_model() -> keras.Model:
+def build_model(convolutions: list[tuple[int, int, int]]) -> keras.Model:
     """Takes grey pages of any size, as uint8. The input's shape has no batch axis."""
     pages = keras.Input((None, None, 1))
     x = keras.layers.Rescaling(-1 / PAPER, offset=1)(pages)  # Ink is 1, so paper and padding are 0.
-    for filters, kernel, stride in CONVOLUTIONS:
+    for filters, kernel, stride in convolutions:
         x = keras.layers.Conv2D(filters, kernel, stride, padding="same", use_bias=False)(x)
         x = keras.layers.ReLU()(keras.layers.BatchNormalization(momentum=0.9)(x))
     x = keras.layers.GlobalAveragePooling2D()(x)
@@ -66,14 +66,18 @@ class TimedSequence(kb.BucketSequence):
         return batch
 
 
-def train(model: keras.Model, name: str, pages: TimedSequence, *, epochs: int, rate: float) -> None:
-    """One stage: Adam, warmed up to `rate` and decayed to zero."""
-    steps = epochs * len(pages)
+def compile_model(model: keras.Model, *, steps: int, rate: float) -> None:
+    """Adam, warmed up to `rate` and decayed to zero."""
     warmup = max(steps // 20, 1)
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0, max(steps - warmup, 1), warmup_target=rate, warmup_steps=warmup
     )
     model.compile(keras.optimizers.Adam(schedule), "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
+
+
+def train(model: keras.Model, name: str, pages: TimedSequence, *, epochs: int, rate: float) -> None:
+    """One stage of training."""
+    compile_model(model, steps=epochs * len(pages), rate=rate)
 
     def report(epoch: int, logs: dict[str, float]) -> None:
         if (epoch + 1) % max(epochs // 10, 1) == 0:
@@ -156,7 +160,7 @@ def main() -> None:
         "use_multiprocessing": True,
         **pixels,
     }
-    model = build_model()
+    model = build_model(CONVOLUTIONS)
     if arguments.crop_epochs:
         crops = TimedSequence(
             training,

@@ -1,0 +1,100 @@
+"""What the benchmarks share: their pages, interleaved timing, and Markdown tables."""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import keras_buckets as kb
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+WORKERS = 2
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    arguments.add_argument("--work", type=Path, default=Path("work"), help="a folder for prepared files (work)")
+    arguments.add_argument("--rounds", type=int, default=5, help="turns that each contender gets (5)")
+    arguments.add_argument("--forms", type=int, default=800, help="forms to render if no pages are given (800)")
+    return arguments
+
+
+def pages_or_forms(pages: Path | None, work: Path, forms: int) -> Path:
+    from forms import render_forms
+
+    return pages or render_forms(work / f"forms_{forms}", forms)[0].parent
+
+
+def linked(names: Sequence[str], count: int, folder: Path) -> list[str]:
+    """`count` files in `folder` that are hard links to `names`, in turn."""
+    links = []
+    for number in range(count):
+        source = names[number % len(names)]
+        link = f"{folder}/{number // 1000:03}/{number:06}{os.path.splitext(source)[1]}"
+        if number % 1000 == 0:
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+        if not os.path.exists(link):
+            os.link(source, link)
+        links.append(os.path.abspath(link))
+    return links
+
+
+def reduced(pages: Path, work: Path, suffix: str) -> pd.DataFrame:
+    """The pages in grey, at most 900 pixels long, saved with Pillow's defaults as `suffix`."""
+    from PIL import Image
+
+    table, folder = kb.build_index(pages), work / f"{pages.name}_900{suffix.replace('.', '_')}"
+    names = [folder / f"{row:05}{suffix}" for row in range(len(table))]
+    if not all(name.exists() for name in names):
+        folder.mkdir(parents=True, exist_ok=True)
+        dataset = kb.ImageDataset(table, label_mode=None, color_mode="grayscale", max_side=900, verify=False)
+        for row, name in enumerate(names):
+            Image.fromarray(dataset[row][:, :, 0]).save(name)
+    return kb.build_index(names)
+
+
+def race(contenders: dict[str, Callable[[], int]], rounds: int, *, seconds: float = 0.6) -> dict[str, list[float]]:
+    """Items a second in each round. Each contender is warmed up once; then they take turns, in rotating order."""
+    counts = {name: run() for name, run in contenders.items()}
+    if len(set(counts.values())) != 1:
+        raise SystemExit(f"The contenders did unequal work: {counts}")
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            time.sleep(0.25)  # Whatever the last one reads ahead must not run in this one's time.
+            start, items = time.perf_counter(), 0
+            while time.perf_counter() - start < seconds:
+                items += contenders[name]()
+            rates[name].append(items / (time.perf_counter() - start))
+    return rates
+
+
+def show(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print(f"\n{title}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def show_race(title: str, rates: dict[str, list[float]], baseline: str, unit: str = "images/s") -> dict[str, float]:
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    rows = [
+        (
+            name,
+            f"{medians[name]:,.0f}",
+            f"{min(each):,.0f} to {max(each):,.0f}",
+            f"{medians[name] / medians[baseline]:.2f}",
+        )
+        for name, each in rates.items()
+    ]
+    show(title, ["", unit, "range", f"times {baseline}"], rows)
+    return medians

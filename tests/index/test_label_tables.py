@@ -1,0 +1,116 @@
+"""Label tables as people save them."""
+
+import json
+
+import openpyxl
+import pytest
+from PIL import Image
+
+import keras_buckets as kb
+
+NAMES, LABELS = ["007", "NA", "é.png"], ["None", "90", "café"]
+PLAIN = "filename,label\n007,None\nNA,90\né.png,café\n"
+RECORDS = [{"filename": name, "label": label} for name, label in zip(NAMES, LABELS, strict=True)]
+
+
+@pytest.fixture
+def index(tmp_path):
+    for name in NAMES:
+        Image.new("L", (4, 4)).save(tmp_path / name, "PNG")
+
+    def index(content, suffix=".csv"):
+        path = tmp_path / f"labels{suffix}"
+        content.save(path) if hasattr(content, "save") else path.write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+        return kb.build_index(path)
+
+    return index
+
+
+def workbook(*rows):
+    book = openpyxl.Workbook()
+    book.active.append(["About this file"])
+    sheet = book.create_sheet("Labels")
+    for row in rows:
+        sheet.append(row)
+    sheet["A4"].number_format = "000"
+    return book
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix"),
+    [
+        (PLAIN, ".csv"),
+        *((PLAIN.replace(",", separator), ".csv") for separator in (";", "|", ", ", " ; ")),
+        (PLAIN.replace(",", "\t"), ".tsv"),
+        *((PLAIN.replace("\n", ending), ".csv") for ending in ("\r\n", "\r", "\n\n", ",,\n", "\n,\n", "\r\r\n")),
+        *((PLAIN.encode(encoding), ".csv") for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        ("Scans, March; final\n\n" + PLAIN, ".csv"),
+        ("sep=;\n" + PLAIN.replace(",", ";"), ".csv"),
+        (PLAIN.replace("filename", "File Name "), ".csv"),
+        ('"","filename","label"\n"1","007","None"\n"2","NA"," 90"\n"3","e\u0301.png","café"', ".csv"),
+        (json.dumps(RECORDS), ".json"),
+        (json.dumps({"images": RECORDS, "version": 1}).encode("utf-16"), ".json"),
+        (json.dumps({"filename": NAMES, "label": LABELS}), ".json"),
+        (json.dumps({"filename": dict(enumerate(NAMES)), "label": dict(enumerate(LABELS))}), ".json"),
+        (json.dumps(dict(zip(NAMES, LABELS, strict=True))), ".json"),
+        ("\n\n".join(map(json.dumps, RECORDS)), ".jsonl"),
+        (workbook(["Title"], [], ["Filename ", "label"], [7, "None"], ["NA", 90.0], [], ["é.png", "café"]), ".xlsx"),
+    ],
+    ids=lambda value: None if isinstance(value, str) and len(value) < 8 else "",
+)
+def test_forms_of_one_table(index, tmp_path, content, suffix):
+    table = index(content, suffix)
+    assert table["filename"].tolist() == [str(tmp_path / name) for name in NAMES]
+    assert table["label"].tolist() == LABELS and list(table.columns[:3]) == ["filename", "label", "width"]
+
+
+def test_a_windows_encoding_is_read_with_a_warning(index):
+    with pytest.warns(kb.BucketsWarning, match="Windows-1252"):
+        assert index(PLAIN.encode("cp1252"))["label"].tolist() == LABELS
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "values"),
+    [
+        (";", ["1,5", "-2", "1,234"], [1.5, -2, 1.234]),
+        (",", ['"1,5"', "2", '"0,25"'], [1.5, 2, 0.25]),
+        (",", ["90", "90.0", " 90"], [90, 90, 90]),
+        (",", ["007", "7", "12"], ["007", "7", "12"]),
+        (",", ["TRUE", "false", "True"], [True, False, True]),
+        (",", ["1.25e-3", "1E+2", "\u22121"], [0.00125, 100, -1]),
+        (",", ["12345678901234567890", "1", "2"], ["12345678901234567890", "1", "2"]),
+    ],
+)
+def test_numbers(index, separator, cells, values):
+    lines = [("filename", "label"), *zip(NAMES, cells, strict=True)]
+    assert index("\n".join(map(separator.join, lines)))["label"].tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix", "message"),
+    [
+        ("filename,label\n007,a\n\nNA,\n", ".csv", "empty in 1 row:\n  labels.csv, line 4"),
+        ("filename,label\n007,a\nNA,b\n007,c\n", ".csv", "line 2 and labels.csv, line 4, as 'a' and 'c'"),
+        ('{"007": "a", "007": "b"}', ".json", "'007' is given twice"),
+        ('[{"filename": "007", "label": 1}, {"filename": "NA"}]', ".json", "labels.json, record 2"),
+        ("filename,label\n007,1,5\n", ".csv", "line 2 has more cells"),
+        ('filename,label\n007,"a\nNA,b\n', ".csv", "line 2.*quotation mark"),
+        ('filename,label\n007,"1,234"\n', ".csv", "line 2.*decimals or thousands"),
+        ("filename,label,label\n007,1,2\n", ".csv", "'label' twice"),
+        ("filename,label\n,a\n", ".csv", "line 2.*not a file name"),
+        ("filename,label\n007,a\nTotal,1\n", ".csv", "line 3: .*Total: no such file"),
+        ("007,a\nNA,b\n", ".csv", "no header row.*x_col"),
+        (workbook(["filename", "label"], ["NA", "#N/A"]), ".xlsx", "labels.xlsx, row 2"),
+    ],
+    ids=lambda value: "",
+)
+def test_faults_name_their_row(index, content, suffix, message):
+    with pytest.raises(kb.InputError, match=message):
+        index(content, suffix)
+
+
+def test_a_repeated_row_is_reported(index):
+    with pytest.warns(kb.BucketsWarning, match="line 2 and labels.csv, line 3"):
+        assert len(index("filename,label\n007,90\n007,90.0\n")) == 2

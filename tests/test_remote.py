@@ -1,0 +1,119 @@
+"""Object stores: an S3-compatible server on loopback, behind a layer that counts bytes and can fail."""
+
+import io
+import json
+import logging
+import shutil
+import threading
+
+import fsspec
+import numpy as np
+import pytest
+from helpers import load, noise, painted, sequence
+from moto.server import DomainDispatcherApplication, create_backend_app
+from PIL import Image
+from werkzeug.serving import make_server
+
+import keras_buckets as kb
+from keras_buckets.cli import main
+
+COUNT = 1050
+
+
+class Store:
+    def __init__(self):
+        self.app, self.sent, self.faults = DomainDispatcherApplication(create_backend_app, "s3"), 0, 0
+
+    def __call__(self, environ, respond):
+        if self.faults and environ["REQUEST_METHOD"] == "GET":
+            self.faults -= 1
+            respond("502 Bad Gateway", [("Content-Length", "0")])
+            return [b""]
+        body = list(self.app(environ, respond))
+        self.sent += sum(map(len, body))
+        return body
+
+
+def png(pixels):
+    out = io.BytesIO()
+    Image.fromarray(pixels).save(out, "PNG")
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def s3():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    store = Store()
+    server = make_server("127.0.0.1", 0, store, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    store.options = {
+        "key": "test",
+        "secret": "test",
+        "client_kwargs": {"endpoint_url": f"http://127.0.0.1:{server.server_port}", "region_name": "eu-west-1"},
+        "config_kwargs": {"retries": {"total_max_attempts": 1}},
+    }
+    store.files = fsspec.filesystem("s3", **store.options)
+    store.files.mkdir("scans")
+    yield store
+    server.shutdown()
+
+
+def test_over_a_thousand_objects_through_worker_processes(s3):
+    s3.files.pipe(
+        {f"scans/many/{row:04}.png": png(np.full((4, 4 + row % 2), row % 256, np.uint8)) for row in range(COUNT)}
+    )
+    s3.files.pipe(
+        "scans/labels.csv", ("filename,label\n" + "".join(f"{row:04}.png,{row}\n" for row in range(COUNT))).encode()
+    )
+    remote = {"storage_options": s3.options}
+    kb.write_index(
+        kb.build_index("s3://scans/many", labels="s3://scans/labels.csv", **remote), "s3://scans/index.pkl", **remote
+    )
+    assert kb.read_index("s3://scans/index.pkl", **remote)["filename"][1] == "s3://scans/many/0001.png"
+    with sequence("s3://scans/index.pkl", workers=2, use_multiprocessing=True, **remote) as seq:
+        pairs = [(int(label), int(image.max())) for x, y in seq for image, label in zip(x, y, strict=True)]
+    assert sorted(pairs) == [(row, row % 256) for row in range(COUNT)]
+
+
+def test_ranges_retries_and_packing(s3, tmp_path, capsys):
+    pixels = noise(900, 900, 3)
+    s3.files.pipe("scans/large/a b.png", png(pixels))
+    remote = {"storage_options": s3.options}
+    s3.sent, s3.faults = 0, 2
+    table = kb.build_index("s3://scans/large/", **remote)
+    assert s3.sent < table["file_size"][0] / 20 and not s3.faults
+    s3.faults = 2
+    np.testing.assert_array_equal(load(table, **remote)[0], pixels)
+    kb.write_index(table, tmp_path / "index.pkl")
+    assert (
+        main(
+            [
+                "pack",
+                str(tmp_path / "index.pkl"),
+                "-o",
+                str(tmp_path / "a.pack"),
+                "--storage-options",
+                json.dumps(s3.options),
+            ]
+        )
+        == 0
+    )
+    s3.files.rm("scans/large/a b.png")
+    np.testing.assert_array_equal(load(table, pack=tmp_path / "a.pack")[0], pixels)
+    with pytest.raises(kb.ImageError, match=r"s3://scans/large/a b\.png.*no such file"):
+        load(table, **remote)
+
+
+def test_a_zip_archive(tmp_path):
+    kb.write_index(painted(tmp_path / "set" / "pages" / "cats"), tmp_path / "set" / "index.csv")
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "set")
+    shutil.rmtree(tmp_path / "set")
+    table = kb.build_index(f"zip://pages::{archive}", labels="inferred")
+    assert set(table["label"]) == {"cats"} and len(kb.build_index(f"zip://::{archive}")) == 11
+    kb.build_pack(table, tmp_path / "a.pack")
+    for source, how in (
+        (table, {"workers": 4}),
+        (f"zip://index.csv::{archive}", {"workers": 2, "use_multiprocessing": True}),
+        (table, {"pack": tmp_path / "a.pack"}),
+    ):
+        assert [image.max() for image in load(source, **how)] == list(range(11))
