@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_buckets.checks import optional_module, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, counted
 from keras_buckets.index.classes import class_key
 from keras_buckets.index.columns import integers
 from keras_buckets.index.scan import ScanOptions
@@ -64,7 +64,7 @@ def sizes(
     figure = _figure(7, 6)
     axes = figure.subplots()
     counts = np.bincount(plan.size_ids)
-    title = f"{len(plan.size_ids):,} images in {len(plan.sizes):,} sizes"
+    title = f"{counted(len(plan.size_ids), 'image')} in {counted(len(plan.sizes), 'size')}"
     colours: Any = "tab:blue"
     if not plan.exact:
         shape_of = np.empty(len(plan.sizes), np.int64)
@@ -79,7 +79,7 @@ def sizes(
         loss = (
             f"{figures.padding:.1%} padding" if plan.options.shape_mode == "pad" else f"{figures.cropped:.1%} cropped"
         )
-        title += f"; {len(plan.shapes):,} shapes, {loss}"
+        title += f"; {counted(len(plan.shapes), 'shape')}, {loss}"
     axes.scatter(
         plan.sizes[:, 1], plan.sizes[:, 0], s=6 + 300 * counts / counts.max(), c=colours, alpha=0.55, linewidths=0
     )

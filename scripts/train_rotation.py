@@ -22,10 +22,12 @@ from forms import render_forms
 import keras_buckets as kb
 from keras_buckets.files import write_bytes
 
-CROP = 160
+CROP = 96
 PAPER = 255
-# Filters, kernel size and stride.
-CONVOLUTIONS = [(16, 4, 4), (32, 3, 2), (48, 3, 2), (64, 3, 2), (64, 3, 1)]
+# Filters, kernel size and stride. Crops teach the shapes of letters, which needs fine strides and a small view.
+# Whole pages can afford less resolution, and teach layout too.
+CROP_NET = [(24, 6, 3), (32, 3, 2), (48, 3, 2), (64, 3, 1)]
+PAGE_NET = [(24, 6, 4), (32, 3, 2), (48, 3, 2), (64, 3, 2), (64, 3, 1)]
 
 
 def build_model(convolutions: list[tuple[int, int, int]]) -> keras.Model:
@@ -46,6 +48,11 @@ def random_crop(image: np.ndarray, rng: np.random.Generator) -> dict[str, np.nda
     crop = max((image[y : y + side, x : x + side] for y, x in corners), key=lambda part: part[::6, ::6].std())
     crop = cv2.resize(crop, (CROP, CROP), interpolation=cv2.INTER_LINEAR)
     return {"image": vary_ink(crop, rng)["image"]}
+
+
+def nudge(image: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """The whole page, moved by a few pixels, at a random contrast."""
+    return vary_ink(np.roll(image, rng.integers(-6, 7, 2), (0, 1)), rng)
 
 
 def vary_ink(image: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -123,9 +130,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path("rotation.keras"), help="the model to write (rotation.keras)")
     add("--work", type=Path, default=Path("work"), help="a folder for the pack and rendered forms (work)")
     add("--whole-pages", action="store_true", help="train on whole pages alone, with no crops")
-    add("--crop-epochs", type=int, help="epochs on random crops (90; 25 on rendered forms)")
-    add("--page-epochs", type=int, help="epochs on whole pages (1; 12 with --whole-pages)")
-    add("--max-side", type=int, default=900, help="shrink pages to this long side (900)")
+    add("--crop-epochs", type=int, help="epochs on random crops (110; 60 on rendered forms)")
+    add("--page-epochs", type=int, help="epochs on whole pages (1; 30 with --whole-pages)")
+    add("--max-side", type=int, help="shrink pages to this long side (900; 512 with --whole-pages)")
     add("--forms", type=int, default=400, help="how many forms to render (400)")
     add(
         "--validate",
@@ -137,9 +144,11 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.out.suffix != ".keras":
         parser.error("--out must end in .keras")
     if arguments.crop_epochs is None:
-        arguments.crop_epochs = 0 if arguments.whole_pages else 90 if arguments.pages else 25
+        arguments.crop_epochs = 0 if arguments.whole_pages else 110 if arguments.pages else 60
     if arguments.page_epochs is None:
-        arguments.page_epochs = 12 if arguments.whole_pages else 1
+        arguments.page_epochs = 30 if arguments.whole_pages else 1
+    if arguments.max_side is None:
+        arguments.max_side = 512 if arguments.whole_pages else 900
     return arguments
 
 
@@ -160,7 +169,7 @@ def main() -> None:
         "use_multiprocessing": True,
         **pixels,
     }
-    model = build_model(CONVOLUTIONS)
+    model = build_model(PAGE_NET if arguments.whole_pages else CROP_NET)
     if arguments.crop_epochs:
         crops = TimedSequence(
             training,
@@ -171,17 +180,14 @@ def main() -> None:
             **common,
         )
         train(model, "crops", crops, epochs=arguments.crop_epochs, rate=4e-3)
-    pages = TimedSequence(training, batch_size=16, max_shapes=8, pad_value=PAPER, remainder="fill", **common)
+    whole = {"max_shapes": 8, "pad_value": PAPER, "remainder": "fill"}
+    pages = TimedSequence(
+        training, batch_size=16, transform=nudge if arguments.whole_pages else None, **whole, **common
+    )
     if arguments.page_epochs:
-        train(
-            model,
-            "whole pages",
-            pages,
-            epochs=arguments.page_epochs,
-            rate=1e-4 if arguments.crop_epochs else 3e-3,
-        )
+        train(model, "whole pages", pages, epochs=arguments.page_epochs, rate=5e-5 if arguments.crop_epochs else 4e-3)
 
-    with pages.like(held_out, pack=pack) as unseen:
+    with pages.like(held_out, pack=pack, transform=None) as unseen:
         result = unseen.predict_table(model)
     side = "validation" if arguments.validate else "test"
     print(pd.crosstab(result["rotation"], result["predicted"]).reindex(columns=pages.class_names, fill_value=0))
@@ -192,7 +198,7 @@ def main() -> None:
     unfinished = arguments.out.with_suffix(".partial.keras")
     model.save(unfinished)
     unfinished.replace(arguments.out)
-    write_bytes(str(arguments.out.with_suffix(".buckets.json")), json.dumps(pages.get_config(), indent=2).encode())
+    write_bytes(str(arguments.out.with_suffix(".buckets.json")), json.dumps(unseen.get_config(), indent=2).encode())
     print(f"saved {arguments.out}, after {time.perf_counter() - start:.0f} s")
 
 

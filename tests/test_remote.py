@@ -22,7 +22,7 @@ COUNT = 1050
 
 class Store:
     def __init__(self):
-        self.app, self.sent, self.faults = DomainDispatcherApplication(create_backend_app, "s3"), 0, 0
+        self.app, self.sent, self.faults = DomainDispatcherApplication(create_backend_app), 0, 0
 
     def __call__(self, environ, respond):
         if self.faults and environ["REQUEST_METHOD"] == "GET":

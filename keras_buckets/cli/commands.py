@@ -123,8 +123,7 @@ def info(options: Namespace) -> Result:
 def verify(options: Namespace) -> Result:
     from keras_buckets.load.verify import find_faults
 
-    opened = {source: _open(source, options) for source in options.indexes}
-    report = find_faults(opened, workers=options.workers, storage_options=options.storage_options)
+    report = find_faults(options.indexes, workers=options.workers, storage_options=options.storage_options)
     lines = []
     for kind, faults in report.items():
         for fault in faults:
@@ -134,13 +133,8 @@ def verify(options: Namespace) -> Result:
                 else []
             )
             lines.append(f"{kind}: {' = '.join(group) or fault['message']}")
-    rows = sum(map(len, opened.values()))
-    lines.append(
-        f"Checked {counted(rows, 'row')}: "
-        + ", ".join(f"{len(faults):,} {kind}" for kind, faults in report.items())
-        + "."
-    )
-    return Result("\n".join(lines), {"rows": rows, **report}, int(any(report.values())))
+    lines.append(", ".join(f"{len(faults):,} {kind}" for kind, faults in report.items()))
+    return Result("\n".join(lines), report, int(any(report.values())))
 
 
 def _plan(table: pd.DataFrame, options: Namespace, max_shapes: int | None) -> Plan:

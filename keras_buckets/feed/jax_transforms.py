@@ -24,7 +24,9 @@ def _batched(one: Transform, p: float | None = None) -> Transform:
 
     def maybe(key: Any, image: Any) -> Any:
         coin, draw = jax.random.split(key)
-        return one(draw, image) if p is None else jnp.where(jax.random.bernoulli(coin, p), one(draw, image), image)
+        return (
+            one(draw, image) if p is None else jnp.where(jax.random.bernoulli(coin, float(p)), one(draw, image), image)
+        )
 
     def transform(key: Any, images: Any) -> Any:
         if images.ndim != 4:

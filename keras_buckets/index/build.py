@@ -16,7 +16,7 @@ from keras_buckets.index.classes import check_labels
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions, scan
 from keras_buckets.index.tables import TABLE_SUFFIXES, read_table
-from keras_buckets.index.walk import COMPANION_SUFFIXES, IMAGE_SUFFIXES, walk
+from keras_buckets.index.walk import IMAGE_SUFFIXES, is_companion, walk
 
 Source = files.PathLike | pd.DataFrame | Iterable[files.PathLike]
 
@@ -121,7 +121,7 @@ def _images_in(folder: str, options: ScanOptions, known: Mapping[str, Scanned]) 
     for name, result in zip(names, scan(names, options, known), strict=True):
         if not isinstance(result, NotAnImageError) or files.suffix(name) in IMAGE_SUFFIXES:
             images[name] = result
-        elif files.suffix(name) not in COMPANION_SUFFIXES:
+        elif not is_companion(name):
             strangers.append(name)
     if strangers:
         warn(f"Passed over {counted(len(strangers), 'file')} of no known image format:{listing(strangers)}")

@@ -49,7 +49,7 @@ def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
     column = find_column(table, name)
     if column is None:
         raise InputError(
-            f"The table has no column {name!r}; it has {', '.join(map(repr, table.columns))}. "
+            f"{_file_of(table) or 'The table'} has no column {name!r}; it has {list(table.columns)}. "
             f"Name the right one with {argument}=."
         )
     if not isinstance(table[column], pd.Series):
@@ -59,10 +59,12 @@ def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
 
 def place(table: pd.DataFrame, position: int) -> str:
     """A row, for a message. A table just read from a sheet has the sheet's own numbers in its index."""
-    name = table.index.name
-    if isinstance(name, str) and name.endswith((", line", ", row", ", record")):
-        return f"{name} {table.index[position]}"
-    return f"row {position}"
+    return f"{table.index.name} {table.index[position]}" if _file_of(table) else f"row {position}"
+
+
+def _file_of(table: pd.DataFrame) -> str:
+    name, _, unit = str(table.index.name).rpartition(", ")
+    return name if unit in ("line", "row", "record") else ""
 
 
 def reserved_error(column: str, found: str) -> InputError:

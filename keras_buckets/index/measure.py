@@ -38,7 +38,8 @@ def measure(
     results = [scanned[name] for name in names]
     found = [result for result in results if isinstance(result, Scanned)]
     if len(found) < len(results):
-        table = _without_unreadable(table, names, results, options.on_error)
+        _report_unreadable(table, names, results, options)
+        table = table.take([row for row, result in enumerate(results) if isinstance(result, Scanned)])
 
     counts = np.fromiter((len(file.pages) for file in found), np.int64, len(found))
     source, pages = _rows_and_pages(table, counts, page_col)
@@ -64,20 +65,25 @@ def measure(
     return result
 
 
-def _without_unreadable(
-    table: pd.DataFrame, names: list[str], results: list[Scanned | Exception], on_error: str
-) -> pd.DataFrame:
-    bad = {row: result for row, result in enumerate(results) if isinstance(result, Exception)}
-    report = listing([f"{place(table, row)}: {names[row]}: {files.reason(error)}" for row, error in bad.items()])
-    if on_error == "raise" or len(bad) == len(results):
+def _report_unreadable(
+    table: pd.DataFrame, names: list[str], results: list[Scanned | Exception], options: ScanOptions
+) -> None:
+    faults = [
+        f"{place(table, row)}: {names[row]}: {files.reason(error)}"
+        for row, error in enumerate(results)
+        if isinstance(error, Exception) and not (options.excuse and options.excuse(names[row], error))
+    ]
+    if faults and (options.on_error == "raise" or len(faults) == len(results)):
         way_out = (
             "Relative names resolve against directory= if given, else the folder of the file that lists them."
-            if len(bad) == len(results)
+            if all(isinstance(result, FileNotFoundError) for result in results)
             else 'Repair them, or leave them out with on_error="skip" (--on-error skip).'
         )
-        raise ImageError(f"{len(bad):,} of {counted(len(results), 'file')} cannot be read:{report}\n{way_out}")
-    warn(f"Left out {counted(len(bad), 'file')} that cannot be read:{report}")
-    return table.take([row for row in range(len(table)) if row not in bad])
+        raise ImageError(
+            f"{len(faults):,} of {counted(len(names), 'file')} cannot be read:{listing(faults)}\n{way_out}"
+        )
+    if faults:
+        warn(f"Left out {counted(len(faults), 'file')} that cannot be read:{listing(faults)}")
 
 
 def _rows_and_pages(table: pd.DataFrame, counts: IntArray, page_col: Any) -> tuple[IntArray, IntArray]:

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,13 +16,14 @@ DEFAULT_DPI = 200
 
 @dataclass(frozen=True)
 class ScanOptions:
-    """How files become rows."""
+    """How files become rows. An unreadable file is left out if `excuse` says that its caller will report it."""
 
     on_error: str = "raise"
     exif: str = "apply"
     dpi: float = DEFAULT_DPI
     workers: int | None = None
     storage_options: files.StorageOptions = None
+    excuse: Callable[[str, Exception], bool] | None = None
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("raise", "skip"))

@@ -1,5 +1,6 @@
 """Indexing again, opening only the files that are new or have changed."""
 
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -21,17 +22,20 @@ def update_index(
     **how: Any,
 ) -> tuple[pd.DataFrame, dict[str, list[str]]]:
     """The index of `source` as it is now, and the files that are new, changed or vanished since `old`."""
-    known = _known(old)
+    known, before = _known(old), _stamps(old)
+    options = replace(options, excuse=lambda name, error: isinstance(error, FileNotFoundError) and name in before)
     if batch_size is None:
         batch_size = columns.stored_batch_size(old)
     table = build(source, labels, options, batch_size=batch_size, known=known, **how)
+    if table.empty:
+        raise InputError("Every file of the index has vanished. If that is right, write a new index without --update.")
     lost = [column for column in old.columns if column not in table.columns and column != "page"]
     if lost:
         raise InputError(
             f"Updating would lose the columns {', '.join(map(repr, lost))}. "
             "Give the labels that the index was made with, or write a new index without --update."
         )
-    before, now = _stamps(old), _stamps(table)
+    now = _stamps(table)
     return table, {
         "new": [name for name in now if name not in before],
         "changed": [name for name, stamp in now.items() if before.get(name, stamp) != stamp],

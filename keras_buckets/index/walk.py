@@ -12,12 +12,17 @@ IMAGE_SUFFIXES = frozenset(
     .avif .bmp .gif .heic .heif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pdf .pgm .png .pnm .ppm .tif .tiff .webp
     """.split()
 )
-# Files that lie beside images as a matter of course. They are passed over without a word.
-COMPANION_SUFFIXES = frozenset(
+_COMPANION_NAMES = frozenset({"license", "licence", "readme", "copying", "notice"})
+_COMPANION_SUFFIXES = frozenset(
     """
     .csv .json .jsonl .keras .lock .md .pack .parquet .partial .pkl .py .tsv .txt .xlsx .xml .yaml .yml
     """.split()
 )
+
+
+def is_companion(name: str) -> bool:
+    """Whether such a file lies beside images as a matter of course, so that passing it over needs no word."""
+    return files.suffix(name) in _COMPANION_SUFFIXES or os.path.basename(name).lower() in _COMPANION_NAMES
 
 
 def _is_junk(part: str) -> bool:

@@ -4,9 +4,9 @@ import contextlib
 from collections import defaultdict
 from typing import Any
 
-import pandas as pd
-
 from keras_buckets import files
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.store import open_index
 from keras_buckets.load.decode import Decoder
 from keras_buckets.load.file_jobs import VerifyJob
 from keras_buckets.load.pool import Pool, WorkerOptions
@@ -31,7 +31,7 @@ def decode_all(
 
 
 def find_faults(
-    tables: dict[str, pd.DataFrame], *, workers: int | None, storage_options: files.StorageOptions
+    indexes: list[str], *, workers: int | None, storage_options: files.StorageOptions
 ) -> dict[str, list[Any]]:
     """The faults in some indexes, by kind.
 
@@ -40,7 +40,15 @@ def find_faults(
     """
     report: dict[str, list[Any]] = {kind: [] for kind in ("missing", "changed", "unreadable", "duplicate", "shared")}
     alike: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for index, table in tables.items():
+
+    def unindexable(name: str, error: Exception) -> bool:
+        fault = {"index": index, "row": None, "filename": name, "page": 0, "message": f"{name}: {files.reason(error)}"}
+        report["missing" if isinstance(error, FileNotFoundError) else "unreadable"].append(fault)
+        return True
+
+    scan = ScanOptions(storage_options=storage_options, excuse=unindexable)
+    for index in dict.fromkeys(indexes):
+        table, _ = open_index(index, x_col="filename", directory=None, options=scan)
         sources = Sources(table, "filename", None)
         rows = sources.first_rows
         verdicts = decode_all(sources, workers=workers, storage_options=storage_options)
@@ -59,7 +67,7 @@ def find_faults(
             elif kind == "ok" and turns[row] == turns[first_rows[image]]:
                 alike[detail].append(found)
     for group in alike.values():
-        by_index = [[found for found in group if found["index"] == index] for index in tables]
+        by_index = [[found for found in group if found["index"] == index] for index in dict.fromkeys(indexes)]
         report["duplicate"] += [part for part in by_index if len(part) > 1]
         if sum(map(bool, by_index)) > 1:
             report["shared"].append(group)

@@ -41,7 +41,7 @@ def reference(name, page):
 def samples(data):
     with pytest.warns(kb.BucketsWarning, match=rf"Left out 1 file.*\n.*{REFUSED}: Unsupported BMP"):
         table = kb.build_index(data / "formats", on_error="skip", dpi=50)
-    assert table["filename"].nunique() == sum(path.is_file() for path in (data / "formats").rglob("*")) - 1
+    assert table["filename"].nunique() == sum(bool(path.suffix) for path in (data / "formats").rglob("*")) - 1
     return table, [reference(*row) for row in zip(table["filename"], table["page"], strict=True)]
 
 
