@@ -102,6 +102,7 @@ class Batches:
         pixels = summary.largest_batch(plan)
         within_limit("MAX_BATCH_BYTES", pixels * self._bytes_per_pixel(), "bytes in one batch (see pixels_per_batch)")
         self.loader.largest_batch = max(self.loader.largest_batch, pixels)
+        self.loader.mean_batch = float(plan.batch_real.mean()) / plan.options.world_size
 
     def _bytes_per_pixel(self) -> int:
         return self.loader.bytes_per_pixel(rescaled=self.options["rescale"] is not None)

@@ -1,6 +1,7 @@
 """The parent's side of loading images: it turns rows into tasks, and keeps the pool, the cache and the pack."""
 
 import itertools
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from keras_buckets.load.spec import FILE, ImageOptions, Pixels
 from keras_buckets.load.transforms import takes_rng
 
 _PROBE_ROWS = 64
+_FEW_WORKERS = 4
+_TASKS_PER_WORKER = 3
 _ROWS_WORTH_PROCESSES = 1000
 
 
@@ -55,6 +58,7 @@ class Loader:
             takes_rng("transform", sample.transform)
         self.sources, self.workers = sources, workers
         self.largest_batch = 0  # In pixels. Buffers are made that large at once.
+        self.mean_batch = 0.0  # In rows.
         self.cache: Cache | None = None
         self._image, self._sample, self._storage = image, sample, storage_options
         self._budget = None if cache is None else parse_budget(cache)
@@ -93,7 +97,7 @@ class Loader:
         if self._sample.transform is not None:
             heavy = len(sources) >= _ROWS_WORTH_PROCESSES or sources.worth_processes()
         else:
-            heavy = self._pack is None and sources.worth_processes()
+            heavy = self._pack is None and sources.worth_processes() and not self._suits_threads()
         job = ImageJob(Decoder(image, self._storage), self._sample, self.cache.reader if self.cache else self._pack)
         self._pool = Pool(job, self.workers, prefer_processes=heavy, arena=self.cache.arena if self.cache else None)
         if self._kind is None:
@@ -102,6 +106,12 @@ class Loader:
             self.largest_batch * self.bytes_per_pixel(rescaled=bool(self._sample.rescale)) + ALIGNMENT
         )
         return self._pool
+
+    def _suits_threads(self) -> bool:
+        """The JPEG decoder runs free of the interpreter, so a few threads beat as many processes."""
+        names = self.sources.names[:: len(self.sources) // 100 + 1]
+        few = self.workers.count() <= _FEW_WORKERS
+        return few and all(files.suffix(name) in (".jpg", ".jpeg") for name in names)
 
     def _probe(self, pool: Pool) -> tuple[int, str]:
         """What the transform gives for the first image that can be read."""
@@ -128,8 +138,11 @@ class Loader:
         layout = Layout(length, *shape, channels, "float32" if self._sample.rescale else dtype, self.sources.has_masks)
         sources = self.sources.take(rows, self.cache.places if self.cache else self._places)
         repeats = None if copies is None else copies.tolist()
-        # With few batches in the queue, only splitting them keeps every worker busy.
-        parts = min(len(sources), pool.workers if urgent else -(-pool.workers // (pool.depth or 1)))
+        # While one worker is on a large batch, the others would finish the rest of the queue and then idle.
+        share = self.mean_batch * pool.depth / (_TASKS_PER_WORKER * pool.workers or 1)
+        parts = min(
+            len(sources), pool.workers, pool.workers if urgent or not share else math.ceil(len(sources) / share)
+        )
         if parts <= 1:
             tasks = [Fill(sources, 0, layout, epoch, repeats)]
         else:

@@ -51,6 +51,10 @@ class WorkerOptions:
         one_of("use_multiprocessing", self.use_multiprocessing, (None, True, False))
         whole_number("max_queue_size", self.max_queue_size)
 
+    def count(self) -> int:
+        """How many workers to start."""
+        return min(available_cores(), _MOST_WORKERS) if self.workers is None else int(self.workers)
+
 
 def available_cores() -> int:
     """The cores that this process may use, within a container's quota."""
@@ -96,7 +100,7 @@ class Pool:
     """
 
     def __init__(self, job: Job, options: WorkerOptions, *, prefer_processes: bool, arena: Arena | None = None) -> None:
-        self.workers = min(available_cores(), _MOST_WORKERS) if options.workers is None else int(options.workers)
+        self.workers = options.count()
         self.depth = options.max_queue_size if self.workers else 0
         self.pid = os.getpid()
         pickled = _pickled(job, options, prefer_processes) if self.workers else None

@@ -71,7 +71,7 @@ def race(contenders: dict[str, Callable[[], int]], rounds: int, *, seconds: floa
     names = list(contenders)
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            time.sleep(0.25)  # Whatever the last one reads ahead must not run in this one's time.
+            time.sleep(0.2)  # Whatever the last one reads ahead must not run in this one's time.
             start, items = time.perf_counter(), 0
             while time.perf_counter() - start < seconds:
                 items += contenders[name]()

@@ -30,7 +30,7 @@ def counted(epoch: peers.Epoch, rows: int) -> Callable[[], int]:
         seen = []
         for images, labels in epoch():
             np.asarray(images)[:, ::64, 0].max()
-            seen.append(np.array(labels))
+            seen.append(np.asarray(labels).copy())
         if not np.array_equal(np.sort(np.concatenate(seen)), np.arange(rows)):
             raise SystemExit("A contender lost or repeated a row.")
         return rows
