@@ -97,6 +97,8 @@ def _unpack(archive: Path, folder: Path) -> None:
     if tarfile.is_tarfile(archive):
         with tarfile.open(archive) as tar:
             check(tar.getnames())
+            if not hasattr(tarfile, "data_filter"):
+                raise InputError(f"Unpacking {archive} safely needs Python 3.11.4 or later.")
             tar.extractall(folder, filter="data")  # The filter refuses links that lead outside, and devices.
     else:
         with zipfile.ZipFile(archive) as zipped:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import pickle
 import posixpath
@@ -10,7 +11,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from keras_buckets.checks import optional_module
 
@@ -21,6 +22,7 @@ _T = TypeVar("_T")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _THREADS = 32
 _CHUNK = 128
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _RANGE_BYTES = 16 * 1024
 _RETRY_PAUSES = (0.1, 0.4, 1.6)
 _LASTING = (
@@ -127,11 +129,19 @@ def exists(name: str, options: StorageOptions) -> bool:
     return True
 
 
-def read_bytes(name: str, options: StorageOptions) -> bytes:
-    """The whole file."""
+def read_bytes(name: str, options: StorageOptions, *, size: int = -1) -> bytes:
+    """The whole file. A `size` that proves right halves the system calls."""
     if is_url(name):
         system, path = filesystem(name, options)
         return bytes(retrying(name, lambda: system.cat_file(path)))
+    if size >= 0:
+        descriptor = os.open(name, _READ_FLAGS)
+        try:
+            data = os.read(descriptor, size + 1)
+        finally:
+            os.close(descriptor)
+        if len(data) == size:
+            return data
     with open(name, "rb", buffering=0) as file:
         return file.readall()
 
@@ -139,7 +149,7 @@ def read_bytes(name: str, options: StorageOptions) -> bytes:
 def open_ranges(name: str, options: StorageOptions) -> IO[bytes]:
     """The file, for reading small parts here and there. A URL is fetched by byte ranges."""
     if not is_url(name):
-        return open(name, "rb", buffering=4096)
+        return cast(IO[bytes], io.FileIO(name))
     system, path = filesystem(name, options)
     file: IO[bytes] = system.open(path, "rb", block_size=_RANGE_BYTES)
     return file

@@ -47,7 +47,7 @@ def upright(page: Any, angle: int) -> tuple[Image.Image, dict[str, Any]]:
 
 def turned(file: IO[bytes], angles: list[int]) -> bytes:
     """The file with each page turned back by its angle."""
-    kind, out = identify(file), io.BytesIO()
+    kind, out = identify(file.read(32)), io.BytesIO()
     file.seek(0)
     if kind == "PDF":
         document = optional_module("pypdfium2", extra="pdf").PdfDocument(file)

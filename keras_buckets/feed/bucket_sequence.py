@@ -121,7 +121,7 @@ class BucketSequence(EpochSequence):
         self._open(index, {name: arguments[name] for name in DEFAULTS})
 
     def _open(self, index: Source, options: Options, *, epoch: int = 0) -> None:
-        scan = ScanOptions(options["on_error"], storage_options=options["storage_options"])
+        scan = ScanOptions(options["on_error"], storage_options=options["storage_options"], keep_rows=True)
         table, self._folder = open_index(index, x_col=options["x_col"], directory=options["directory"], options=scan)
         self._options, self._ranks = options, (options["rank"], options["world_size"])
         self._set_batches(table, keras_engine().overridden(*self._ranks), epoch)

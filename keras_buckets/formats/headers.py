@@ -9,7 +9,7 @@ import struct
 import zlib
 from typing import IO, NamedTuple
 
-from keras_buckets.checks import within_limit
+from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import pdf, pillow, tiff
 
@@ -22,6 +22,10 @@ _SIGNATURES = re.compile(
 )
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_BARE_MARKERS = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xD9)})  # Fill bytes, and markers without a length.
+_SEGMENT, _FRAME, _IHDR = struct.Struct(">BBH"), struct.Struct(">BHHB"), struct.Struct(">I4sIIBB")
+_BARE_CHUNK = 12
+_BLOCK = 1024
 _CHUNK = struct.Struct(">I4s")
 _METADATA_BYTES = 2**20
 
@@ -44,44 +48,53 @@ class NotAnImageError(ImageError):
     """The content is of no known image format."""
 
 
-def identify(file: IO[bytes]) -> str:
-    """The format, told by content."""
-    file.seek(0)
-    start = file.read(32)
-    match = _SIGNATURES.match(start)
+def identify(start: bytes) -> str:
+    """The format, told by a file's first bytes."""
+    match = _SIGNATURES.match(start, 0, 32)
     if match is None:
         raise NotAnImageError("not an image in a known format" if start else "the file is empty")
-    return str(match.lastgroup)
+    return match.lastgroup or ""
 
 
-def read_pages(file: IO[bytes], *, dpi: float) -> list[Header]:
-    """The header of each page. Only TIFF and PDF have several; an animation counts as its first frame."""
-    kind = identify(file)
-    if kind == "PDF":
-        return [_checked(Header(*size)) for size in pdf.page_sizes(file, dpi=dpi)]
-    if kind == "TIFF":
-        return [_checked(Header(page.height, page.width, page.orientation)) for page in tiff.pages(file)]
-    return [read_header(file, kind)]
+class HeaderReader:
+    """Reads headers under the pixel limit as it is at construction."""
+
+    def __init__(self) -> None:
+        self._most_pixels = limit("MAX_PIXELS")
+
+    def pages(self, file: IO[bytes], *, dpi: float) -> list[Header]:
+        """Each page of a file just opened. Only TIFF and PDF have several; an animation is its first frame."""
+        start = file.read(_BLOCK)
+        kind = identify(start)
+        if kind == "PDF":
+            return [self._checked(Header(*size)) for size in pdf.page_sizes(file, dpi=dpi)]
+        if kind == "TIFF":
+            return [self._checked(Header(*page[:3])) for page in tiff.pages(file)]
+        return [self.single(file, start, kind)]
+
+    def single(self, file: IO[bytes], start: bytes, kind: str) -> Header:
+        """The header of a single-page format. The file is read only where `start`, its first bytes, ends."""
+        try:
+            if kind == "PNG":
+                return self._checked(_png(file, start))
+            if kind == "JPEG":
+                return self._checked(_jpeg(file, start))
+        except struct.error:
+            raise ImageError(f"the {kind} file is cut short") from None
+        with pillow.opened(file, kind) as image:
+            return self._checked(Header(image.height, image.width, pillow.orientation(image)))
+
+    def _checked(self, header: Header) -> Header:
+        if not 0 < header[0] * header[1] <= self._most_pixels or header[0] < 0:
+            within_limit("MAX_PIXELS", header.height * header.width, "pixels")
+            if min(header[:2]) < 1:
+                raise ImageError(f"the header gives a size of {header.width}x{header.height}")
+        return header
 
 
-def read_header(file: IO[bytes], kind: str) -> Header:
-    """The header of a file of a single-page format."""
-    try:
-        if kind == "PNG":
-            return _checked(_png(file))
-        if kind == "JPEG":
-            return _checked(_jpeg(file))
-    except struct.error:
-        raise ImageError(f"the {kind} file is cut short") from None
-    with pillow.opened(file, kind) as image:
-        return _checked(Header(image.height, image.width, pillow.orientation(image)))
-
-
-def _checked(header: Header) -> Header:
-    if header.height < 1 or header.width < 1:
-        raise ImageError(f"the header gives a size of {header.width}x{header.height}")
-    within_limit("MAX_PIXELS", header.height * header.width, "pixels")
-    return header
+def _read(file: IO[bytes], position: int, length: int) -> bytes:
+    file.seek(position)
+    return file.read(length if length < _METADATA_BYTES else _METADATA_BYTES)
 
 
 def _xmp_orientation(data: bytes) -> int:
@@ -89,70 +102,70 @@ def _xmp_orientation(data: bytes) -> int:
     return int(match[1]) if match else 0
 
 
-def _jpeg(file: IO[bytes]) -> Header:
-    position, exif, xmp = 2, 0, 0
+def _jpeg(file: IO[bytes], block: bytes) -> Header:
+    base, at, exif, xmp = 0, 2, 0, 0  # `block` begins at `base` in the file, and `at` is a place in it.
     frame: tuple[int, ...] | None = None
     while True:
-        file.seek(position)
-        lead, marker, length = struct.unpack(">BBH", file.read(4))
-        if lead != 0xFF or marker in (0x00, 0x01, 0xFF) or 0xD0 <= marker <= 0xD8:
-            position += 1  # Fill bytes, stray bytes and markers without a length.
+        if at + 10 > len(block):
+            base, at = base + at, 0
+            block = _read(file, base, _BLOCK)
+        lead, marker, length = _SEGMENT.unpack_from(block, at)
+        if lead != 0xFF or marker in _BARE_MARKERS:
+            at += 1
             continue
-        if marker in (0xDA, 0xD9):
+        if marker == 0xDA or marker == 0xD9:
             break
         if marker in _FRAME_MARKERS:
-            frame = struct.unpack(">BHHB", file.read(6))
+            frame = _FRAME.unpack_from(block, at + 4)
         elif marker == 0xE1 and length > 8:
-            data = file.read(length - 2)
+            data = _read(file, base + at + 4, length - 2)
             if data.startswith(b"Exif\0"):
                 exif = exif or tiff.exif_orientation(data[6:])
             else:
                 xmp = xmp or _xmp_orientation(data)
-        position += 2 + length
+        at += 2 + length
     if frame is None:
         raise ImageError("the JPEG file has no frame header")
     bits, height, width, channels = frame
     return Header(height, width, exif or xmp or 1, channels if channels in (1, 3) else 0, bits)
 
 
-def _png(file: IO[bytes]) -> Header:
-    file.seek(8)
-    length, name, width, height, bits, colour = struct.unpack(">I4sIIBB", file.read(18))
+def _png(file: IO[bytes], block: bytes) -> Header:
+    length, name, width, height, bits, colour = _IHDR.unpack_from(block, 8)
     if name != b"IHDR":
         raise ImageError("the PNG file does not begin with its header chunk")
     channels = {0: 1, 2: 3}.get(colour, 0)
     position, exif, xmp, in_pixels = 20 + length, 0, 0, False
-    while name != b"IEND":
-        file.seek(position)
-        start = file.read(8)
-        if len(start) < 8 and in_pixels:
-            break  # Whether the pixels are whole is for the decoder to say.
+    end = file.seek(0, 2) - _BARE_CHUNK  # Whether the pixels are whole is for the decoder to say.
+    while name != b"IEND" and (position < end or not in_pixels):
+        start = block[position : position + 8] if position + 8 <= len(block) else _read(file, position, 8)
         length, name = _CHUNK.unpack(start)
-        if name == b"IDAT" and not in_pixels:
+        if name == b"IDAT":
+            if not in_pixels and position + 2 * (length + _BARE_CHUNK) <= end:
+                position = _last_like_it(
+                    file, start, range(position, end - length - _BARE_CHUNK + 1, length + _BARE_CHUNK)
+                )
             in_pixels = True
-            position = _last_like_it(file, position, start, length + 12)
         elif name in (b"tRNS", b"acTL"):
             channels = 0
         elif name == b"eXIf":
-            exif = tiff.exif_orientation(file.read(min(length, _METADATA_BYTES)).removeprefix(b"Exif\0\0"))
+            exif = tiff.exif_orientation(_read(file, position + 8, length).removeprefix(b"Exif\0\0"))
         elif name in (b"iTXt", b"tEXt", b"zTXt"):
-            keyword, _, text = file.read(min(length, _METADATA_BYTES)).partition(b"\0")
+            keyword, _, text = _read(file, position + 8, length).partition(b"\0")
             if keyword == b"XML:com.adobe.xmp":
                 xmp = _xmp_orientation(text)
             elif keyword == b"Raw profile type exif":
                 exif = exif or _raw_profile_orientation(text, compressed=name == b"zTXt")
-        position += length + 12
+        position += length + _BARE_CHUNK
     return Header(height, width, exif or xmp or 1, channels, bits)
 
 
-def _last_like_it(file: IO[bytes], position: int, start: bytes, stride: int) -> int:
+def _last_like_it(file: IO[bytes], start: bytes, places: range) -> int:
     """Leap over a run of equal pixel chunks: metadata may follow them, and they can number thousands."""
-    most = (file.seek(0, 2) - position) // stride - 1
-    for count in range(most, max(most - 4, 0), -1):
-        file.seek(position + count * stride)
-        if file.read(8) == start:
-            return position + count * stride
-    return position
+    for place in places[:-5:-1]:
+        if _read(file, place, 8) == start:
+            return place
+    return places[0]
 
 
 def _raw_profile_orientation(text: bytes, *, compressed: bool) -> int:

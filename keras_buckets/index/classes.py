@@ -90,6 +90,8 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename") -> None:
     """Refuse empty labels and an image with two labels; warn of an image that is listed twice."""
     column = label_column(table, x_col)
     classes = None if column is None else encode(table, column, None)[0]
+    if table[x_col].is_unique:
+        return
     images = image_ids(table, x_col, "page", "turn")
     first = np.unique(images, return_index=True)[1][images]
     repeats = np.flatnonzero(first != np.arange(len(table)))

@@ -1,5 +1,6 @@
 """From a table of file names to one with a row per page, and that page's size."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,11 +40,19 @@ def measure(
     found = [result for result in results if isinstance(result, Scanned)]
     if len(found) < len(results):
         _report_unreadable(table, names, results, options)
-        table = table.take([row for row, result in enumerate(results) if isinstance(result, Scanned)])
+        if options.keep_rows:  # At any size that occurs. The loader will fail on them, and skip them in its turn.
+            stand_in = Scanned("", 0, 0.0, found[0].pages[:1])
+            found = [
+                result if isinstance(result, Scanned) else stand_in._replace(name=name)
+                for name, result in zip(names, results, strict=True)
+            ]
+        else:
+            table = table.take([row for row, result in enumerate(results) if isinstance(result, Scanned)])
 
     counts = np.fromiter((len(file.pages) for file in found), np.int64, len(found))
     source, pages = _rows_and_pages(table, counts, page_col)
-    every_page = np.array([page for file in found for page in file.pages], np.int64).reshape(-1, 3)
+    flatten = itertools.chain.from_iterable
+    every_page = np.fromiter(flatten(flatten(file.pages for file in found)), np.int64).reshape(-1, 3)
     heights, widths, orientations = every_page[starts_of(counts)[source] + pages].T
     result = table.take(source)
     if is_index(table):

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 from typing import Any, cast
 
 import pandas as pd
@@ -24,6 +25,7 @@ _ALLOWED = {
     "pyarrow.lib": "_restore_array py_buffer type_for_alias chunked_array",
 }
 # pandas moves its classes between modules from version to version, so these are allowed by name.
+_PANDAS_MODULES = re.compile(r"pandas(\.arrays|\.(core|_libs)(\.[a-z_]+)+)?")
 _PANDAS = frozenset(
     """
     DataFrame Series Index RangeIndex MultiIndex DatetimeIndex CategoricalIndex _new_Index _new_DatetimeIndex
@@ -38,7 +40,7 @@ _PANDAS = frozenset(
 
 class _TableUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        from_pandas = name in _PANDAS and module.partition(".")[0] == "pandas" and "__" not in module
+        from_pandas = name in _PANDAS and _PANDAS_MODULES.fullmatch(module)
         if not from_pandas and name not in _ALLOWED.get(module, "").split():
             raise InputError(
                 f"it would call {module}.{name}, which a table does not need. Nothing was run. "

@@ -1,28 +1,35 @@
 """Reading the headers of many files."""
 
+import contextlib
+import io
 import os
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from keras_buckets import files
 from keras_buckets.checks import finite_number, one_of, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.formats.headers import read_pages
+from keras_buckets.formats.headers import HeaderReader
 
 DEFAULT_DPI = 200
 
 
 @dataclass(frozen=True)
 class ScanOptions:
-    """How files become rows. An unreadable file is left out if `excuse` says that its caller will report it."""
+    """How files become rows.
+
+    An unreadable file is left out without a word if `excuse` says that the caller will report it. With
+    `keep_rows`, one that is skipped keeps its row, so that positions stay those of the user's table.
+    """
 
     on_error: str = "raise"
     exif: str = "apply"
     dpi: float = DEFAULT_DPI
     workers: int | None = None
     storage_options: files.StorageOptions = None
+    keep_rows: bool = False
     excuse: Callable[[str, Exception], bool] | None = None
 
     def __post_init__(self) -> None:
@@ -45,26 +52,53 @@ class Scanned(NamedTuple):
 
 def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> list[Scanned | Exception]:
     """What each file's header says, or why it cannot be read. A `known` file is opened only if it changed."""
-    return files.map_files(
-        lambda name: _scan_leniently(name, options, known), names, "Reading sizes", workers=options.workers
-    )
+    return files.map_files(_Scanner(options, known).leniently, names, "Reading sizes", workers=options.workers)
 
 
-def _scan_leniently(name: str, options: ScanOptions, known: Mapping[str, Scanned]) -> Scanned | Exception:
-    try:
+class _Scanner:
+    def __init__(self, options: ScanOptions, known: Mapping[str, Scanned]) -> None:
+        self._storage, self._dpi, self._known = options.storage_options, options.dpi, known
+        self._apply_exif = options.exif == "apply"
+        self._headers = HeaderReader()
+
+    def leniently(self, name: str) -> Scanned | Exception:
         try:
-            return _scan(name, options, known)
-        except FileNotFoundError:
-            for spelling in _other_spellings(name):
-                try:
-                    return _scan(spelling, options, known)
-                except FileNotFoundError:
-                    continue
+            try:
+                return self._scan(name)
+            except FileNotFoundError:
+                for spelling in _other_spellings(name):
+                    with contextlib.suppress(FileNotFoundError):
+                        return self._scan(spelling)
+                raise
+        except ImportError:
             raise
-    except ImportError:
-        raise
-    except Exception as error:  # Pillow and the object stores raise many kinds.
-        return error.with_traceback(None)
+        except Exception as error:  # Pillow and the object stores raise many kinds.
+            return error.with_traceback(None)
+
+    def _scan(self, name: str) -> Scanned:
+        if (before := self._known.get(name)) is not None:
+            size, mtime = files.stat(name, self._storage)
+            if before.size == size and abs(before.mtime - mtime) < 1e-5:  # The time may have been through text.
+                return before
+        if files.is_url(name):
+            return files.retrying(name, lambda: self._scan_remote(name))
+        with io.FileIO(name) as file:
+            status = os.fstat(file.fileno())
+            return Scanned(name, status.st_size, status.st_mtime, self._pages(file))
+
+    def _scan_remote(self, name: str) -> Scanned:
+        with files.open_ranges(name, self._storage) as file:
+            return Scanned(name, *files.stat(name, self._storage), self._pages(file))
+
+    def _pages(self, file: IO[bytes]) -> tuple[tuple[int, int, int], ...]:
+        pages = self._headers.pages(file, dpi=self._dpi)
+        if len(pages) == 1 and pages[0].orientation == 1:  # Nearly every file.
+            return (pages[0][:3],)
+        if not self._apply_exif:
+            return tuple((page.height, page.width, 1) for page in pages)
+        return tuple(
+            (page.width, page.height, page.orientation) if page.orientation > 4 else page[:3] for page in pages
+        )
 
 
 def _other_spellings(name: str) -> list[str]:
@@ -77,22 +111,3 @@ def _other_spellings(name: str) -> list[str]:
     for form in ("NFC", "NFD"):
         forms += [unicodedata.normalize(form, plain), folder + slash + unicodedata.normalize(form, base)]
     return [form for form in dict.fromkeys(forms) if form != name]
-
-
-def _scan(name: str, options: ScanOptions, known: Mapping[str, Scanned]) -> Scanned:
-    size, mtime = files.stat(name, options.storage_options)
-    before = known.get(name)
-    # The tolerance is for times that have been through a text format.
-    if before is not None and before.size == size and abs(before.mtime - mtime) < 1e-5:
-        return before
-
-    def read() -> Scanned:
-        with files.open_ranges(name, options.storage_options) as file:
-            headers = read_pages(file, dpi=options.dpi)
-        pages = []
-        for height, width, orientation, _, _ in headers:
-            orientation = orientation if options.exif == "apply" else 1
-            pages.append((width, height, orientation) if orientation > 4 else (height, width, orientation))
-        return Scanned(name, size, mtime, tuple(pages))
-
-    return files.retrying(name, read)

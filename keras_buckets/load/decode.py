@@ -7,7 +7,6 @@ give the same bytes; a file that they refuse goes to Pillow.
 import contextlib
 import functools
 import io
-from collections.abc import Iterator
 from typing import IO, Any
 
 import cv2
@@ -17,7 +16,7 @@ import simplejpeg
 from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError
 from keras_buckets.formats import pdf, pillow, tiff
-from keras_buckets.formats.headers import Header, identify, read_header
+from keras_buckets.formats.headers import Header, HeaderReader, identify
 from keras_buckets.load import colour, geometry
 from keras_buckets.load.spec import ImageOptions, Pixels, Source
 
@@ -32,6 +31,7 @@ class Decoder:
         self.options = options
         self.may_hold_gil = False
         self._storage = storage_options
+        self._headers = HeaderReader()
 
     def read(self, source: Source, out: Pixels | None = None) -> Pixels:
         """The image, before `turn`. It may or may not be decoded into `out`, which must have its shape."""
@@ -49,25 +49,25 @@ class Decoder:
 
     def _read(self, source: Source, out: Pixels | None) -> Pixels:
         with self._open(source) as file:
-            kind = identify(file)
+            if source.file_size not in (-1, size := file.seek(0, 2)):
+                raise ImageChangedError(f"has {size:,} bytes, but the index says {source.file_size:,}")
+            start = _start(file)
+            kind = identify(start)
             if kind == "PDF":
                 pixels, orientation = pdf.render(file, source.page, (source.height, source.width)), 1
             else:
-                pixels, orientation = self._decode(file, kind, source, out)
+                pixels, orientation = self._decode(file, start, kind, source, out)
         pixels = geometry.orient(colour.convert(pixels, self.options), orientation)
         return geometry.resize(pixels, (source.out_height, source.out_width), self.options.interpolation)
 
-    @contextlib.contextmanager
-    def _open(self, source: Source) -> Iterator[IO[bytes]]:
-        whole = not source.page and source.file_size < _READ_WHOLE
-        name, storage = source.name, self._storage
-        with io.BytesIO(files.read_bytes(name, storage)) if whole else files.open_ranges(name, storage) as file:
-            size = file.seek(0, 2)
-            if source.file_size not in (-1, size):
-                raise ImageChangedError(f"has {size:,} bytes, but the index says {source.file_size:,}")
-            yield file
+    def _open(self, source: Source) -> IO[bytes]:
+        if source.page or source.file_size >= _READ_WHOLE:
+            return files.open_ranges(source.name, self._storage)
+        return io.BytesIO(files.read_bytes(source.name, self._storage, size=source.file_size))
 
-    def _decode(self, file: IO[bytes], kind: str, source: Source, out: Pixels | None) -> tuple[Pixels, int]:
+    def _decode(
+        self, file: IO[bytes], start: bytes, kind: str, source: Source, out: Pixels | None
+    ) -> tuple[Pixels, int]:
         """The pixels as stored, and the orientation to apply."""
         pages = _tiff_pages(file, source, self._storage) if kind == "TIFF" else None
         if source.page >= (len(pages) if pages else 1):
@@ -76,7 +76,7 @@ class Decoder:
             header = Header(*pages[source.page][:3])
             file = tiff.from_page(file, pages[source.page])
         else:
-            header = read_header(file, kind)
+            header = self._headers.single(file, start, kind)
         orientation = source.orientation or header.orientation
         height, width = (header.width, header.height) if orientation > 4 else (header.height, header.width)
         if (height, width) != (source.height, source.width):
@@ -138,7 +138,7 @@ class Decoder:
         """A row's mask after `max_side`: the stored values, which for a palette are its indices."""
         try:
             file = io.BytesIO(files.read_bytes(str(source.mask), self._storage))
-            with pillow.opened(file, identify(file)) as image:
+            with pillow.opened(file, identify(file.getvalue())) as image:
                 values = colour.with_channels(np.asarray(image)).astype(np.int32)
                 values = geometry.orient(values, pillow.orientation(image))  # Gone by now from a TIFF.
         except (ImportError, MemoryError):
@@ -156,6 +156,12 @@ class Decoder:
                 f"{values.shape[1]}x{values.shape[0]}. A mask must have its image's size as displayed."
             )
         return geometry.resize(values[:, :, :1], (source.out_height, source.out_width), "nearest")
+
+
+def _start(file: IO[bytes]) -> bytes:
+    """The first bytes; all of them if they are in memory, which copies nothing."""
+    file.seek(0)
+    return file.read(-1 if isinstance(file, io.BytesIO) else 1024)
 
 
 def _all(file: IO[bytes]) -> bytes:

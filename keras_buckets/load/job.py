@@ -8,8 +8,9 @@ import numpy as np
 from keras_buckets.checks import finite_number, height_and_width, one_of
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.load import codec, geometry
+from keras_buckets.load.crew import Buffer
 from keras_buckets.load.decode import Decoder
-from keras_buckets.load.pool import ALIGNMENT, Buffer
+from keras_buckets.load.pool import ALIGNMENT
 from keras_buckets.load.spec import FILE, WANTED, Pixels, Source
 from keras_buckets.load.transforms import SampleTransform
 

@@ -11,12 +11,13 @@ from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.cache import Cache, parse_budget
+from keras_buckets.load.crew import Ticket
 from keras_buckets.load.decode import Decoder
 from keras_buckets.load.job import Fill, ImageJob, Layout, SampleOptions
 from keras_buckets.load.pack import Pack
 from keras_buckets.load.pack_match import match
 from keras_buckets.load.packing import local_pack_path
-from keras_buckets.load.pool import ALIGNMENT, Pool, Ticket, WorkerOptions
+from keras_buckets.load.pool import ALIGNMENT, Pool, WorkerOptions
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import FILE, ImageOptions, Pixels
 from keras_buckets.load.transforms import takes_rng
@@ -102,9 +103,7 @@ class Loader:
         self._pool = Pool(job, self.workers, prefer_processes=heavy, arena=self.cache.arena if self.cache else None)
         if self._kind is None:
             self._kind = self._probe(self._pool)
-        self._pool.slot_size = (
-            self.largest_batch * self.bytes_per_pixel(rescaled=bool(self._sample.rescale)) + ALIGNMENT
-        )
+        self._pool.reserve(self.largest_batch * self.bytes_per_pixel(rescaled=bool(self._sample.rescale)) + ALIGNMENT)
         return self._pool
 
     def _suits_threads(self) -> bool:

@@ -5,36 +5,23 @@ import contextlib
 import math
 import os
 import queue
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.load.crew import Buffer, Crew, Job, Slot, Ticket
 from keras_buckets.load.process import Process
-from keras_buckets.load.shared import Arena, Handle
-
-Buffer = NDArray[np.uint8]
+from keras_buckets.load.shared import Arena
 
 ALIGNMENT = 64  # TensorFlow and JAX take an aligned array without copying it.
 _MOST_WORKERS = 16
 _HELD = 4  # Buffers that callers may hold before further batches are copied out.
-
-
-class Job(Protocol):
-    """The work. It is pickled once for each process, and shared by threads."""
-
-    def start(self, *, own_process: bool) -> None:
-        """Called before the first task; `own_process` means that no other thread needs the interpreter."""
-
-    def __call__(self, task: Any, buffer: Buffer, /) -> Any:
-        """Do one task. Bulk goes into `buffer`; the result is pickled."""
 
 
 @dataclass(frozen=True)
@@ -57,36 +44,12 @@ class WorkerOptions:
 
 
 def available_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
+    """The cores that this process may use, within a container's quota, shared out among torchrun's processes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = file.read().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
-class Ticket:
-    """Tasks that share one buffer."""
-
-    __slots__ = ("cancelled", "outcomes", "parts", "size", "slot")
-
-    def __init__(self, slot: "_Slot", size: int, parts: int) -> None:
-        self.slot, self.size, self.parts = slot, size, parts
-        self.outcomes: queue.SimpleQueue[tuple[int, bool, Any]] = queue.SimpleQueue()
-        self.cancelled = False
-
-
-class _Slot:
-    """A reusable buffer. It is in use while a ticket is open, or while any view of its `lease` is alive."""
-
-    __slots__ = ("handle", "lease", "number", "view")
-
-    def __init__(self, number: int, handle: Handle | None, view: memoryview) -> None:
-        self.number, self.handle, self.view = number, handle, view
-        self.lease: weakref.ref[Buffer] | None = None
-
-
-_Item = tuple[Ticket, int, Any, bool]
+    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 class Pool:
@@ -106,12 +69,12 @@ class Pool:
         pickled = _pickled(job, options, prefer_processes) if self.workers else None
         self.processes = pickled is not None
         self._arena = (arena or Arena()) if self.processes else None
-        self.slot_size = 0  # The least size of a new buffer. Pages that are never written cost nothing.
+        self._slot_size = 0  # The least size of a new buffer. Pages that are never written cost nothing.
         self._slots = 0
-        self._free: list[_Slot] = []
-        self._leased: list[_Slot] = []
+        self._free: list[Slot] = []
+        self._leased: list[Slot] = []
         self._cancelled: list[Ticket] = []
-        self._crew = _Crew(job)
+        self._crew = Crew(job)
         self._stop = weakref.finalize(self, self._crew.stop)
         job.start(own_process=not self.workers)
         for _ in range(self.workers):
@@ -185,21 +148,21 @@ class Pool:
         try:
             while True:
                 for task in remaining:
-                    tickets.append(self.submit([task], self.slot_size))
+                    tickets.append(self.submit([task], self._slot_size))
                     if len(tickets) > self.depth:
                         break
                 if not tickets:
                     return
                 (value,), buffer = self.result(tickets.popleft())
-                if grow and value[0] > self.slot_size:
-                    self.slot_size = value[0] * 3 // 2
+                if grow and value[0] > self._slot_size:
+                    self._slot_size = value[0] * 3 // 2
                 yield value, buffer
         finally:
             for ticket in tickets:
                 self.cancel(ticket)
 
     def _reclaim(self) -> None:
-        held: list[_Slot] = []
+        held: list[Slot] = []
         for slot in self._leased:
             (held if slot.lease is not None and slot.lease() is not None else self._free).append(slot)
         self._leased = held
@@ -212,9 +175,8 @@ class Pool:
                     running.append(ticket)
             self._cancelled = running
 
-    def _acquire(self, size: int) -> _Slot:
-        if not self._free:
-            self._reclaim()
+    def _acquire(self, size: int) -> Slot:
+        self._reclaim()  # A buffer that was just in use is cheaper than one that has never been touched.
         # Abandoned guesses must not add buffers without end, so wait for one of them.
         while not self._free and self._cancelled and self._slots > self.depth + _HELD:
             ticket = self._cancelled.pop(0)
@@ -232,13 +194,23 @@ class Pool:
             number = slot.number
             if self._arena is not None and slot.handle is not None:
                 self._arena.free(slot.handle, slot.view)
-        else:
-            number, self._slots = self._slots, self._slots + 1
-        size = max(size, self.slot_size, 1)
+            return self._new_slot(number, size)
+        self._slots += 1
+        return self._new_slot(self._slots - 1, size)
+
+    def reserve(self, size: int) -> None:
+        """Say how large buffers will be. Where unused ones cost nothing, all are made at once."""
+        self._slot_size = size
+        while self._arena is not None and self._arena.descriptors and self._slots <= self.depth + _HELD:
+            self._free.append(self._new_slot(self._slots, size))
+            self._slots += 1
+
+    def _new_slot(self, number: int, size: int) -> Slot:
+        size = max(size, self._slot_size, 1)
         if self._arena is not None:
-            return _Slot(number, *self._arena.allocate(size))
+            return Slot(number, *self._arena.allocate(size))
         memory = np.empty(size + ALIGNMENT, np.uint8)
-        return _Slot(number, None, memory[-memory.ctypes.data % ALIGNMENT :][:size].data)
+        return Slot(number, None, memory[-memory.ctypes.data % ALIGNMENT :][:size].data)
 
 
 def _pickled(job: Job, options: WorkerOptions, prefer_processes: bool) -> bytes | None:
@@ -254,87 +226,3 @@ def _pickled(job: Job, options: WorkerOptions, prefer_processes: bool) -> bytes 
             f"The transform or dataset cannot be sent to worker processes: {error}. "
             "Pass use_multiprocessing=False to use threads."
         ) from error
-
-
-class _Crew:
-    """The threads. Each runs tasks itself, or drives one process. They hold no reference to the pool."""
-
-    def __init__(self, job: Job) -> None:
-        self.tasks: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
-        self.failures: list[WorkerError] = []
-        self.stopping = False
-        self._job: Job = job
-        self._pid = os.getpid()
-        self._threads: list[threading.Thread] = []
-        self._processes: list[Process] = []
-        self._idle: set[Process] = set()
-
-    def hire(self, process: Process | None, pickled: bytes | None) -> None:
-        if process is None:
-            thread = threading.Thread(target=self._work, name="keras_buckets", daemon=True)
-        else:
-            self._processes.append(process)
-            self._idle.add(process)
-            thread = threading.Thread(target=self._drive, args=(process, pickled), name="keras_buckets", daemon=True)
-        self._threads.append(thread)
-        thread.start()
-
-    def stop(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        self.stopping = True
-        for _ in self._threads:
-            self.tasks.put(None)
-        for process in self._processes:
-            process.kill()
-        for thread in self._threads:
-            if thread is not threading.current_thread():  # Garbage collection can run in any thread.
-                thread.join(5)
-        with contextlib.suppress(queue.Empty):
-            while not any(thread.is_alive() for thread in self._threads):
-                self.tasks.get_nowait()
-
-    def run(self, ticket: Ticket, part: int, task: Any) -> None:
-        if ticket.cancelled or self.stopping:
-            ticket.outcomes.put((part, False, WorkerError("The loader was closed while a batch was on its way.")))
-            return
-        try:
-            ticket.outcomes.put((part, True, self._job(task, np.frombuffer(ticket.slot.view, np.uint8))))
-        except BaseException as error:
-            ticket.outcomes.put((part, False, error))
-
-    def _work(self) -> None:
-        while (item := self.tasks.get()) is not None:
-            self.run(*item[:3])
-
-    def _drive(self, process: Process, pickled: bytes) -> None:
-        """Keep the process busy. Unless another one idles, it is sent a second task before the first is done."""
-        sent: collections.deque[tuple[Ticket, int]] = collections.deque()
-        try:
-            process.begin(pickled)
-            while True:
-                if not sent or (len(sent) == 1 and not self._idle and not self.tasks.empty()):
-                    if not sent:
-                        self._idle.add(process)
-                    try:
-                        item = self.tasks.get(block=not sent)
-                    except queue.Empty:
-                        continue
-                    self._idle.discard(process)
-                    if item is None:
-                        return
-                    ticket, part, task, light = item
-                    if light or ticket.cancelled:
-                        self.run(ticket, part, task)
-                    else:
-                        process.send((task, ticket.slot.number, ticket.slot.handle))
-                        sent.append((ticket, part))
-                else:
-                    ticket, part = sent.popleft()
-                    ticket.outcomes.put((part, *process.receive()))
-        except Exception as error:
-            self.failures.append(
-                error if isinstance(error, WorkerError) else WorkerError(f"A worker failed: {error!r}")
-            )
-        finally:
-            process.close_pipes()

@@ -23,7 +23,7 @@ WORKERS = 2
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     arguments.add_argument("--work", type=Path, default=Path("work"), help="a folder for prepared files (work)")
-    arguments.add_argument("--rounds", type=int, default=5, help="turns that each contender gets (5)")
+    arguments.add_argument("--rounds", type=int, default=9, help="turns that each contender gets (9)")
     arguments.add_argument("--forms", type=int, default=800, help="forms to render if no pages are given (800)")
     return arguments
 
@@ -63,19 +63,28 @@ def reduced(pages: Path, work: Path, suffix: str) -> pd.DataFrame:
 
 
 def race(contenders: dict[str, Callable[[], int]], rounds: int, *, seconds: float = 0.6) -> dict[str, list[float]]:
-    """Items a second in each round. Each contender is warmed up once; then they take turns, in rotating order."""
-    counts = {name: run() for name, run in contenders.items()}
-    if len(set(counts.values())) != 1:
-        raise SystemExit(f"The contenders did unequal work: {counts}")
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    """Items a second in each round. After a warm-up the contenders take turns, in rotating order.
+
+    One that needs over two seconds for a single run sits out three rounds in four.
+    """
+
+    def turn(name: str, seconds: float) -> tuple[float, int]:
+        time.sleep(0.1)  # Whatever the last one reads ahead must not run in this one's time.
+        start, runs = time.perf_counter(), []
+        while not runs or time.perf_counter() - start < seconds:
+            runs.append(contenders[name]())
+        taken = time.perf_counter() - start
+        return sum(runs) / taken, runs[0]
+
     names = list(contenders)
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            time.sleep(0.2)  # Whatever the last one reads ahead must not run in this one's time.
-            start, items = time.perf_counter(), 0
-            while time.perf_counter() - start < seconds:
-                items += contenders[name]()
-            rates[name].append(items / (time.perf_counter() - start))
+    warm = {name: turn(name, 3 * seconds) for name in names}
+    if len({items for _, items in warm.values()}) != 1:
+        raise SystemExit(f"The contenders did unequal work: {warm}")
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            if number % 4 == 0 or warm[name][1] / rates[name][-1] <= 2:
+                rates[name].append(turn(name, seconds)[0])
     return rates
 
 

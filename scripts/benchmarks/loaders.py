@@ -133,10 +133,8 @@ def main() -> None:
         medians = common.show_race(title, rates, max(readers, key=lambda name: np.median(rates[name])))
         print("\nlimits:", ", ".join(f"{name} {rate:,.0f}" for name, rate in limits(originals).items()))
         if pack is not None:
-            raw = (table["width"] * table["height"]).sum()
-            print(
-                f"MB: files {table['file_size'].sum() / 1e6:.0f}, pack {os.path.getsize(pack) / 1e6:.0f}, raw {raw / 1e6:.0f}"
-            )
+            stored, raw = table["file_size"].sum(), (table["width"] * table["height"]).sum()
+            print(f"MB: files {stored / 1e6:.0f}, pack {os.path.getsize(pack) / 1e6:.0f}, raw {raw / 1e6:.0f}")
             if arguments.chart:
                 chart(medians, arguments.chart)
 

@@ -12,7 +12,7 @@ if torch.cuda.is_available():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 
-import job  # It imports Keras, which must find the device already chosen.
+import job  # noqa: E402  (it imports Keras, which must find the device already chosen)
 
 options = job.arguments(__doc__).parse_args()
 seq = job.make_sequence(options)

@@ -138,6 +138,15 @@ def test_a_batch_of_nothing_but_skipped_rows_and_a_fault_that_passes(tmp_path):
     assert seq[0][2].tolist() == [2, 0] and seq.rows(0).tolist() == [0, -1]
 
 
+def test_skipping_keeps_the_positions_of_a_table_that_has_no_sizes(tmp_path):
+    table = painted(tmp_path, [(8, 8)] * 3)[["filename", "label"]]
+    os.remove(table["filename"][0])
+    with pytest.warns(kb.BucketsWarning, match="000.png"):
+        seq = sequence(table, on_error="skip", shuffle=False)
+        assert seq[0][2].tolist() == [0, 1, 1]
+    assert seq.rows(0).tolist() == [-1, 1, 2]
+
+
 def test_a_changed_file_is_an_error(tmp_path):
     table = noisy(tmp_path, [(8, 12)] * 2, ".bmp")
     Image.fromarray(noise(12, 8, 3)).save(table["filename"][1])
@@ -166,7 +175,7 @@ def test_a_tiff_gives_a_row_for_each_page(tmp_path, options):
     np.testing.assert_array_equal(
         load(kb.build_index(per_page, directory=tmp_path, page_col="page"))[0][:, :, 0], pages[11]
     )
-    with pytest.raises(kb.InputError, match="holds 12, but the file has 12 pages. Pages count from 0"):
+    with pytest.raises(kb.InputError, match=r"holds 12, but the file has 12 pages. Pages count from 0"):
         kb.build_index(per_page.assign(page=[12, 2]), directory=tmp_path, page_col="page")
 
 

@@ -200,7 +200,7 @@ def test_fifty_epochs_with_validation_leave_resources_level(tmp_path):
 
     def count(epoch, logs):
         ours = sum(thread.name == "keras_buckets" for thread in threading.enumerate())
-        counts.append((len(workers()), ours, me.num_fds() - len(shared_memory()) // 2, me.memory_info().rss))
+        counts.append((len(workers()), ours, me.num_fds(), me.memory_info().rss))
 
     with sequence(table, batch_size=2, **PROCESSES) as seq, seq.like(table) as validation:
         watch = keras.callbacks.LambdaCallback(on_epoch_end=count)

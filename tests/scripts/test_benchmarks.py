@@ -1,0 +1,18 @@
+"""The benchmarks still run, on tiny inputs. Their figures are not judged here."""
+
+import pytest
+from helpers import ROOT, python
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("indexing.py --forms 4 --files 20 --rows 500", "| assign_batches |"),
+        ("shapes.py --steps 20 --rows 30", "| random | 32 |"),
+        ("loaders.py --forms 6 --formats png", "| keras_buckets, pack |"),
+        ("scale.py --forms 4 --rows 40 --only epoch ranks", "| 40 |"),
+    ],
+)
+def test_a_benchmark_runs(tmp_path, command, expected):
+    name, *flags = command.split()
+    assert expected in python(ROOT / "scripts" / "benchmarks" / name, *flags, "--rounds", 1, cwd=tmp_path).stdout
