@@ -30,7 +30,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
-    """Each page gets scans/ with labels.csv, new_scans/, photos/ in class folders, masks/, and a small `model`."""
+    """Each page gets scans/ with labels.csv, new_scans/, photos/ in class folders, masks/, and a `model`."""
     monkeypatch.chdir(tmp_path)
     table = noisy("scans", [(40, 32), (32, 40), (44, 32)] * 4)
     names = [name.rpartition("/")[2] for name in table["filename"]]

@@ -10,22 +10,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_buckets.checks import one_of, within_limit
+from keras_buckets.checks import within_limit
 from keras_buckets.errors import InputError, listing, warn
 from keras_buckets.feed import state
+from keras_buckets.feed.assembly import Assembly
 from keras_buckets.feed.engines import Engine
 from keras_buckets.feed.options import Options, part
 from keras_buckets.index import columns
 from keras_buckets.index.classes import encode
 from keras_buckets.index.numbering import IntArray, batch_numbers, group_sizes
 from keras_buckets.index.targets import LabelOptions, Targets
-from keras_buckets.load.geometry import centred
 from keras_buckets.load.job import SampleOptions
 from keras_buckets.load.loader import Loader, Started
 from keras_buckets.load.pool import WorkerOptions
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions, Pixels
-from keras_buckets.load.transforms import BatchTransform
 from keras_buckets.plan import summary
 from keras_buckets.plan.epochs import Batch, Plan, PlanOptions
 
@@ -43,12 +42,8 @@ class Batches:
     def __init__(self, table: pd.DataFrame, folder: str, options: Options, engine: Engine) -> None:
         if table.empty:
             raise InputError("The table has no rows, so there is no batch to give.")
-        one_of("return_mask", options["return_mask"], (True, False))
         self.table, self.options, self.engine = table, options, engine
         labels, image = part(LabelOptions, options), part(ImageOptions, options)
-        self._batch_transform = (
-            None if options["batch_transform"] is None else BatchTransform(options["batch_transform"])
-        )
         sample = part(SampleOptions, options)
         if sample.transform is None and not 0 <= sample.pad_value <= np.iinfo(image.dtype).max:
             raise InputError(f"pad_value is in pixel units, 0 to {np.iinfo(image.dtype).max}, not {sample.pad_value}.")
@@ -63,12 +58,13 @@ class Batches:
         self.loader = Loader(
             sources,
             image,
-            sample if self._batch_transform is None else replace(sample, rescale=None),
+            sample if options["batch_transform"] is None else replace(sample, rescale=None),
             part(WorkerOptions, options),
             cache=options["cache"],
             pack=options["pack"],
             storage_options=options["storage_options"],
         )
+        self._mask_names = masks
         self.skipped: dict[int, str] = {}
         self._lock = threading.RLock()
         self._pending: dict[tuple[int, int], tuple[Batch, Started]] = {}
@@ -76,9 +72,6 @@ class Batches:
         if options["balance"] is not None:
             self._balance = encode(table, columns.require_column(table, options["balance"], "balance"), None)[0]
         self._set_plan(self._first_plan())
-        fillable = self.plan.may_fill or sample.on_error == "skip"
-        padded_masks = masks is not None and not self.plan.exact and sample.shape_mode == "pad"
-        self._weighted = fillable or padded_masks or labels.weight_col is not None or labels.class_weight is not None
 
     def _first_plan(self) -> Plan:
         table, engine = self.table, self.engine
@@ -98,7 +91,7 @@ class Batches:
         return plan
 
     def _set_plan(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self.assembly = plan, Assembly(self.options, self.targets, plan, self._mask_names)
         pixels = summary.largest_batch(plan)
         within_limit("MAX_BATCH_BYTES", pixels * self._bytes_per_pixel(), "bytes in one batch (see pixels_per_batch)")
         self.loader.largest_batch = max(self.loader.largest_batch, pixels)
@@ -188,7 +181,7 @@ class Batches:
                     pending[key] = self._start(*key, urgent=False)
             images, masks, failed = self.loader.finish(started)
             rows, real = self._repair(batch, images, masks, failed)
-        return self._assemble(images, masks, rows, real, (epoch, index, self.engine.rank))
+        return self.assembly(images, masks, rows, real, (epoch, index, self.engine.rank))
 
     def _start(self, epoch: int, index: int, *, urgent: bool) -> tuple[Batch, Started]:
         batch = self.plan.batch(epoch, index)
@@ -220,55 +213,3 @@ class Batches:
             elif array is not rows:
                 array[...] = 0
         return rows, loaded & (batch.real > 0)
-
-    def _assemble(
-        self,
-        images: Pixels,
-        masks: Pixels | None,
-        rows: IntArray,
-        real: Pixels | None,
-        place: tuple[int, ...],
-    ) -> Any:
-        options, shape = self.options, images.shape[1:3]
-        inside = None
-        if options["return_mask"] or (masks is not None and self._weighted):
-            inside = self._inside(rows, shape)
-        if self._batch_transform is not None:
-            images, masks = self._batch_transform(images, masks, options["seed"], place, keep_shape=inside is not None)
-            if options["rescale"] is not None:
-                images = np.multiply(images, np.float32(options["rescale"]), dtype=np.float32)
-        x = (images, inside[..., None]) if options["return_mask"] and inside is not None else images
-        y = self.targets.take(rows) if masks is None else self._checked_masks(masks, rows)
-        if y is None:
-            return (x,) if options["return_mask"] else x
-        if not self._weighted:
-            return x, y
-        weights = self.plan.weights(len(rows), real)
-        if self.targets.weights is not None:
-            weights *= self.targets.weights[rows]
-        if masks is not None and inside is not None:
-            weights = weights[:, None, None] * inside
-            if self.targets.class_weights is not None:
-                weights *= self.targets.class_weights[masks]
-        return x, y, dict.fromkeys(y, weights) if isinstance(y, dict) else weights
-
-    def _checked_masks(self, masks: Pixels, rows: IntArray) -> Pixels:
-        names = self.targets.class_names
-        if names is not None and masks.max() >= len(names):
-            row = rows[np.argmax(masks.max(axis=(1, 2)))]
-            raise InputError(
-                f"row {row}: the mask {self.table[self.options['y_col']].iloc[row]} holds the value {masks.max()}, "
-                f"but class_names has {len(names)} classes. Masks hold class numbers, from 0."
-            )
-        return masks
-
-    def region(self, row: int, shape: tuple[int, ...]) -> tuple[slice, slice]:
-        """The part of a batch's shape that a row's own pixels cover."""
-        resized = self.options["shape_mode"] == "resize"
-        return centred(shape if resized else (self.heights[row], self.widths[row]), shape)
-
-    def _inside(self, rows: IntArray, shape: tuple[int, ...]) -> Pixels:
-        inside = np.zeros((len(rows), *shape), bool)
-        for mask, row in zip(inside, rows.tolist(), strict=True):
-            mask[self.region(row, shape)] = True
-        return inside

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError
+from keras_buckets.feed import habits
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,11 @@ def refuse_what_keras_gets_wrong(engine: Engine) -> None:
         raise InputError(
             "Keras's fit, evaluate and predict fail under MultiWorkerMirroredStrategy, whatever the data. "
             "Use a custom loop over seq.to_tf_dataset(); see docs/many-machines.md."
+        )
+    if habits.shuffles_differently_on_each_rank():
+        raise InputError(
+            "This version of Keras shuffles batches differently on each rank, which would mix shapes within a step. "
+            "Pass shuffle=False to fit; the sequence does its own shuffling."
         )
     if getattr(sys.modules["keras"].distribution.distribution(), "auto_shard_dataset", False):
         raise InputError(

@@ -79,7 +79,7 @@ class EpochSequence(keras.utils.Sequence):
     def workers(self) -> int:
         """Reads 1, which is what Keras must see. Setting it configures the package's own pool."""
         if habits.keras_is_calling():
-            engine = keras_engine(habits.calling_strategy()).overridden(*self._ranks)
+            engine = keras_engine(habits.callers_argument("distribute_strategy")).overridden(*self._ranks)
             refuse_what_keras_gets_wrong(engine)
             if engine != self._engine:
                 self._plan_for(engine)

@@ -22,14 +22,21 @@ def keras_is_calling() -> bool:
     return str(sys._getframe(2).f_globals.get("__name__")).startswith("keras.")
 
 
-def calling_strategy() -> Any:
-    """The `tf.distribute` strategy of the model that is starting to read. `fit` does not enter its scope."""
+def callers_argument(name: str) -> Any:
+    """An argument of the Keras code that is starting to read, which has no other way to reach a sequence:
+    `shuffle`, or the model's `distribute_strategy`, whose scope `fit` does not enter."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if "distribute_strategy" in frame.f_code.co_varnames and frame.f_globals["__name__"].startswith("keras."):
-            return frame.f_locals.get("distribute_strategy")
+        if name in frame.f_code.co_varnames and str(frame.f_globals.get("__name__")).startswith("keras."):
+            return frame.f_locals.get(name)
         frame = frame.f_back
     return None
+
+
+def shuffles_differently_on_each_rank() -> bool:
+    """Before 3.16, `fit` permutes the batches with a global generator."""
+    version = tuple(int(part) for part in sys.modules["keras"].__version__.split(".")[:2])
+    return version < (3, 16) and bool(callers_argument("shuffle"))
 
 
 class EpochClock:

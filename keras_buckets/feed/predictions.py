@@ -45,7 +45,9 @@ def predict(sequence: Any, batches: Batches, model: Any) -> Any:
                 per_pixel = output.shape[1:3] == shape
                 for position, row in enumerate(rows):
                     if row >= 0:
-                        column[row] = output[position][batches.region(row, shape)] if per_pixel else output[position]
+                        column[row] = (
+                            output[position][batches.assembly.region(row, shape)] if per_pixel else output[position]
+                        )
             bar.update(sum(row >= 0 for row in rows))
     return keras.tree.pack_sequence_as(structure, [_stacked(column) for column in columns])
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import MIXED, epoch_bytes, painted, sequence
-from models import brightest, identity, tally
+from models import Tally, brightest, identity, tally
 
 import keras_buckets as kb
 
@@ -202,12 +202,22 @@ def test_array_sequence_with_several_inputs():
     model = keras.Model(
         inputs, brightest()(keras.layers.Reshape((1, 3, 1))(keras.layers.Concatenate()(list(inputs.values()))))
     )
-    from models import Tally
-
     model.compile(keras.optimizers.SGD(0.0), "mse", weighted_metrics=[Tally()])
     logs = model.fit(kb.ArraySequence(x, np.arange(20), batch_size=8), epochs=2, verbose=0).history
     assert tally(logs, 20, "", 0) == tally(logs, 20, "", 1) == [1] * 20
     assert model.predict(kb.ArraySequence(x, shuffle=False), verbose=0)[:, 0].tolist() == list(range(20))
+
+
+def test_two_ranks_meet_the_same_shapes_in_fit_or_are_refused(tmp_path):
+    ranks = [Recording(painted(tmp_path), batch_size=1, rank=rank, world_size=2, workers=0) for rank in range(2)]
+    if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
+        with pytest.raises(kb.InputError, match="shuffle=False"):
+            brightest(False).fit(ranks[0], verbose=0)
+        return
+    for seq in ranks:
+        brightest(False).fit(seq, verbose=0)
+    first, second = ([MIXED[labels[0]] for _, labels in seq.given] for seq in ranks)
+    assert first == second
 
 
 def test_initial_epoch_with_the_callback(tmp_path):

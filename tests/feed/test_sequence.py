@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import MIXED, epoch_bytes, load, noise, noisy, painted, sequence
+from helpers import MIXED, epoch_bytes, eventually, load, noise, noisy, painted, sequence
+from models import brightest, tally
 from PIL import Image
 
 import keras_buckets as kb
@@ -171,8 +172,6 @@ def test_a_subclass_is_part_of_predict_and_like(tmp_path):
             x, y = super().__getitem__(index)
             return x * self.factor, y
 
-    from models import brightest
-
     table = painted(tmp_path)
     assert Doubled(table, 2).like(table.tail(3)).predict(brightest())[:, 0].tolist() == [16, 18, 20]
 
@@ -292,14 +291,12 @@ def test_to_tf_dataset_has_an_exact_signature_and_advances(tmp_path):
     for epoch in range(3):
         reference.set_epoch(epoch)
         assert [y.numpy().tolist() for _, y, _ in dataset] == [y.tolist() for _, y, _ in reference]
-    from models import brightest, tally
 
     logs = brightest().fit(sequence(table, batch_size=2).to_tf_dataset(), epochs=2, shuffle=False, verbose=0).history
     assert tally(logs, 10, "", 1) == [1] * 10
 
 
 def test_fits_order_is_guessed_so_each_image_is_decoded_once(tmp_path):
-    from models import brightest
 
     calls = itertools.count()
 
@@ -313,7 +310,6 @@ def test_fits_order_is_guessed_so_each_image_is_decoded_once(tmp_path):
 
 
 def test_read_ahead_runs_in_keras_own_order(tmp_path):
-    from helpers import eventually
     from keras.src.trainers.data_adapters import get_data_adapter
 
     loaded = []
