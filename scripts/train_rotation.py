@@ -20,6 +20,7 @@ import pandas as pd
 from forms import render_forms
 
 import keras_buckets as kb
+from keras_buckets.errors import counted
 from keras_buckets.files import write_bytes
 
 CROP = 96
@@ -94,7 +95,9 @@ def train(model: keras.Model, name: str, pages: TimedSequence, *, epochs: int, r
             )
 
     summary = pages.summary()
-    print(f"{name}: {summary.batches} batches in {summary.shapes} shapes, {summary.fill:.0%} full", flush=True)
+    print(
+        f"{name}: {summary.batches} batches in {counted(summary.shapes, 'shape')}, {summary.fill:.0%} full", flush=True
+    )
     start = time.perf_counter()
     with pages:
         model.fit(pages, epochs=epochs, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=report)])

@@ -103,7 +103,7 @@ class _Scanner:
 
 def _other_spellings(name: str) -> list[str]:
     """What the name may have been before it passed through a spreadsheet or another system."""
-    plain = "/".join(part.strip() for part in name.replace("\\", "/").split("/"))
+    plain = "/".join(part.strip() for part in name.replace("\\", "/").replace("\xa0", " ").split("/"))
     if not files.is_url(plain):
         plain = os.path.normpath(plain)
     folder, slash, base = plain.rpartition("/")

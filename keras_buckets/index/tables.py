@@ -55,7 +55,7 @@ def _positional(table: pd.DataFrame) -> pd.DataFrame:
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for key, value in pairs:
-        if members.setdefault(key, value) != value:
+        if members.setdefault(key, value) is not value and members[key] != value:
             raise InputError(f"{key!r} is given twice, as {members[key]!r} and {value!r}. Keep one")
     return members
 
