@@ -78,4 +78,6 @@ class MaskedGlobalMaxPooling2D(_MaskedPooling):
     def _pool(self, features: Any, inside: Any) -> Any:
         lowest = ops.cast(float("-inf"), features.dtype)
         highest = ops.max(ops.where(inside, features, lowest), axis=(1, 2), keepdims=self.keepdims)
-        return ops.where(ops.any(inside, axis=(1, 2), keepdims=self.keepdims), highest, ops.zeros_like(highest))
+        # Not `ops.any`, which on PyTorch reduces the wrong axes when given two.
+        cells = ops.sum(ops.cast(inside, "int32"), axis=(1, 2), keepdims=self.keepdims)
+        return ops.where(ops.greater(cells, 0), highest, ops.zeros_like(highest))
