@@ -15,6 +15,7 @@ from pathlib import Path, PureWindowsPath
 
 from keras_buckets import files
 from keras_buckets.errors import InputError, warn
+from keras_buckets.progress import progress_bar
 
 __all__ = ["download", "extract"]
 
@@ -42,7 +43,7 @@ def download(url: str, path: files.PathLike, sha256: str | None = None) -> Path:
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT) as response, files.atomic_write(target) as file:
             expected = response.length
-            with files.progress(expected, target.name, unit="B") as bar:
+            with progress_bar(expected, target.name, unit="B") as bar:
                 while block := response.read(2**18):
                     digest.update(block)
                     bar.update(file.write(block))
@@ -103,7 +104,7 @@ def _unpack(archive: Path, folder: Path) -> None:
     else:
         with zipfile.ZipFile(archive) as zipped:
             check(zipped.namelist())
-            with files.progress(len(zipped.namelist()), archive.name) as bar:
+            with progress_bar(len(zipped.namelist()), archive.name) as bar:
                 for member in zipped.infolist():
                     zipped.extract(member, folder)
                     bar.update()

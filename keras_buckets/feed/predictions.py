@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.feed.batches import Batches
 from keras_buckets.feed.engines import Engine, keras_engine
+from keras_buckets.progress import progress_bar
 
 
 def engine_of(model: Any) -> Engine:
@@ -29,7 +29,7 @@ def predict(sequence: Any, batches: Batches, model: Any) -> Any:
     count = len(batches.table)
     structure: Any = None
     columns: list[list[Any]] = []
-    with files.progress(count, "Predicting", unit="image") as bar:
+    with progress_bar(count, "Predicting", unit="image") as bar:
         for index in range(len(sequence)):
             batch = sequence[index]
             x = batch[0] if isinstance(batch, tuple) else batch

@@ -12,6 +12,7 @@ from keras_buckets import files
 from keras_buckets.checks import finite_number, one_of, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.formats.headers import HeaderReader
+from keras_buckets.progress import map_files
 
 DEFAULT_DPI = 200
 
@@ -52,7 +53,7 @@ class Scanned(NamedTuple):
 
 def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> list[Scanned | Exception]:
     """What each file's header says, or why it cannot be read. A `known` file is opened only if it changed."""
-    return files.map_files(_Scanner(options, known).leniently, names, "Reading sizes", workers=options.workers)
+    return map_files(_Scanner(options, known).leniently, names, "Reading sizes", workers=options.workers)
 
 
 class _Scanner:

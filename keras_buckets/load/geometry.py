@@ -49,7 +49,7 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
     result: Pixels = np.stack([np.asarray(plane) for plane in planes], axis=2)
     if pixels.dtype.kind in "iu":
         result = np.clip(np.rint(result), np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
-    return result.astype(pixels.dtype)
+    return np.asarray(result, pixels.dtype)
 
 
 def covering(size: tuple[int, int], shape: tuple[int, int]) -> tuple[int, int]:

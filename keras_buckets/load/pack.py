@@ -1,4 +1,4 @@
-"""The pack file: its layout (see docs/cache-and-pack.md), opening it, and matching it to an index."""
+"""The pack file: its layout (see docs/speed.md), opening it, and matching it to an index."""
 
 import json
 import mmap

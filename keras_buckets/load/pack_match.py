@@ -14,6 +14,7 @@ from keras_buckets.load.file_jobs import file_checksum
 from keras_buckets.load.pack import REBUILD, Pack
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions
+from keras_buckets.progress import map_files
 
 
 def portable(name: str) -> str:
@@ -108,6 +109,6 @@ def _changed_on_disk(
             return None
 
     local = [name for name in stamps if not files.is_url(name)]
-    verdicts = dict(zip(local, files.map_files(has_changed, local, "Checking the pack"), strict=True))
+    verdicts = dict(zip(local, map_files(has_changed, local, "Checking the pack"), strict=True))
     seen = np.array([verdicts.get(name) for name in names], np.float64)
     return np.where(np.isnan(seen), changed, seen == 1)

@@ -25,6 +25,7 @@ from keras_buckets.load.pack_match import portable
 from keras_buckets.load.pool import Pool, WorkerOptions
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions
+from keras_buckets.progress import map_files, progress_bar
 
 # Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
 _RECORD = struct.Struct("<qqqqq")
@@ -114,7 +115,7 @@ def _entries(sources: Sources, storage: files.StorageOptions) -> NDArray[np.void
         except OSError as error:
             raise ImageError(f"{name} cannot be packed: {files.reason(error)}. Update the index.") from error
 
-    entries["file_size"], entries["file_mtime"] = zip(*files.map_files(stat, names, "Checking files"), strict=True)
+    entries["file_size"], entries["file_mtime"] = zip(*map_files(stat, names, "Checking files"), strict=True)
     indexed = sources.column("file_size")[rows]
     for image in np.flatnonzero((indexed >= 0) & (indexed != entries["file_size"]))[:1]:
         raise ImageChangedError(f"{names[image]} has changed. Rebuild the index: keras-buckets index --update")
@@ -138,7 +139,7 @@ class _Writer:
         file.truncate()
         todo = np.arange(done, len(entries))
         self._check_space(todo)
-        with files.progress(len(entries), "Packing", unit="image") as bar:
+        with progress_bar(len(entries), "Packing", unit="image") as bar:
             bar.update(done)
             for image, (kind, data, file_checksum) in enumerate(self._encoded(todo), done):
                 fields = (kind, len(data), codec.checksum(data), file_checksum)

@@ -12,6 +12,7 @@ from keras_buckets.load.file_jobs import VerifyJob
 from keras_buckets.load.pool import Pool, WorkerOptions
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions
+from keras_buckets.progress import progress_bar
 
 _TASK = 8
 
@@ -23,7 +24,7 @@ def decode_all(
     rows, job = sources.first_rows, VerifyJob(Decoder(ImageOptions("rgb"), storage_options))
     pool = Pool(job, WorkerOptions(workers), prefer_processes=sources.worth_processes())
     verdicts: list[tuple[str, str]] = []
-    with contextlib.closing(pool), files.progress(len(rows), "Decoding", unit="image") as bar:
+    with contextlib.closing(pool), progress_bar(len(rows), "Decoding", unit="image") as bar:
         for results, _ in pool.map(sources.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK)):
             verdicts += results
             bar.update(len(results))

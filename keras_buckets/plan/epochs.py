@@ -20,6 +20,7 @@ from keras_buckets.index.numbering import (
     starts_of,
     usable_batches,
 )
+from keras_buckets.plan.balance import Balance
 from keras_buckets.plan.shapes import SHAPE_MODES, assign_shapes, choose_shapes
 from keras_buckets.plan.streams import Stream, generator
 
@@ -123,7 +124,7 @@ class Plan:
                 f"batch_size={self.batch_size} cannot be split over {options.devices} local devices. "
                 f"Pass a multiple of {options.devices}."
             )
-        self._balance = None if balance is None else _Balance(self.shape_ids, balance)
+        self._balance = None if balance is None else Balance(self.shape_ids, balance)
         self.draw_counts = np.bincount(self.shape_ids) if self._balance is None else self._balance.shape_counts
         self.may_fill = options.remainder == "fill" or options.world_size * options.devices > 1
         plain = self.exact and balance is None and not self.may_fill and options.remainder == "keep"
@@ -257,28 +258,3 @@ def _lead_with_unlike_pair(order: IntArray, shapes: IntArray) -> None:
         swaps = [(0, second)] if first == 1 else [(0, first), (1, second)]
     for here, there in swaps:
         order[[here, there]] = order[[there, here]]
-
-
-class _Balance:
-    """Draws every value as often as the commonest. No row is left out; the rarer values' rows are repeated.
-
-    The repeats are shared out over the shapes once, and within a shape anew in each epoch.
-    """
-
-    def __init__(self, shape_ids: IntArray, values: IntArray) -> None:
-        totals = np.bincount(values)
-        keys, first, self._cells = np.unique(shape_ids * len(totals) + values, return_index=True, return_inverse=True)
-        self._sizes = np.bincount(self._cells)
-        by_value = stable_order(values[first])
-        value, reached = values[first][by_value], np.cumsum(self._sizes[by_value])
-        due = value * totals.max() + (reached - starts_of(totals)[value]) * totals.max() // totals[value]
-        self._quotas = np.empty_like(self._sizes)
-        self._quotas[by_value] = np.diff(due, prepend=0)
-        self.shape_counts = np.bincount(keys // len(totals), self._quotas).astype(np.int64)
-
-    def draw(self, rng: np.random.Generator) -> IntArray:
-        """An epoch's rows, sorted by shape."""
-        rows = rng.permutation(len(self._cells))
-        rows = rows[stable_order(self._cells[rows])]
-        starts, sizes = (np.repeat(array, self._quotas) for array in (starts_of(self._sizes), self._sizes))
-        return rows[starts + places_in_runs(self._quotas) % sizes]

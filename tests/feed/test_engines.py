@@ -30,7 +30,11 @@ def launches(engine):
         return "jax_data_parallel.py", [([], ["--batch-size", 4], two)]
     if engine == "jax processes":
         flags = ["--batch-size", 2, "--coordinator", first, "--processes", 2, "--process"]
-        environment = {"KERAS_BACKEND": "jax", "JAX_COORDINATOR_BIND_ADDRESS": first}
+        environment = {
+            "KERAS_BACKEND": "jax",
+            "JAX_COORDINATOR_BIND_ADDRESS": first,
+            "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",
+        }
         return "jax_data_parallel.py", [([], [*flags, rank], environment) for rank in range(2)]
     if engine == "torchrun":
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]

@@ -119,19 +119,20 @@ def test_nothing_is_left_behind(tmp_path, monkeypatch, how, memfd):
     if not memfd:  # As on macOS and Windows.
         monkeypatch.delattr(os, "memfd_create")
         monkeypatch.delattr(os, "fork")
-    before = set(os.listdir("/dev/shm")), threading.active_count()
+    threads = threading.active_count()
     seq = sequence(painted(tmp_path), batch_size=2, cache="1MB", **PROCESSES)
     assert sorted(int(image.max()) for x, _ in seq for image in x) == list(range(11))
     x, y = seq[0]
     assert len(workers()) == 2 and shared_memory()
-    assert memfd == (not set(os.listdir("/dev/shm")) - before[0])  # So a small /dev/shm is no limit on Linux.
+    named = {line.split()[-1] for line in shared_memory() if "/dev/shm/" in line}
+    assert memfd == (not named)  # So a small /dev/shm is no limit on Linux.
     if how == "close":
         seq.close()
     else:
         del seq
     assert not workers() and x.max(axis=(1, 2, 3)).tolist() == y.tolist()
     del x
-    assert not shared_memory() and set(os.listdir("/dev/shm")) <= before[0] and threading.active_count() <= before[1]
+    assert not shared_memory() and not any(map(os.path.exists, named)) and threading.active_count() <= threads
 
 
 @linux
@@ -197,9 +198,10 @@ def test_fifty_epochs_with_validation_leave_resources_level(tmp_path):
     from models import brightest
 
     table, me, counts = painted(tmp_path), psutil.Process(), []
+    earlier = set(threading.enumerate())
 
     def count(epoch, logs):
-        ours = sum(thread.name == "keras_buckets" for thread in threading.enumerate())
+        ours = sum(thread.name == "keras_buckets" for thread in set(threading.enumerate()) - earlier)
         counts.append((len(workers()), ours, me.num_fds(), me.memory_info().rss))
 
     with sequence(table, batch_size=2, **PROCESSES) as seq, seq.like(table) as validation:
@@ -208,3 +210,13 @@ def test_fifty_epochs_with_validation_leave_resources_level(tmp_path):
         assert len(shared_memory()) <= 2 * (2 * (10 + 5) + 1)
     assert counts[-1][:2] == counts[1][:2] == (4, 4)
     assert counts[-1][2] <= counts[1][2] and counts[-1][3] < 1.1 * counts[1][3]
+
+
+@linux
+def test_a_workers_memory_does_not_depend_on_the_table(tmp_path):
+    table, private = painted(tmp_path / ("long name " * 10), [(8, 8)]), []
+    for rows in (64, 400_000):
+        with sequence(table.iloc[[0] * rows], batch_size=32, workers=1, use_multiprocessing=True) as seq:
+            assert sum(len(seq[index % len(seq)][0]) for index in range(300)) == 9600
+            private += [worker.memory_info().rss - worker.memory_info().shared for worker in workers()]
+    assert len(private) == 2 and private[1] - private[0] < 10e6

@@ -1,0 +1,30 @@
+"""Drawing the values of a column equally often."""
+
+import numpy as np
+
+from keras_buckets.index.numbering import IntArray, places_in_runs, stable_order, starts_of
+
+
+class Balance:
+    """Draws every value as often as the commonest. No row is left out; the rarer values' rows are repeated.
+
+    The repeats are shared out over the shapes once, and within a shape anew in each epoch.
+    """
+
+    def __init__(self, shape_ids: IntArray, values: IntArray) -> None:
+        totals = np.bincount(values)
+        keys, first, self._cells = np.unique(shape_ids * len(totals) + values, return_index=True, return_inverse=True)
+        self._sizes = np.bincount(self._cells)
+        by_value = stable_order(values[first])
+        value, reached = values[first][by_value], np.cumsum(self._sizes[by_value])
+        due = value * totals.max() + (reached - starts_of(totals)[value]) * totals.max() // totals[value]
+        self._quotas = np.empty_like(self._sizes)
+        self._quotas[by_value] = np.diff(due, prepend=0)
+        self.shape_counts = np.bincount(keys // len(totals), self._quotas).astype(np.int64)
+
+    def draw(self, rng: np.random.Generator) -> IntArray:
+        """An epoch's rows, sorted by shape."""
+        rows = rng.permutation(len(self._cells))
+        rows = rows[stable_order(self._cells[rows])]
+        starts, sizes = (np.repeat(array, self._quotas) for array in (starts_of(self._sizes), self._sizes))
+        return rows[starts + places_in_runs(self._quotas) % sizes]
