@@ -87,12 +87,7 @@ def keras_engine(strategy: Any = None) -> Engine:
     if replicas % jax.process_count():
         raise InputError("The mesh's batch axis must span all processes. Otherwise, shard with your own loop.")
     devices = replicas // jax.process_count()
-
-    def gather(values: Any) -> Any:
-        jax.block_until_ready(jax.live_arrays())  # On CPUs, collectives that are still running would get mixed in.
-        return multihost_utils.process_allgather(values)
-
-    return Engine(jax.process_index(), jax.process_count(), devices, "jax", gather)
+    return Engine(jax.process_index(), jax.process_count(), devices, "jax", multihost_utils.process_allgather)
 
 
 def _strategy_engine(strategy: Any) -> Engine:

@@ -4,6 +4,8 @@ KERAS_BACKEND=jax python jax_data_parallel.py index.pkl
 KERAS_BACKEND=jax python jax_data_parallel.py index.pkl --coordinator HOST:PORT --processes 2 --process 0
 """
 
+import tempfile
+
 import jax
 import job
 import keras
@@ -21,5 +23,5 @@ keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_d
 seq = job.make_sequence(options)
 model = job.make_model(len(seq.class_names))
 model.fit(seq, epochs=options.epochs, shuffle=False, verbose=2, callbacks=[seq.epoch_callback()])
-if jax.process_index() == 0:
-    model.save_weights(options.out)
+with tempfile.TemporaryDirectory() as scratch:  # Saving talks to the other processes, so all of them must do it.
+    model.save_weights(options.out if jax.process_index() == 0 else f"{scratch}/unused.weights.h5")

@@ -33,7 +33,6 @@ def launches(engine):
         environment = {
             "KERAS_BACKEND": "jax",
             "JAX_COORDINATOR_BIND_ADDRESS": first,
-            "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",
         }
         return "jax_data_parallel.py", [([], [*flags, rank], environment) for rank in range(2)]
     if engine == "torchrun":
