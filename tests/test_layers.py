@@ -42,8 +42,8 @@ def test_segmentation_trains_with_no_weight_on_padding(tmp_path):
     table["mask"] = [f"mask{row}.png" for row in range(3)]
     seq = sequence(table, y_col="mask", label_mode="segmentation", directory=tmp_path, max_shapes=1)
     images = keras.Input((None, None, 1))
-    always_one = keras.layers.Conv2D(
-        2, 1, activation="softmax", kernel_initializer="zeros", bias_initializer=keras.initializers.Constant([0.0, 5.0])
+    always_one = keras.layers.Dense(
+        2, activation="softmax", kernel_initializer="zeros", bias_initializer=keras.initializers.Constant([0.0, 5.0])
     )
     model = keras.Model(images, always_one(images))
     model.compile("sgd", "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
