@@ -46,6 +46,10 @@ def test_segmentation_trains_with_no_weight_on_padding(tmp_path):
         2, activation="softmax", kernel_initializer="zeros", bias_initializer=keras.initializers.Constant([0.0, 5.0])
     )
     model = keras.Model(images, always_one(images))
-    model.compile("sgd", "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
+
+    def loss(y_true, y_pred):  # On PyTorch, Keras 3.16 cannot differentiate its own sparse loss over pixels.
+        return keras.losses.categorical_crossentropy(keras.ops.one_hot(keras.ops.cast(y_true, "int32"), 2), y_pred)
+
+    model.compile("sgd", loss, weighted_metrics=["accuracy"])
     assert model.fit(seq, verbose=0).history["accuracy"] == [1]
     assert [output.shape for output in seq.predict(model)] == [(8, 8, 2), (8, 12, 2), (12, 8, 2)]
