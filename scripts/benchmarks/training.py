@@ -1,8 +1,9 @@
 """Whole training on the JAX backend under five ways of batching, each in a process of its own.
 
-    python scripts/benchmarks/training.py [--pages DIR] [--epochs 9] [--max-side 448]
+    python scripts/benchmarks/training.py [--pages DIR] [--epochs 9] [--max-side 128]
 
 The model, optimizer and epochs are the same for all. The test pages are batched as the training pages were.
+A longer side has more distinct shapes, and XLA can then run out of memory mappings on exact shapes.
 """
 
 import json
@@ -65,6 +66,7 @@ def train(way: str, pages: Path, arguments: Any) -> list[Any]:
     start = time.perf_counter()
     model.fit(seq, epochs=arguments.epochs, verbose=0, callbacks=[clock])
     compiled, peak = len(compiles), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    jax.clear_caches()  # Compiled programs use up the memory mappings that a process may have.
     result = seq.like(test, pack=pixels["pack"], transform=options.get("transform")).predict_table(model)
     later = (times[-1] - times[0]) / max(len(times) - 1, 1)
     accuracy = (result["predicted"] == result["rotation"]).mean()
@@ -83,7 +85,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--pages", type=Path, help="a folder of upright scans; without it, forms are rendered")
     parser.add_argument("--epochs", type=int, default=9)
-    parser.add_argument("--max-side", type=int, default=448)
+    parser.add_argument("--max-side", type=int, default=128)
     parser.add_argument("--only", nargs="+", choices=list(ways(8)), default=list(ways(8)))
     parser.add_argument("--child", help="internal")
     arguments = parser.parse_args()
