@@ -37,7 +37,8 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
         rows, columns = (
             (np.arange(new) * 2 + 1) * old // (2 * new) for old, new in zip(pixels.shape, size, strict=False)
         )
-        return pixels.take(rows, axis=0).take(columns, axis=1)
+        resized: Pixels = pixels.take(rows, axis=0).take(columns, axis=1)
+        return resized
     resample = Image.Resampling[interpolation.upper()]
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3, 4):
         image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
