@@ -91,7 +91,7 @@ class BatchSampler:
             self.sampler.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[IntArray]:
-        size, batches = self.batch_size, None
+        size = self.batch_size
         if type(self.sampler).__iter__ is SequentialSampler.__iter__ and isinstance(self.sampler, SequentialSampler):
             order = self.sampler._order()
             batches = (order[start : start + size] for start in range(0, len(order), size))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, warn
 from keras_buckets.feed.engines import torch_engine
@@ -42,17 +44,16 @@ class BucketBatchSampler(Resumable):
     ) -> None:
         self._engine = engine = torch_engine().overridden(rank, world_size)
         options = PlanOptions(
-            batch_size,
-            shuffle,
-            seed,
-            max_shapes,
-            shapes,
-            "pad",
-            multiple_of,
-            pixels_per_batch,
-            remainder,
-            engine.rank,
-            engine.world_size,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            max_shapes=max_shapes,
+            shapes=shapes,
+            multiple_of=multiple_of,
+            pixels_per_batch=pixels_per_batch,
+            remainder=remainder,
+            rank=engine.rank,
+            world_size=engine.world_size,
         )
         table, _ = open_index(index, x_col="filename", directory=directory, options=ScanOptions())
         if table.empty:
@@ -99,6 +100,5 @@ class BucketBatchSampler(Resumable):
     def weights(self, step: int) -> list[float]:
         """A weight for each row of this epoch's batch `step`: zero for the repeats that fill it."""
         rows, real, _, _ = self._plan.batch(self._epoch, step)
-        return [
-            weight * (position < real) for position, weight in enumerate(self._plan.weights(len(rows), None).tolist())
-        ]
+        weights: list[float] = self._plan.weights(len(rows), np.arange(len(rows)) < real).tolist()
+        return weights
