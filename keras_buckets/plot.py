@@ -16,8 +16,8 @@ from keras_buckets.index.classes import class_key
 from keras_buckets.index.columns import integers
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.colour import with_channels
 from keras_buckets.load.image_dataset import ImageDataset
+from keras_buckets.load.pixels.colour import with_channels
 from keras_buckets.load.transforms import SampleTransform
 from keras_buckets.plan.epochs import Plan, PlanOptions
 from keras_buckets.plan.summary import summarise

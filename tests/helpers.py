@@ -32,6 +32,20 @@ def noise(*shape, seed=0, dtype=np.uint8):
     return np.random.default_rng(seed).integers(np.iinfo(dtype).max + 1, size=shape).astype(dtype)
 
 
+def print_like(height, width, seed=0):
+    """A black-and-white page, as booleans, with strokes of one to three pixels and a dithered picture."""
+    rng, page = np.random.default_rng(seed), np.ones((height, width), bool)
+    for top, left, long, thick in rng.integers([0, 0, 3, 1], [height, width, 24, 4], (height * width // 300, 4)):
+        page[top : top + long, left : left + thick] = page[top : top + thick, left : left + long] = False
+    picture = Image.radial_gradient("L").resize((width // 2, height // 3)).convert("1")
+    page[: height // 3, : width // 2] = np.asarray(picture)
+    return page
+
+
+def psnr(found, expected):
+    return 10 * np.log10(255**2 / max(np.mean((np.squeeze(found).astype(float) - np.squeeze(expected)) ** 2), 1e-9))
+
+
 def noisy(folder, sizes, suffix=".png"):
     """As `painted`, but with random colour pixels."""
     Path(folder).mkdir(parents=True, exist_ok=True)

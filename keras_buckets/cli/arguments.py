@@ -102,7 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command("pack", "decode every image once into one file", "index", "--color-mode", "--max-side", "--workers")
     add("-o", "--output", required=True, help="the pack to write")
-    add("--interpolation", default="bilinear", help="the filter for --max-side (bilinear)")
+    add("--interpolation", help="the filter for --max-side (fast)")
     add("--dtype", choices=["uint8", "uint16"], default="uint8", help="(uint8)")
 
     add = command(

@@ -9,7 +9,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.feed.options import Options
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.targets import Targets
-from keras_buckets.load.geometry import centred
+from keras_buckets.load.pixels.geometry import centred
 from keras_buckets.load.spec import Pixels
 from keras_buckets.load.transforms import BatchTransform
 from keras_buckets.plan.epochs import Plan

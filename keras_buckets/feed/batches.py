@@ -132,6 +132,7 @@ class Batches:
         pixels = [
             str(self.options[name]) for name in ("color_mode", "interpolation", "pad_value", "rescale", "on_error")
         ]
+        pixels[1] = pixels[1].replace("fast", "bilinear")  # States were saved when that was the default.
         return state.fingerprint(
             *self.plan.identity(), self.loader.sources.identity(), *values, self.targets.weights, pixels
         )

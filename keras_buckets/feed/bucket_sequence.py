@@ -19,6 +19,7 @@ from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.index.targets import LabelOptions
+from keras_buckets.load.packing import chosen_filter
 from keras_buckets.load.pool import WorkerOptions
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.summary import Summary
@@ -47,7 +48,8 @@ class BucketSequence(EpochSequence):
         dtype: `"uint16"` keeps 16-bit samples, and stretches 8-bit ones.
         rescale: A factor such as `1 / 255`, which makes the batches float32.
         max_side: Shrink larger images to this long side, keeping their aspect.
-        interpolation: `"bilinear"`, `"box"`, `"bicubic"` or `"lanczos"`, all antialiased; or `"nearest"`.
+        interpolation: `"fast"`, `"bilinear"`, `"box"`, `"bicubic"` or `"lanczos"`, all antialiased; or `"nearest"`.
+            By default the filter that the pack was built with, or else `"fast"`.
         shuffle: Mix the rows of each shape, and the order of batches, anew in each epoch.
         seed: With the epoch, it decides all shuffling and augmentation.
         on_error: `"skip"` gives an unreadable row weight zero, with a warning.
@@ -91,7 +93,7 @@ class BucketSequence(EpochSequence):
         dtype: str = "uint8",
         rescale: float | None = None,
         max_side: int | None = None,
-        interpolation: str = "bilinear",
+        interpolation: str | None = None,
         shuffle: bool = True,
         seed: int = 0,
         on_error: str = "raise",
@@ -123,6 +125,7 @@ class BucketSequence(EpochSequence):
     def _open(self, index: Source, options: Options, *, epoch: int = 0) -> None:
         scan = ScanOptions(options["on_error"], storage_options=options["storage_options"], keep_rows=True)
         table, self._folder = open_index(index, x_col=options["x_col"], directory=options["directory"], options=scan)
+        options = {**options, "interpolation": chosen_filter(options["interpolation"], options["pack"])}
         self._options, self._ranks = options, (options["rank"], options["world_size"])
         self._set_batches(table, keras_engine().overridden(*self._ranks), epoch)
         advise(self._plan, compiling=compiles_each_shape())

@@ -66,6 +66,8 @@ def options_like(config: Mapping[str, Any] | files.PathLike, overrides: Options)
     options = {**config["options"], "shuffle": False}
     if overrides.get("transform") is None:
         options["output_size"] = None
+    if overrides.get("interpolation", "") is None:
+        overrides = {**overrides, "interpolation": options.get("interpolation")}
     if "max_shapes" in overrides:
         options["shapes"] = None
     return {**options, **overrides}

@@ -9,8 +9,8 @@ from PIL import Image, UnidentifiedImageError
 
 from keras_buckets.checks import limit, optional_module, within_limit
 from keras_buckets.errors import ImageError
-
-_ORIENTATION = 274
+from keras_buckets.formats import tiff
+from keras_buckets.formats.header import Header, is_oblong, xmp_orientation
 
 
 class _PixelLimit:
@@ -39,7 +39,7 @@ _pixel_limit = _PixelLimit()
 
 @contextlib.contextmanager
 def opened(file: IO[bytes], kind: str) -> Iterator[Image.Image]:
-    """The image, not yet decoded. Always from a file object: by path, Pillow misreads some turned TIFFs."""
+    """The image, not yet decoded."""
     file.seek(0)
     with _pixel_limit:
         try:
@@ -48,14 +48,16 @@ def opened(file: IO[bytes], kind: str) -> Iterator[Image.Image]:
             else:
                 image = Image.open(file, formats=[kind])
         except UnidentifiedImageError:
-            raise ImageError(f"a damaged {kind} file, or a variant that Pillow does not read") from None
+            raise ImageError(f"its {kind} header is not one that Pillow can read") from None
         except Image.DecompressionBombError as error:
             raise ImageError(f"{error} To raise the limit, set KERAS_BUCKETS_MAX_PIXELS.") from None
         within_limit("MAX_PIXELS", image.width * image.height, "pixels")
         yield image
 
 
-def orientation(image: Image.Image) -> int:
-    """The EXIF orientation, from 1 to 8."""
-    value = image.getexif().get(_ORIENTATION)
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+def header(image: Image.Image, kind: str) -> Header:
+    """The header of an opened image."""
+    orientation = tiff.exif_orientation(image.info.get("exif") or b"")
+    if not orientation and kind == "WEBP":  # AVIF and HEIF have their own field, so an XMP value there is stale.
+        orientation = xmp_orientation(image.info.get("xmp") or b"")
+    return Header(image.height, image.width, orientation or 1, is_oblong(*image.info.get("dpi", (1, 1))))

@@ -1,51 +1,72 @@
 """TIFF directories: the pages of a TIFF file, and the orientation in an EXIF block."""
 
+import contextlib
 import io
 import struct
 from typing import IO, Any, NamedTuple, cast
 
 from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
+from keras_buckets.formats.header import Header, RawPhotoError, is_oblong
 
-_SUBFILE_TYPE, _WIDTH, _HEIGHT, _ORIENTATION = 254, 256, 257, 274
+_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, _ORIENTATION = 254, 256, 257, 262, 274
+_X_RESOLUTION, _Y_RESOLUTION, _SUB_DIRECTORIES = 282, 283, 330
+_WANTED = {_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, _ORIENTATION, _X_RESOLUTION, _Y_RESOLUTION, _SUB_DIRECTORIES}
+_SENSOR_DATA = (32803, 34892)  # Values of the photometric tag.
+_RATIONAL = 5
+_RAW = "a camera's raw file, which holds no picture but a preview. Export it as TIFF, PNG or JPEG"
 _THUMBNAIL_OR_MASK = 0b101
-_INTEGER_TYPES = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i", 16: "Q"}
+_INTEGER_TYPES = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
 
 
 class Page(NamedTuple):
-    """A page's stored size, its orientation, and where its directory lies in the file."""
+    """A page's header, and where its directory lies in the file."""
 
-    height: int
-    width: int
-    orientation: int
+    header: Header
     offset: int
 
 
 class _Directories:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], *, resolutions: bool = False) -> None:
+        self._file, self._resolutions = file, resolutions
         self._size = file.seek(0, 2)
         file.seek(0)
         start = file.read(16)
         self._order = "<" if start.startswith(b"II") else ">"
+        self.is_canon_raw = start[8:11] == b"CR\x02"
         big = b"+" in start[2:4]
         self._count = struct.Struct(self._order + ("Q" if big else "H"))
         self._entry = struct.Struct(self._order + ("HHQ8s" if big else "HHI4s"))
         self.pointer = struct.Struct(self._order + ("Q" if big else "I"))
         self.first: int = self.pointer.unpack_from(start, self.pointer.size)[0]
 
-    def read(self, offset: int) -> tuple[dict[int, int], int]:
-        """The integer tags up to the orientation, and the offset of the next directory."""
+    def read(self, offset: int) -> tuple[dict[int, int], bool, int]:
+        """The integer tags that matter here, whether the pixels are oblong, and the offset of the next directory."""
         self._file.seek(min(offset, self._size))
         (count,) = self._count.unpack(self._file.read(self._count.size))
         entries = self._file.read(min(count, 0xFFFF) * self._entry.size)
-        tags = {
-            tag: struct.unpack_from(self._order + _INTEGER_TYPES[kind], value)[0]
-            for tag, kind, _, value in self._entry.iter_unpack(entries)
-            if tag <= _ORIENTATION and kind in _INTEGER_TYPES
-        }
         following = self._file.read(self.pointer.size)
-        return tags, self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0
+        tags, fractions = {}, {}
+        for tag, kind, _, value in self._entry.iter_unpack(entries):
+            if tag in _WANTED and kind in _INTEGER_TYPES:
+                with contextlib.suppress(struct.error):  # A type too wide for its field.
+                    tags[tag] = struct.unpack_from(self._order + _INTEGER_TYPES[kind], value)[0]
+            elif tag in _WANTED and kind == _RATIONAL and self._resolutions:
+                fractions[tag] = self._fraction(value)
+        across, down = ((tags | fractions).get(tag, 0) for tag in (_X_RESOLUTION, _Y_RESOLUTION))
+        return (
+            tags,
+            is_oblong(across, down),
+            self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0,
+        )
+
+    def _fraction(self, value: bytes) -> float:
+        """A rational, which BigTIFF holds in the entry and TIFF elsewhere. A broken one is 0."""
+        if len(value) < 8:
+            self._file.seek(min(self.pointer.unpack(value)[0], self._size))
+            value = self._file.read(8).ljust(8, b"\0")
+        numerator, denominator = struct.unpack(self._order + "II", value)
+        return float(numerator / denominator) if denominator else 0
 
 
 def _orientation(tags: dict[int, int]) -> int:
@@ -56,7 +77,7 @@ def _orientation(tags: dict[int, int]) -> int:
 def exif_orientation(block: bytes) -> int:
     """The orientation in an EXIF block, or 0. A damaged block has none, as in every viewer."""
     try:
-        directories = _Directories(io.BytesIO(block))
+        directories = _Directories(io.BytesIO(block.removeprefix(b"Exif\0\0")))
         return _orientation(directories.read(directories.first)[0])
     except struct.error:
         return 0
@@ -67,26 +88,32 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
     found: list[Page] = []
     lesser: list[Page] = []
     seen = {0}
+    hidden = False  # Whether there are images in sub-directories.
     try:
-        directories = _Directories(file)
+        directories = _Directories(file, resolutions=True)
         offset, allowed = directories.first, limit("MAX_PAGES")
         while offset not in seen and len(found) != most:
             if len(seen) > allowed:
                 within_limit("MAX_PAGES", len(seen), "pages or more")
             seen.add(offset)
-            tags, following = directories.read(offset)
-            page = Page(tags.get(_HEIGHT, 0), tags.get(_WIDTH, 0), _orientation(tags) or 1, offset)
+            tags, oblong, following = directories.read(offset)
+            if directories.is_canon_raw or tags.get(_PHOTOMETRIC) in _SENSOR_DATA:
+                raise RawPhotoError(_RAW)
+            hidden |= _SUB_DIRECTORIES in tags
+            page = Page(Header(tags.get(_HEIGHT, 0), tags.get(_WIDTH, 0), _orientation(tags) or 1, oblong), offset)
             (lesser if tags.get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK else found).append(page)
             offset = following
     except struct.error:
         raise ImageError("the TIFF file is cut short or damaged") from None
     if not found and not lesser:
         raise ImageError("the TIFF file has no page")
+    if not found and hidden:
+        raise RawPhotoError(_RAW)
     return found or lesser[:1]
 
 
 def from_page(file: IO[bytes], page: Page) -> IO[bytes]:
-    """The file, seeming to begin at `page`. Pillow's `seek` would parse every page before it."""
+    """The file, seeming to begin at `page`. A reader would otherwise parse every page before it."""
     directories = _Directories(file)
     if directories.first == page.offset:
         return file
@@ -100,7 +127,7 @@ class _WithStart(io.RawIOBase):
         self._file, self._start = file, start
 
     def readinto(self, buffer: Any) -> int:
-        position = self._file.tell()
+        buffer, position = memoryview(buffer).cast("B"), self._file.tell()
         data = self._file.read(len(buffer))
         patch = self._start[position : position + len(data)]
         buffer[: len(data)] = data
@@ -109,9 +136,6 @@ class _WithStart(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = 0) -> int:
         return self._file.seek(offset, whence)
-
-    def fileno(self) -> int:
-        return self._file.fileno()  # libtiff then reads the one page, not the whole file.
 
     def readable(self) -> bool:
         return True

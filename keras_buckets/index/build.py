@@ -10,7 +10,7 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.formats.headers import NotAnImageError
+from keras_buckets.formats.header import NotAnImageError, RawPhotoError
 from keras_buckets.index import columns
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.measure import is_index, measure
@@ -122,7 +122,7 @@ def _images_in(folder: str, options: ScanOptions, known: Mapping[str, Scanned]) 
         if not isinstance(result, NotAnImageError) or files.suffix(name) in IMAGE_SUFFIXES:
             images[name] = result
         elif not is_companion(name):
-            strangers.append(name)
+            strangers.append(f"{name}: {result}" if isinstance(result, RawPhotoError) else name)
     if strangers:
         warn(f"Passed over {counted(len(strangers), 'file')} of no known image format:{listing(strangers)}")
     return images

@@ -49,6 +49,7 @@ def measure(
         else:
             table = table.take([row for row, result in enumerate(results) if isinstance(result, Scanned)])
 
+    _warn_of_oblong_pixels(found)
     counts = np.fromiter((len(file.pages) for file in found), np.int64, len(found))
     source, pages = _rows_and_pages(table, counts, page_col)
     flatten = itertools.chain.from_iterable
@@ -72,6 +73,16 @@ def measure(
     for column, values in measured.items():
         result[column] = values
     return result
+
+
+def _warn_of_oblong_pixels(found: list[Scanned]) -> None:
+    names = list(dict.fromkeys(file.name for file in found if file.oblong))
+    if names:
+        warn(
+            f"The pixels of {counted(len(names), 'file')} are not square, as in a fax of 204x98 dpi:{listing(names)}\n"
+            "They are loaded as they are stored, so the pages will look squashed. To see them as a viewer does, "
+            "resample them to one resolution first."
+        )
 
 
 def _report_unreadable(

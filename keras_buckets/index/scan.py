@@ -43,12 +43,16 @@ class ScanOptions:
 
 
 class Scanned(NamedTuple):
-    """A file, with (height, width, orientation) as displayed for each of its pages."""
+    """A file, with (height, width, orientation) as displayed for each of its pages.
+
+    `oblong` says that some page has one resolution across and another down.
+    """
 
     name: str
     size: int
     mtime: float
     pages: tuple[tuple[int, int, int], ...]
+    oblong: bool = False
 
 
 def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> list[Scanned | Exception]:
@@ -85,21 +89,21 @@ class _Scanner:
             return files.retrying(name, lambda: self._scan_remote(name))
         with io.FileIO(name) as file:
             status = os.fstat(file.fileno())
-            return Scanned(name, status.st_size, status.st_mtime, self._pages(file))
+            return Scanned(name, status.st_size, status.st_mtime, *self._pages(file))
 
     def _scan_remote(self, name: str) -> Scanned:
         with files.open_ranges(name, self._storage) as file:
-            return Scanned(name, *files.stat(name, self._storage), self._pages(file))
+            return Scanned(name, *files.stat(name, self._storage), *self._pages(file))
 
-    def _pages(self, file: IO[bytes]) -> tuple[tuple[int, int, int], ...]:
+    def _pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
         pages = self._headers.pages(file, dpi=self._dpi)
         if len(pages) == 1 and pages[0].orientation == 1:  # Nearly every file.
-            return (pages[0][:3],)
+            return (pages[0][:3],), pages[0].oblong
+        oblong = any(page.oblong for page in pages)
         if not self._apply_exif:
-            return tuple((page.height, page.width, 1) for page in pages)
-        return tuple(
-            (page.width, page.height, page.orientation) if page.orientation > 4 else page[:3] for page in pages
-        )
+            return tuple((page.height, page.width, 1) for page in pages), oblong
+        shown = ((page.width, page.height, page.orientation) if page.orientation > 4 else page[:3] for page in pages)
+        return tuple(shown), oblong
 
 
 def _other_spellings(name: str) -> list[str]:

@@ -8,7 +8,7 @@ from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError
 from keras_buckets.load import codec
 from keras_buckets.load.crew import Buffer
-from keras_buckets.load.decode import Decoder
+from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.spec import Source
 
 

@@ -14,8 +14,8 @@ from keras_buckets.index.columns import find_column
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.index.targets import LabelOptions, Targets
-from keras_buckets.load.decode import Decoder
 from keras_buckets.load.job import ImageJob, SampleOptions
+from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions
 from keras_buckets.load.verify import decode_all

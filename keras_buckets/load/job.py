@@ -7,11 +7,13 @@ import numpy as np
 
 from keras_buckets.checks import finite_number, height_and_width, one_of
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.load import codec, geometry
+from keras_buckets.load import codec
 from keras_buckets.load.crew import Buffer
-from keras_buckets.load.decode import Decoder
+from keras_buckets.load.pixels import geometry
+from keras_buckets.load.pixels.decode import Decoder
+from keras_buckets.load.pixels.resize import resize
 from keras_buckets.load.pool import ALIGNMENT
-from keras_buckets.load.spec import FILE, WANTED, Pixels, Source
+from keras_buckets.load.spec import FILE, WANTED, Box, Pixels, Source
 from keras_buckets.load.transforms import SampleTransform
 
 
@@ -192,8 +194,10 @@ class ImageJob:
         options = self._options
         if options.shape_mode == "resize":
             size = geometry.covering(image.shape[:2], out.shape[:2])
-            image = geometry.resize(image, size, self._decoder.options.interpolation)
-            mask = None if mask is None else geometry.resize(mask, size, "nearest")
+            rows, columns = geometry.centred(out.shape, size)
+            keep = Box(rows.start, columns.start, *out.shape[:2])
+            image = resize(image, size, self._decoder.options.interpolation, keep=keep)
+            mask = None if mask is None else resize(mask, size, "nearest", keep=keep)
         geometry.place(image, out, pad_value=options.pad_value, rescale=options.rescale)
         if mask is not None and mask_out is not None:
             geometry.place(mask, mask_out[:, :, None], pad_value=0, rescale=None)

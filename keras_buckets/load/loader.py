@@ -12,11 +12,11 @@ from keras_buckets.errors import InputError
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.cache import Cache, parse_budget
 from keras_buckets.load.crew import Ticket
-from keras_buckets.load.decode import Decoder
 from keras_buckets.load.job import Fill, ImageJob, Layout, SampleOptions
 from keras_buckets.load.pack import Pack
 from keras_buckets.load.pack_match import match
 from keras_buckets.load.packing import local_pack_path
+from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pool import ALIGNMENT, Pool, WorkerOptions
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import FILE, ImageOptions, Pixels

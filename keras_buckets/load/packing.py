@@ -18,10 +18,10 @@ from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load import codec
-from keras_buckets.load.decode import Decoder
 from keras_buckets.load.file_jobs import PackJob
-from keras_buckets.load.pack import ENTRY, HEADER, MAGIC, VERSION, directory_bytes
+from keras_buckets.load.pack import ENTRY, HEADER, MAGIC, VERSION, Pack, directory_bytes
 from keras_buckets.load.pack_match import portable
+from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pool import Pool, WorkerOptions
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions
@@ -39,7 +39,7 @@ def build_pack(
     *,
     color_mode: str = "rgb",
     max_side: int | None = None,
-    interpolation: str = "bilinear",
+    interpolation: str | None = None,
     dtype: str = "uint8",
     directory: files.PathLike | None = None,
     x_col: str = "filename",
@@ -51,7 +51,8 @@ def build_pack(
     The pack serves any table of those images, whatever its labels, split, turns or batches, under the same
     `color_mode`, `max_side`, `interpolation` and `dtype`. A run that was stopped is resumed by calling again.
     """
-    options, worker_options = ImageOptions(color_mode, max_side, interpolation, dtype), WorkerOptions(workers)
+    options = ImageOptions(color_mode, max_side, chosen_filter(interpolation, None), dtype)
+    worker_options = WorkerOptions(workers)
     target = local_pack_path(path)
     table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
     if table.empty:
@@ -89,6 +90,13 @@ def local_pack_path(path: files.PathLike) -> str:
     if files.is_url(name):
         raise InputError(f"A pack is mapped into memory, so it must be a local file, not {name}.")
     return name
+
+
+def chosen_filter(interpolation: str | None, pack: files.PathLike | None) -> str:
+    """The filter that was named, or else that of the pack, or else the default."""
+    if interpolation is not None:
+        return interpolation
+    return "fast" if pack is None else Pack(local_pack_path(pack)).directory()[2].interpolation
 
 
 def _refuse_to_overwrite_other_files(target: str) -> None:

@@ -11,7 +11,7 @@ from keras_buckets.checks import one_of, whole_number
 Pixels = NDArray[Any]
 
 CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
-INTERPOLATIONS = ("nearest", "box", "bilinear", "bicubic", "lanczos")
+INTERPOLATIONS = ("fast", "nearest", "box", "bilinear", "bicubic", "lanczos")
 
 # Where a row's pixels are: in its file (and wanted by the cache, or not), or in a cache or pack.
 FILE, WANTED, RAW, LZ4 = 0, -1, 1, 2
@@ -23,7 +23,7 @@ class ImageOptions:
 
     color_mode: str = "rgb"
     max_side: int | None = None
-    interpolation: str = "bilinear"
+    interpolation: str = "fast"
     dtype: str = "uint8"
 
     def __post_init__(self) -> None:
@@ -37,6 +37,33 @@ class ImageOptions:
     @property
     def channels(self) -> int:
         return CHANNELS[self.color_mode]
+
+
+class Box(NamedTuple):
+    """A rectangle in an image, in pixels."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+
+    def rounded_size(self) -> tuple[int, int]:
+        return round(self.height), round(self.width)
+
+    def slices(self) -> tuple[slice, slice]:
+        """The rows and columns of a box whose edges are whole numbers."""
+        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
+
+
+class Decoded(NamedTuple):
+    """What a decoder gives, and the EXIF orientation that is still to be applied.
+
+    A decoder that shrinks an image rounds its size up. `extent` is then the picture's exact (height, width).
+    """
+
+    pixels: Pixels
+    orientation: int = 1
+    extent: tuple[float, float] | None = None
 
 
 class Source(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.load.colour import with_channels
+from keras_buckets.load.pixels.colour import with_channels
 from keras_buckets.load.spec import Pixels
 from keras_buckets.plan.streams import Stream, generator
 

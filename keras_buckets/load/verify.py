@@ -7,8 +7,8 @@ from typing import Any
 from keras_buckets import files
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.decode import Decoder
 from keras_buckets.load.file_jobs import VerifyJob
+from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pool import Pool, WorkerOptions
 from keras_buckets.load.sources import Sources
 from keras_buckets.load.spec import ImageOptions

@@ -11,6 +11,7 @@ from helpers import load
 from PIL import Image, ImageOps
 
 import keras_buckets as kb
+from keras_buckets.load.pixels import jpeg, png
 
 REFUSED = "rgb32bf.bmp"
 
@@ -39,7 +40,10 @@ def reference(name, page):
 
 @pytest.fixture(scope="module")
 def samples(data):
-    with pytest.warns(kb.BucketsWarning, match=rf"Left out 1 file.*\n.*{REFUSED}: Unsupported BMP"):
+    with (
+        pytest.warns(kb.BucketsWarning, match=r"2 files are not square.*\n.*cdfn2c08.png\n.*cdhn2c08.png"),
+        pytest.warns(kb.BucketsWarning, match=rf"Left out 1 file.*\n.*{REFUSED}: Unsupported BMP"),
+    ):
         table = kb.build_index(data / "formats", on_error="skip", dpi=50)
     assert table["filename"].nunique() == sum(bool(path.suffix) for path in (data / "formats").rglob("*")) - 1
     return table, [reference(*row) for row in zip(table["filename"], table["page"], strict=True)]
@@ -49,8 +53,8 @@ def samples(data):
 def test_every_sample_has_the_right_size_and_pixels(samples, mode, monkeypatch):
     table, references = samples
     fast, threaded = load(table, color_mode=mode), load(table, color_mode=mode, workers=2, use_multiprocessing=False)
-    for name in ("_png", "_jpeg"):
-        monkeypatch.setattr(f"keras_buckets.load.decode.Decoder.{name}", lambda *_: None)
+    monkeypatch.setattr(png, "_plain", lambda *_: None)
+    monkeypatch.setattr(jpeg, "_plain", lambda data, header, grey, *_: jpeg._through_pillow(data, header, grey, 1))
     general = load(table, color_mode=mode)
     wrong = []
     for row, rgba in zip(table.itertuples(), references, strict=True):
@@ -72,7 +76,6 @@ def test_every_sample_has_the_right_size_and_pixels(samples, mode, monkeypatch):
 
 def test_every_sample_shrinks_and_loads_at_sixteen_bits(samples):
     table = samples[0]
-    table = table[~table["filename"].str.endswith("tiff_16bit_RGBa.tiff")]  # Premultiplied: refused at 16 bits.
     for row, coarse, deep in zip(
         table.itertuples(), load(table, max_side=31), load(table, max_side=31, dtype="uint16"), strict=True
     ):

@@ -1,8 +1,7 @@
-"""Turning, resizing and placing pixels. Arrays are (height, width, channels)."""
+"""Turning and placing pixels. Arrays are (height, width, channels)."""
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from keras_buckets.load.spec import Pixels
 
@@ -23,34 +22,9 @@ def orient(pixels: Pixels, orientation: int) -> Pixels:
     return turned.reshape(*turned.shape[:2], -1)
 
 
-def unorient(pixels: Pixels, orientation: int) -> Pixels:
-    """Undo an EXIF orientation."""
-    return orient(pixels, {6: 8, 8: 6}.get(orientation, orientation))
-
-
-def resize(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
-    """Resize to (height, width). Pillow widens its filters as it shrinks, so thin strokes fade but survive."""
-    height, width = size
-    if pixels.shape[:2] == size:
-        return pixels
-    if interpolation == "nearest":
-        rows, columns = (
-            (np.arange(new) * 2 + 1) * old // (2 * new) for old, new in zip(pixels.shape, size, strict=False)
-        )
-        resized: Pixels = pixels.take(rows, axis=0).take(columns, axis=1)
-        return resized
-    resample = Image.Resampling[interpolation.upper()]
-    if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3, 4):
-        image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
-        return np.asarray(image.resize((width, height), resample, reducing_gap=2.0)).reshape(height, width, -1)
-    planes = [
-        Image.fromarray(plane.astype(np.float32)).resize((width, height), resample)
-        for plane in pixels.transpose(2, 0, 1)
-    ]
-    result: Pixels = np.stack([np.asarray(plane) for plane in planes], axis=2)
-    if pixels.dtype.kind in "iu":
-        result = np.clip(np.rint(result), np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
-    return np.asarray(result, pixels.dtype)
+def oriented_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """(height, width) after an EXIF orientation, or before it."""
+    return (size[1], size[0]) if orientation > 4 else size
 
 
 def covering(size: tuple[int, int], shape: tuple[int, int]) -> tuple[int, int]:

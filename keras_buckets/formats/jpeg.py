@@ -1,0 +1,102 @@
+"""JPEG segments: the header, and the repair of faults that leave all pixels in place."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import IO
+
+from keras_buckets.errors import ImageError
+from keras_buckets.formats import tiff
+from keras_buckets.formats.header import Header, is_oblong, read_at, xmp_orientation
+
+_SCAN, _END, _JFIF, _EXIF, _ADOBE = 0xDA, 0xD9, 0xE0, 0xE1, 0xEE
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_LOSSLESS, _PROGRESSIVE = (0xC3, 0xCB), (0xC2, 0xCA)
+_UNREAD_FRAMES = frozenset({0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE, 0xF7})
+_BARE_MARKERS = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xD9)})  # Fill bytes, and markers without a length.
+_METADATA = frozenset({*range(0xE0, 0xF0), 0xFE}) - {_JFIF, _ADOBE}  # Those two tell the colour space.
+_SEGMENT, _FRAME, _DENSITY = struct.Struct(">BBH"), struct.Struct(">BHHB"), struct.Struct(">HH")
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
+_LINE_COUNT = re.compile(rb"\xff\xdc\x00\x04(..)", re.DOTALL)  # The DNL segment.
+_BLOCK = 1024
+
+
+def header(file: IO[bytes], block: bytes) -> Header:
+    """The header of a file whose first bytes are `block`."""
+    base, at, exif, xmp, oblong = 0, 2, 0, 0, False  # `block` begins at `base` in the file; `at` is a place in it.
+    frame: tuple[int, ...] | None = None
+    while True:
+        if at + 16 > len(block):
+            base, at = base + at, 0
+            block = read_at(file, base, _BLOCK)
+        lead, marker, length = _SEGMENT.unpack_from(block, at)
+        if lead != 0xFF or marker in _BARE_MARKERS:
+            at += 1
+            continue
+        if marker in (_SCAN, _END):
+            break
+        if marker in _UNREAD_FRAMES:
+            raise ImageError("hierarchical JPEG and JPEG-LS are not read. Convert the file to PNG or plain JPEG")
+        if marker in _FRAMES:
+            frame, kind, frame_at = _FRAME.unpack_from(block, at + 4), marker, base + at
+        elif marker == _JFIF and block.startswith(b"JFIF\0", at + 4):
+            oblong = is_oblong(*_DENSITY.unpack_from(block, at + 12))
+        elif marker == _EXIF and length > 8:
+            data = read_at(file, base + at + 4, length - 2)
+            if data.startswith(b"Exif\0"):
+                exif = exif or tiff.exif_orientation(data[6:])
+            else:
+                xmp = xmp or xmp_orientation(data)
+        at += 2 + length
+    if frame is None:
+        raise ImageError("the JPEG file has no frame header")
+    bits, height, width, channels = frame
+    height_at = 0
+    if height in (0, 0xFFFF):  # A sheet feeder learns the length of a page only at its end.
+        file.seek(base + at)
+        if stated := _LINE_COUNT.search(file.read()):
+            height, height_at = int.from_bytes(stated[1]), frame_at + 5
+    plain_channels = channels if channels in (1, 3) else 0
+    return Header(height, width, exif or xmp or 1, oblong, plain_channels, bits, kind in _LOSSLESS, height_at)
+
+
+def with_height(data: bytes, found: Header) -> bytes:
+    """The file with its real height in the frame header, where decoders look for it."""
+    return data[: found.height_at] + found.height.to_bytes(2) + data[found.height_at + 2 :]
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment, up to the end marker. The coded pixels lie between segments."""
+    end = 2
+    while found := _MARKER.search(data, end):
+        marker, start = data[found.end() - 1], found.start()
+        end = start + 2 + (0 if marker == _END else int.from_bytes(data[start + 2 : start + 4]))
+        yield marker, start, end
+        if marker == _END:
+            return
+
+
+def repaired(data: bytes) -> bytes:
+    """The file without optional metadata, and with an end marker if it has all of its scans but lacks one."""
+    parts: list[bytes] = []
+    unfinished: set[tuple[int, int]] = set()  # The (component, coefficient) pairs that no scan has completed.
+    kept_from, progressive = 0, False
+    for marker, start, end in _segments(data):
+        body = data[start + 4 : end]
+        if marker == _END:
+            return b"".join([*parts, data[kept_from:end]])
+        if end > len(data):
+            break
+        if marker in _METADATA:
+            parts.append(data[kept_from:start])
+            kept_from = end
+        elif marker in _FRAMES:
+            unfinished = {(component, number) for component in body[6::3] for number in range(64)}
+            progressive = marker in _PROGRESSIVE
+        elif marker == _SCAN and len(body) >= 6:
+            first, last, precision = body[-3:] if progressive else (0, 63, 0)
+            if not precision & 15:
+                unfinished -= {(component, number) for component in body[1:-3:2] for number in range(first, last + 1)}
+    if unfinished:
+        raise ImageError("the JPEG file is truncated")
+    return b"".join([*parts, data[kept_from:], b"\xff\xd9"])

@@ -1,0 +1,1 @@
+"""From the bytes of a file to pixels of the wanted colour, depth and size."""
