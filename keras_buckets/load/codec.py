@@ -27,10 +27,10 @@ def encode(pixels: Pixels) -> tuple[int, bytes]:
     return RAW, raw.tobytes()
 
 
-def decode(codec: int, data: Pixels, out: Pixels) -> None:
+def decode(codec: int, data: Any, out: Pixels) -> None:
     """Fill the contiguous `out`. Raises `ValueError` unless the data fills it exactly."""
     flat = out.reshape(-1).view(np.uint8)
-    if codec == RAW and data.size == flat.size:
+    if codec == RAW and len(data) == flat.size:
         flat[:] = data
         return
     try:

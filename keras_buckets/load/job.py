@@ -9,6 +9,7 @@ from keras_buckets.checks import finite_number, height_and_width, one_of
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.load import codec
 from keras_buckets.load.crew import Buffer
+from keras_buckets.load.pack import Pack
 from keras_buckets.load.pixels import geometry
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pixels.resize import resize
@@ -101,6 +102,12 @@ class ImageJob:
         self._decoder, self._options, self._store = decoder, options, store
         self._transform = None if options.transform is None else SampleTransform(options.transform)
         self._channels, self._dtype = decoder.options.channels, decoder.options.dtype
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        """A job is unpickled only in a worker process."""
+        vars(self).update(values)
+        if isinstance(self._store, Pack):
+            self._store.map()
 
     def start(self, *, own_process: bool) -> None:
         self._decoder.may_hold_gil = own_process

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_buckets import files
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.cache import Cache, parse_budget
 from keras_buckets.load.crew import Ticket
@@ -26,6 +26,7 @@ _PROBE_ROWS = 64
 _FEW_WORKERS = 4
 _TASKS_PER_WORKER = 3
 _ROWS_WORTH_PROCESSES = 1000
+_PACK_BYTES_WORTH_PROCESSES = 10**9
 
 
 class Started(NamedTuple):
@@ -97,8 +98,10 @@ class Loader:
             self.cache = Cache(self._budget, len(sources.first_rows), raw_bytes)
         if self._sample.transform is not None:
             heavy = len(sources) >= _ROWS_WORTH_PROCESSES or sources.worth_processes()
+        elif self._pack is not None:
+            heavy = int((sources.heights * sources.widths).sum()) * image.channels > _PACK_BYTES_WORTH_PROCESSES
         else:
-            heavy = self._pack is None and sources.worth_processes() and not self._suits_threads()
+            heavy = sources.worth_processes() and not self._suits_threads()
         job = ImageJob(Decoder(image, self._storage), self._sample, self.cache.reader if self.cache else self._pack)
         self._pool = Pool(job, self.workers, prefer_processes=heavy, arena=self.cache.arena if self.cache else None)
         if self._kind is None:
@@ -156,7 +159,12 @@ class Loader:
 
     def finish(self, started: Started) -> tuple[Pixels, Pixels | None, list[tuple[int, str]]]:
         """The images, the masks, and the positions that could not be read, each with the reason."""
-        reports, buffer = started.pool.result(started.ticket)
+        try:
+            reports, buffer = started.pool.result(started.ticket)
+        except WorkerError:
+            if self._pack is not None:
+                self._pack.check_unchanged()
+            raise
         failed = []
         for report in reports:
             failed += report.failed

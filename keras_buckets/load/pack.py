@@ -1,9 +1,12 @@
 """The pack file: its layout (see docs/speed.md), opening it, and matching it to an index."""
 
+import io
 import json
 import mmap
 import os
 import struct
+import threading
+import weakref
 from dataclasses import asdict
 from typing import Any
 
@@ -37,15 +40,21 @@ def directory_bytes(entries: NDArray[np.void], names: list[str], options: ImageO
 
 
 class Pack:
-    """An open pack. Its directory is checked here, and each image whenever it is read."""
+    """An open pack. Its directory is checked here, and each image whenever it is read.
+
+    If a mapped file is cut short, the process dies without a message. So only worker processes map the pack, which
+    saves a copy of each image, and their parent calls `check_unchanged` when one dies.
+    """
 
     def __init__(self, path: str, expected_checksum: int | None = None) -> None:
         self.path = path
+        self._map: memoryview | None = None
+        self._seeking = threading.Lock()
         try:
-            with open(path, "rb") as file:
-                start, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
-                self._count, self._directory, self._checksum = self._check_header(start, size)
-                self._data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            self._file = io.FileIO(path)
+            weakref.finalize(self, self._file.close)
+            start, self._size = self._file.read(HEADER.size), os.fstat(self._file.fileno()).st_size
+            self._count, self._directory, self._checksum = self._check_header(start, self._size)
         except FileNotFoundError:
             if os.path.exists(path + ".partial"):
                 raise PackError(f"The pack {path} is unfinished. Run keras-buckets pack again; it resumes.") from None
@@ -57,6 +66,16 @@ class Pack:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pack, (self.path, self._checksum)
+
+    def map(self) -> None:
+        """Read through a memory mapping from now on."""
+        self._map = memoryview(mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ))
+
+    def check_unchanged(self) -> None:
+        """Raise `PackError` if the file has been written to since it was opened."""
+        start = self._filled(np.empty(HEADER.size, np.uint8), 0).tobytes()
+        if self._check_header(start, os.fstat(self._file.fileno()).st_size)[2] != self._checksum:
+            raise self._damaged("it was overwritten while in use")
 
     def _damaged(self, how: str) -> PackError:
         return PackError(f"The pack {self.path} is damaged: {how}. {REBUILD}")
@@ -82,7 +101,7 @@ class Pack:
 
     def directory(self) -> tuple[NDArray[np.void], list[str], ImageOptions]:
         """The entries, their names, and the options that the pack was built with."""
-        data = self._data[self._directory :]
+        data = self._filled(np.empty(self._size - self._directory, np.uint8), self._directory)
         if codec.checksum(data) != self._checksum:
             raise self._damaged("the checksum of its directory is wrong")
         entries = np.frombuffer(data, ENTRY, self._count)
@@ -105,11 +124,34 @@ class Pack:
             )
         return entries, names, options
 
+    def _filled(self, buffer: Pixels, offset: int) -> Pixels:
+        done = 0
+        while done < len(buffer):
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._file.fileno(), [buffer.data[done:]], offset + done)
+            else:
+                with self._seeking:
+                    self._file.seek(offset + done)
+                    count = self._file.readinto(buffer.data[done:]) or 0
+            if not count:
+                raise self._damaged("it was cut short or overwritten while in use")
+            done += count
+        return buffer
+
     def read(self, source: Source, out: Pixels) -> None:
         """Fill `out` with one image."""
-        data = self._data[source.offset : source.offset + source.length]
+        bare = source.codec == RAW and source.length == out.nbytes
+        data: Any
+        if bare:
+            data = self._filled(out.reshape(-1).view(np.uint8), source.offset)
+        elif self._map is not None:
+            data = self._map[source.offset : source.offset + source.length]
+        else:
+            data = self._filled(np.empty(source.length, np.uint8), source.offset)
         if codec.checksum(data) != source.checksum:
             raise self._damaged(f"the checksum of {source} is wrong")
+        if bare:
+            return
         try:
             codec.decode(source.codec, data, out)
         except ValueError as error:

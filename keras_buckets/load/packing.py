@@ -88,7 +88,7 @@ def local_pack_path(path: files.PathLike) -> str:
     """The absolute path of a pack."""
     name = files.absolute(path)
     if files.is_url(name):
-        raise InputError(f"A pack is mapped into memory, so it must be a local file, not {name}.")
+        raise InputError(f"A pack is read in many small parts, so it must be a local file, not {name}.")
     return name
 
 

@@ -68,7 +68,7 @@ class SampleTransform:
         self, image: Pixels, mask: Pixels | None, source: object, seed: int, place: tuple[int, ...]
     ) -> tuple[Pixels, Pixels | None]:
         transform = self._copies.get()
-        arguments: dict[str, Any] = {"image": image if image.flags.writeable else image.copy()}
+        arguments: dict[str, Any] = {"image": np.require(image, requirements="CW")}
         if mask is not None:
             arguments["mask"] = np.ascontiguousarray(
                 mask[:, :, 0], np.uint8 if 0 <= mask.min() <= mask.max() < 256 else None

@@ -62,10 +62,12 @@ def reduced(pages: Path, work: Path, suffix: str) -> pd.DataFrame:
     return kb.build_index(names)
 
 
-def race(contenders: dict[str, Callable[[], int]], rounds: int, *, seconds: float = 0.6) -> dict[str, list[float]]:
+def race(
+    contenders: dict[str, Callable[[], int]], rounds: int, *, seconds: float = 0.6, patience: float = 2
+) -> dict[str, list[float]]:
     """Items a second in each round. After a warm-up the contenders take turns, in rotating order.
 
-    One that needs over two seconds for a single run sits out three rounds in four.
+    One that needs over `patience` seconds for a single run sits out three rounds in four.
     """
 
     def turn(name: str, seconds: float) -> tuple[float, int]:
@@ -83,7 +85,7 @@ def race(contenders: dict[str, Callable[[], int]], rounds: int, *, seconds: floa
     rates: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            if number % 4 == 0 or warm[name][1] / rates[name][-1] <= 2:
+            if number % 4 == 0 or warm[name][1] / rates[name][-1] <= patience:
                 rates[name].append(turn(name, seconds)[0])
     return rates
 

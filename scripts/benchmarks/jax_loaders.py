@@ -84,7 +84,7 @@ def table(rows: int, rounds: int) -> None:
         order = rng.permutation(rows)
         for start in range(0, rows, 1024):
             batch = order[start : start + 1024]
-            yield x[batch], y[batch]
+            yield x.take(batch, axis=0), y.take(batch)
 
     keyed = kb.jax.BatchSampler(kb.jax.RandomSampler(arrays, key), 1024)
     epochs = {

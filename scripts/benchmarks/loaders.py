@@ -1,12 +1,12 @@
-"""Shuffled epochs of grey pages at batch size 32 on two workers: this package against its peers.
+"""Grey pages that were shrunk beforehand, read at their own size on two workers: this package against its peers.
 
-python scripts/benchmarks/loaders.py [--pages DIR] [--copies 8] [--chart docs/speed.svg]
+python scripts/benchmarks/loaders.py [--pages DIR] [--copies 8]
 """
 
 import contextlib
-import io
+import itertools
 import os
-import time
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -19,64 +19,64 @@ import peers
 from common import WORKERS
 
 import keras_buckets as kb
-from keras_buckets.files import write_bytes
 from keras_buckets.load import codec
 
 
-def counted(epoch: peers.Epoch, rows: int) -> Callable[[], int]:
-    """Read an epoch, touch every image, and check that each row came once."""
+def contenders(
+    table: pd.DataFrame, pack: Path | None, stack: contextlib.ExitStack
+) -> dict[str, Callable[[], peers.Epoch]]:
+    """How to make each contender."""
 
-    def run() -> int:
-        seen = []
-        for images, labels in epoch():
-            np.asarray(images)[:, ::64, 0].max()
-            seen.append(np.asarray(labels).copy())
-        if not np.array_equal(np.sort(np.concatenate(seen)), np.arange(rows)):
-            raise SystemExit("A contender lost or repeated a row.")
-        return rows
-
-    return run
-
-
-def contenders(table: pd.DataFrame, pack: Path | None, stack: contextlib.ExitStack) -> dict[str, peers.Epoch]:
     def ours(kind: Any = kb.BucketSequence, **options: Any) -> peers.Epoch:
+        if "pack" in options:
+            kb.build_pack(table, pack, color_mode="grayscale")
         given = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": WORKERS, **options}
         return peers.as_fit_reads(stack.enter_context(kind(table, **given)))
 
+    batches, sizes = peers.batches_of(table), table[["height", "width"]].to_numpy()
     found = {
-        "hand-written Sequence": peers.hand_written(table),
-        "tuned Sequence": peers.tuned(table),
-        "tf.data": peers.tf_data(table),
-        "PyTorch": peers.pytorch(table),
-        "Grain, threads": peers.grain_pages(table, processes=False),
-        "Grain, processes": peers.grain_pages(table, processes=True),
-        "keras_buckets": ours(),
+        "hand-written Sequence": lambda: peers.hand_written(table),
+        "tuned Sequence": lambda: peers.tuned(table),
+        "tf.data": lambda: peers.tf_data(table),
+        "PyTorch": lambda: peers.pytorch(table),
+        "Grain, threads": lambda: peers.grain_pages(table, processes=False),
+        "Grain, processes": lambda: peers.grain_pages(table, processes=True),
+        "OpenCV, plain threads": lambda: peers.plain_loop(batches, peers.OpenCVPages(table).batch),
     }
+    if peers.installed("spdl"):
+        found["SPDL"] = lambda: peers.spdl(table, batches, sizes, grey=True)
+    if peers.installed("torchvision"):
+        found["torchvision"] = lambda: peers.torchvision(table, batches, sizes, grey=True)
+    found["our decoder, plain threads"] = lambda: peers.our_decoder(table, batches, color_mode="grayscale")
+    found["keras_buckets"] = ours
     if pack is not None:
-        kb.build_pack(table, pack, color_mode="grayscale")
-        found["keras_buckets, float32"] = ours(kb.TrainingDataGenerator, use_multiprocessing=True)
-        found["tf.data, .cache()"] = peers.tf_data(table, cache=True)
-        found["keras_buckets, cache"] = ours(cache="8GB")
-        found["keras_buckets, pack"] = ours(pack=pack)
+        found["keras_buckets, float32"] = lambda: ours(kb.TrainingDataGenerator, use_multiprocessing=True)
+        found["tf.data, .cache()"] = lambda: peers.tf_data(table, cache=True)
+        found["keras_buckets, cache"] = lambda: ours(cache="8GB")
+        found["keras_buckets, pack"] = lambda: ours(pack=pack)
     return found
 
 
-def limits(table: pd.DataFrame) -> dict[str, float]:
-    """Images a second if both cores did nothing but this one step."""
+def limits(table: pd.DataFrame, copies: int) -> dict[str, Callable[[], int]]:
+    """Single steps on one core. Each does half of an epoch and claims all of it, as if the other core kept pace."""
     import kornia_rs
     import simplejpeg
 
     files = [Path(name).read_bytes() for name in table["filename"]]
     sizes, out = table[["height", "width"]].to_numpy().tolist(), np.zeros(2**25, np.uint8)
 
-    def rate(step: Callable[[int], Any]) -> float:
-        start = time.perf_counter()
-        for row in range(len(files)):
-            step(row)
-        return WORKERS * len(files) / (time.perf_counter() - start)
+    def share(step: Callable[[int], Any]) -> Callable[[], int]:
+        rows = itertools.cycle(range(len(files)))
+
+        def run() -> int:
+            for row in itertools.islice(rows, -(-len(files) * copies // WORKERS)):
+                step(row)
+            return len(files) * copies
+
+        return run
 
     if not files[0].startswith(b"\x89PNG"):
-        return {"JPEG decoder": rate(lambda row: simplejpeg.decode_jpeg(files[row], "GRAY", buffer=out))}
+        return {"limit: the decoder": share(lambda row: simplejpeg.decode_jpeg(files[row], "GRAY", buffer=out))}
 
     def png(row: int) -> np.ndarray:
         return kornia_rs.io.decode_image_png_u8(files[row], tuple(sizes[row]), "mono").ravel()
@@ -84,27 +84,7 @@ def limits(table: pd.DataFrame) -> dict[str, float]:
     raw = [png(row) for row in range(len(files))]
     packed = [(kind, np.frombuffer(data, np.uint8)) for kind, data in map(codec.encode, raw)]
     places = [out[row % 32 * 2**20 :][: pixels.size] for row, pixels in enumerate(raw)]
-    return {
-        "PNG decoder": rate(png),
-        "LZ4": rate(lambda row: codec.decode(*packed[row], places[row])),
-        "memory copy": rate(lambda row: np.copyto(places[row], raw[row])),
-    }
-
-
-def chart(medians: dict[str, float], path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    names = sorted(medians, key=medians.__getitem__)
-    figure, picture = Figure(figsize=(7.5, 3.8), layout="constrained"), io.BytesIO()
-    axes = figure.subplots()
-    colours = ["tab:blue" if name.startswith("keras_buckets") else "darkgrey" for name in names]
-    axes.bar_label(axes.barh(names, [medians[name] for name in names], color=colours), fmt="{:,.0f}", padding=3)
-    axes.set(xlabel=f"PNG pages a second, {WORKERS} workers", xlim=(0, max(medians.values()) * 1.12))
-    axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
-        figure.savefig(picture, format=path.suffix[1:], metadata={"Date": None})
-    write_bytes(str(path), picture.getvalue())
+    return {"limit: the decoder": share(png), "limit: LZ4": share(lambda row: codec.decode(*packed[row], places[row]))}
 
 
 def main() -> None:
@@ -112,8 +92,9 @@ def main() -> None:
     parser.add_argument("--pages", type=Path, help="a folder of scans; without it, forms are rendered")
     parser.add_argument("--copies", type=int, default=1, help="links to each page, for fuller batches (1)")
     parser.add_argument("--formats", nargs="+", choices=["png", "jpg"], default=["png", "jpg"])
-    parser.add_argument("--chart", type=Path, help="draw the PNG results into this file")
+    parser.add_argument("--only", default="", help="run the contenders whose names match this pattern")
     arguments = parser.parse_args()
+    wanted = re.compile(arguments.only).search
     warnings.simplefilter("ignore", kb.BucketsWarning)
     pages = common.pages_or_forms(arguments.pages, arguments.work, arguments.forms)
     for kind in arguments.formats:
@@ -124,19 +105,19 @@ def main() -> None:
         table["label"] = range(len(table))
         pack = arguments.work / "loaders.pack" if kind == "png" else None
         with contextlib.ExitStack() as stack:
-            runs = {name: counted(epoch, len(table)) for name, epoch in contenders(table, pack, stack).items()}
+            makers = contenders(table, pack, stack)
+            runs = {name: peers.checked(make(), len(table)) for name, make in makers.items() if wanted(name)}
+            runs |= {name: run for name, run in limits(originals, arguments.copies).items() if wanted(name)}
             rates = common.race(runs, arguments.rounds)
-        readers = [name for name in rates if not name.startswith("keras_buckets") and "cache" not in name]
+        others = [name for name in rates if not name.startswith(("keras_buckets", "our", "limit"))]
+        readers = [name for name in others if "cache" not in name] or others or list(rates)
         title = (
             f"{kind}: {len(table):,} pages in {table['wxh'].nunique()} sizes, {table['batch_idx'].nunique()} batches"
         )
-        medians = common.show_race(title, rates, max(readers, key=lambda name: np.median(rates[name])))
-        print("\nlimits:", ", ".join(f"{name} {rate:,.0f}" for name, rate in limits(originals).items()))
-        if pack is not None:
+        common.show_race(title, rates, max(readers, key=lambda name: np.median(rates[name])))
+        if "keras_buckets, pack" in rates:
             stored, raw = table["file_size"].sum(), (table["width"] * table["height"]).sum()
             print(f"MB: files {stored / 1e6:.0f}, pack {os.path.getsize(pack) / 1e6:.0f}, raw {raw / 1e6:.0f}")
-            if arguments.chart:
-                chart(medians, arguments.chart)
 
 
 if __name__ == "__main__":

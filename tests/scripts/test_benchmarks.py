@@ -10,6 +10,7 @@ from helpers import ROOT, python
         ("indexing.py --forms 4 --files 20 --rows 500", "| assign_batches |"),
         ("shapes.py --steps 20 --rows 30", "| random | 32 |"),
         ("loaders.py --forms 6 --formats png", "| keras_buckets, pack |"),
+        ("real_files.py --forms 2 --copies 1 --seconds 0.01", "| fit, keras_buckets |"),
         ("scale.py --forms 4 --rows 40 --only epoch ranks", "| 40 |"),
     ],
 )

@@ -11,6 +11,8 @@ from keras_buckets.load.spec import Pixels
 
 # ITU-R 601 luma, in Pillow's own fixed point, so that every path gives the same grey.
 _LUMA = np.array([19595, 38470, 7471], np.uint64)
+# The eight pixels of each byte, as one number of 64 bits. OpenCV only copies it, so that it is a float does no harm.
+_EIGHT_GREYS = (np.unpackbits(np.arange(256, dtype=np.uint8)) * np.uint8(255)).view(np.float64)
 
 
 def from_pillow(image: Any, *, transparency: bool = True) -> Pixels:
@@ -32,7 +34,7 @@ def from_flags(flags: Pixels, *, set_is_white: bool) -> Pixels:
 
 def from_bits(rows: Pixels, width: int) -> Pixels:
     """Rows of packed bits, in which a set bit is white."""
-    return from_flags(np.unpackbits(rows, axis=1, count=width), set_is_white=True)[:, :, None]
+    return cv2.LUT(rows, _EIGHT_GREYS).view(np.uint8)[:, :width, None]
 
 
 def stretched(samples: Pixels, bits: int) -> Pixels:

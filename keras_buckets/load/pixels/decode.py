@@ -16,6 +16,7 @@ from keras_buckets.load.pixels.resize import resize, resize_window
 from keras_buckets.load.spec import Box, Decoded, ImageOptions, Pixels, Source
 
 _READ_WHOLE = 16 * 2**20
+_ROUGH_COLOUR_FROM = 1.4
 _REBUILD = "Rebuild the index: keras-buckets index --update"
 
 
@@ -75,8 +76,9 @@ class Decoder:
             if not as_it_is and options.interpolation != "nearest":
                 reduction = jpeg.reduction_for(header, *wanted)
             grey = options.channels == 1 or (header.channels == 1 and (options.channels == 4 or not as_it_is))
+            rough = options.interpolation == "fast" and header.width >= _ROUGH_COLOUR_FROM * wanted[1]
             out = out if as_it_is and orientation == 1 else None
-            pixels = jpeg.decode(_all(file), header, grey=grey, reduction=reduction, out=out)
+            pixels = jpeg.decode(_all(file), header, grey=grey, reduction=reduction, rough_colour=rough, out=out)
         elif kind == "PNG":
             pixels = png.decode(_all(file), header, options.dtype, may_hold_gil=self.may_hold_gil)
         elif kind == "TIFF":

@@ -14,7 +14,7 @@ from keras_buckets.load.spec import Box, Pixels
 
 _HALVE_FROM = 3.0  # At a lower ratio, halving would blur more than the triangle does.
 _EXTRA_BLUR = 1.12  # A little more than the triangle's variance hides what the linear step would alias.
-_FAINTEST_BLUR = 0.02
+_FAINTEST_BLUR = 0.1  # A variance below this is not worth a pass.
 _SMALLEST_SIDE = 16
 _SIZE_LIMIT = 2**15 - 1  # Of warpAffine.
 _BILEVEL_FROM = 1.8

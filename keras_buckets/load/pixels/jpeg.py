@@ -23,24 +23,30 @@ def reduction_for(header: Header, height: int, width: int) -> int:
     return min(1 << (max(min(header.height // height, header.width // width), 1).bit_length() - 1), 8)
 
 
-def decode(data: bytes, header: Header, *, grey: bool, reduction: int, out: Pixels | None = None) -> Pixels:
-    """The pixels as stored. With `grey`, a colour file gives its Y plane. They may or may not be written to `out`."""
+def decode(
+    data: bytes, header: Header, *, grey: bool, reduction: int, rough_colour: bool = False, out: Pixels | None = None
+) -> Pixels:
+    """The pixels as stored. They may or may not be written to `out`.
+
+    With `grey`, a colour file gives its Y plane. `rough_colour` repeats the colour samples where they would be
+    interpolated, which is faster, and does not show once the image has been shrunk.
+    """
     if header.height_at:
         data = jpeg.with_height(data, header)
     if header.lossless or header.bits != 8:
         return _unusual(jpeg.repaired(data), header)
     try:
-        return _plain(data, header, grey, reduction, out)
+        return _plain(data, header, grey, reduction, rough_colour, out)
     except ValueError:
         data = jpeg.repaired(data)
     try:
-        return _plain(data, header, grey, reduction, out)
+        return _plain(data, header, grey, reduction, rough_colour, out)
     except ValueError as error:
         _refuse_if_pixels_are_lost(error)
     return _through_pillow(data, header, grey, reduction)
 
 
-def _plain(data: bytes, header: Header, grey: bool, reduction: int, out: Pixels | None) -> Pixels:
+def _plain(data: bytes, header: Header, grey: bool, reduction: int, rough_colour: bool, out: Pixels | None) -> Pixels:
     """Raises `ValueError` for any fault in the file."""
     size = {"min_height": -(-header.height // reduction), "min_width": -(-header.width // reduction)}
     if not header.channels:
@@ -49,7 +55,7 @@ def _plain(data: bytes, header: Header, grey: bool, reduction: int, out: Pixels 
     if out is not None and out.dtype == np.uint8 and out.shape[2] == (1 if grey else 3):
         simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", buffer=out)
         return out
-    pixels: Pixels = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", **size)
+    pixels: Pixels = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", fastupsample=rough_colour, **size)
     return pixels
 
 
