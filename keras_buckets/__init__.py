@@ -20,17 +20,17 @@ if TYPE_CHECKING:
     from keras_buckets import jax as jax
     from keras_buckets import layers as layers
     from keras_buckets import plot as plot
-    from keras_buckets.feed.array_sequence import ArraySequence
-    from keras_buckets.feed.bucket_sequence import BucketSequence
-    from keras_buckets.feed.preset import TrainingDataGenerator
-    from keras_buckets.feed.torch_sampler import BucketBatchSampler
+    from keras_buckets.feed.keras.arrays import ArraySequence
+    from keras_buckets.feed.keras.buckets import BucketSequence
+    from keras_buckets.feed.keras.preset import TrainingDataGenerator
+    from keras_buckets.feed.torch.sampler import BucketBatchSampler
     from keras_buckets.index.build import build_index
     from keras_buckets.index.columns import assign_batches
     from keras_buckets.index.derive import add_rotations, split_index
     from keras_buckets.index.store import read_index, write_index
-    from keras_buckets.load.arrays import ArrayDataset
-    from keras_buckets.load.image_dataset import ImageDataset
-    from keras_buckets.load.packing import build_pack
+    from keras_buckets.load.items.arrays import ArrayDataset
+    from keras_buckets.load.items.images import ImageDataset
+    from keras_buckets.load.store.writer import build_pack
     from keras_buckets.plan.shapes import choose_shapes
 
 __version__ = "0.1.0"
@@ -60,16 +60,16 @@ __all__ = [
 
 _MODULES = ("datasets", "jax", "layers", "plot")
 _HOMES = {
-    "ArrayDataset": "load.arrays",
-    "ArraySequence": "feed.array_sequence",
-    "BucketBatchSampler": "feed.torch_sampler",
-    "BucketSequence": "feed.bucket_sequence",
-    "ImageDataset": "load.image_dataset",
-    "TrainingDataGenerator": "feed.preset",
+    "ArrayDataset": "load.items.arrays",
+    "ArraySequence": "feed.keras.arrays",
+    "BucketBatchSampler": "feed.torch.sampler",
+    "BucketSequence": "feed.keras.buckets",
+    "ImageDataset": "load.items.images",
+    "TrainingDataGenerator": "feed.keras.preset",
     "add_rotations": "index.derive",
     "assign_batches": "index.columns",
     "build_index": "index.build",
-    "build_pack": "load.packing",
+    "build_pack": "load.store.writer",
     "choose_shapes": "plan.shapes",
     "read_index": "index.store",
     "split_index": "index.derive",

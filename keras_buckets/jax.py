@@ -1,8 +1,8 @@
 """Loading and augmentation for JAX loops, with explicit keys. Imports neither Keras, TensorFlow nor PyTorch."""
 
-from keras_buckets.feed.jax_loader import JaxDataLoader
-from keras_buckets.feed.jax_samplers import BatchSampler, RandomSampler, SequentialSampler
-from keras_buckets.feed.jax_transforms import (
+from keras_buckets.feed.jax.loader import JaxDataLoader
+from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler
+from keras_buckets.feed.jax.transforms import (
     brightness_contrast,
     compose,
     normalize,
@@ -11,7 +11,7 @@ from keras_buckets.feed.jax_transforms import (
     rgb_shift,
     shift_scale_rotate,
 )
-from keras_buckets.load.dataset_job import stack_collate
+from keras_buckets.load.items.job import stack_collate
 
 __all__ = [
     "BatchSampler",

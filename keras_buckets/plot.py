@@ -16,10 +16,10 @@ from keras_buckets.index.classes import class_key
 from keras_buckets.index.columns import integers
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.image_dataset import ImageDataset
+from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.load.pixels.colour import with_channels
 from keras_buckets.load.transforms import SampleTransform
-from keras_buckets.plan.epochs import Plan, PlanOptions
+from keras_buckets.plan.buckets import Plan, PlanOptions
 from keras_buckets.plan.summary import summarise
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ import keras_buckets as kb
 from keras_buckets.checks import limit, optional_module
 from keras_buckets.files import write_bytes
 from keras_buckets.formats import tiff
-from keras_buckets.formats.headers import identify
+from keras_buckets.formats.headers import START_BYTES, identify
 
 # A page that is turned so far anticlockwise is put right by turning it as far clockwise.
 UNDO = {90: Image.Transpose.ROTATE_270, 180: Image.Transpose.ROTATE_180, 270: Image.Transpose.ROTATE_90}
@@ -47,7 +47,7 @@ def upright(page: Any, angle: int) -> tuple[Image.Image, dict[str, Any]]:
 
 def turned(file: IO[bytes], angles: list[int]) -> bytes:
     """The file with each page turned back by its angle."""
-    kind, out = identify(file.read(32)), io.BytesIO()
+    kind, out = identify(file.read(START_BYTES)), io.BytesIO()
     file.seek(0)
     if kind == "PDF":
         document = optional_module("pypdfium2", extra="pdf").PdfDocument(file)

@@ -18,10 +18,10 @@ from PIL import Image
 with atheris.instrument_imports(include=["keras_buckets"]):
     import keras_buckets as kb
     from keras_buckets.formats import headers
-    from keras_buckets.load import codec, pack
-    from keras_buckets.load.pack_match import match
-    from keras_buckets.load.sources import Sources
-    from keras_buckets.load.spec import ImageOptions
+    from keras_buckets.load.rows import Rows
+    from keras_buckets.load.spec import PixelOptions
+    from keras_buckets.load.store import codec, pack
+    from keras_buckets.load.store.match import match
 
 target, corpus, work = sys.argv.pop(1), Path(sys.argv[1]), Path(tempfile.mkdtemp())
 corpus.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def fuzz_pack(data: bytes) -> None:
     (work / "fuzzed.pack").write_bytes(data)
     with contextlib.suppress(kb.PackError):
         opened = pack.Pack(str(work / "fuzzed.pack"))
-        for source in sources.take(np.arange(2), match(opened, sources, ImageOptions("grayscale"))):
+        for source in sources.take(np.arange(2), match(opened, sources, PixelOptions("grayscale"))):
             out = np.zeros((20, 30), np.uint8)
             opened.read(source, out)
             assert np.array_equal(out, page)
@@ -56,7 +56,7 @@ if target == "pack":
         page.save(work / name)
     table = kb.build_index(work)
     kb.build_pack(table, corpus / "seed.pack", color_mode="grayscale", workers=0)
-    sources = Sources(table, "filename", None)
+    sources = Rows(table, "filename", None)
 else:
     for name in ("seed.png", "seed.jpg", "seed.tif"):
         page.save(corpus / name, exif=tags)

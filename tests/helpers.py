@@ -78,7 +78,7 @@ def workers(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         try:
-            if "keras_buckets.load.worker" in " ".join(child.cmdline()):
+            if "keras_buckets.load.pool.worker" in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.Error:
             continue

@@ -19,9 +19,9 @@ from keras_buckets.index.numbering import IntArray, group_sizes
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index, read_index, write_index
 from keras_buckets.index.update import update_index
-from keras_buckets.load.sources import Sources
-from keras_buckets.load.spec import ImageOptions
-from keras_buckets.plan.epochs import Plan, PlanOptions
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.spec import PixelOptions
+from keras_buckets.plan.buckets import Plan, PlanOptions
 from keras_buckets.plan.summary import summarise
 
 _SHAPE_COUNTS = (1, 2, 4, 8, 16, 32)
@@ -143,7 +143,7 @@ def _plan(table: pd.DataFrame, options: Namespace, max_shapes: int | None) -> Pl
     }
     if given.get("batch_size") is None:
         given["batch_size"] = columns.stored_batch_size(table)
-    sources = Sources(table, "filename", ImageOptions(max_side=options.max_side).max_side)
+    sources = Rows(table, "filename", PixelOptions(max_side=options.max_side).max_side)
     wanted = PlanOptions(max_shapes=max_shapes, shape_mode=options.shape_mode, multiple_of=options.multiple_of, **given)
     return Plan(sources.heights, sources.widths, wanted)
 
@@ -165,7 +165,7 @@ def plan(options: Namespace) -> Result:
             if count is None and options.remainder == "drop" and len(choices) > 1:
                 continue  # Exact shapes may leave no full batch, where fewer shapes do.
             raise
-        figures = summarise(planned, codes, bytes_per_pixel=ImageOptions(options.color_mode).channels)
+        figures = summarise(planned, codes, bytes_per_pixel=PixelOptions(options.color_mode).channels)
         chosen = None if planned.chosen is None else planned.chosen.tolist()
         plans.append({"max_shapes": count, **asdict(figures), "chosen_shapes": chosen})
         shown.append(
@@ -203,7 +203,7 @@ def plot(options: Namespace) -> Result:
 
 
 def pack(options: Namespace) -> Result:
-    from keras_buckets.load.packing import build_pack
+    from keras_buckets.load.store.writer import build_pack
 
     output = _output(options, options.index)
     names = ("color_mode", "max_side", "interpolation", "dtype", "workers", "storage_options")
@@ -226,7 +226,7 @@ def predict(options: Namespace) -> Result:
     import keras
 
     import keras_buckets.layers  # noqa: F401  (it registers the layers that a model may hold)
-    from keras_buckets.feed.bucket_sequence import BucketSequence
+    from keras_buckets.feed.keras.buckets import BucketSequence
 
     overrides = {name: getattr(options, name) for name in ("on_error", "workers", "storage_options")}
     overrides.update({"batch_size": options.batch_size} if options.batch_size is not None else {})

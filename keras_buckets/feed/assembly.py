@@ -12,7 +12,7 @@ from keras_buckets.index.targets import Targets
 from keras_buckets.load.pixels.geometry import centred
 from keras_buckets.load.spec import Pixels
 from keras_buckets.load.transforms import BatchTransform
-from keras_buckets.plan.epochs import Plan
+from keras_buckets.plan.buckets import Plan
 
 
 class Assembly:

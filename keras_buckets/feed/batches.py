@@ -14,19 +14,19 @@ from keras_buckets.checks import within_limit
 from keras_buckets.errors import InputError, listing, warn
 from keras_buckets.feed import state
 from keras_buckets.feed.assembly import Assembly
-from keras_buckets.feed.engines import Engine
 from keras_buckets.feed.options import Options, part
+from keras_buckets.feed.ranks import Engine
 from keras_buckets.index import columns
 from keras_buckets.index.classes import encode
 from keras_buckets.index.numbering import IntArray, batch_numbers, group_sizes
 from keras_buckets.index.targets import LabelOptions, Targets
 from keras_buckets.load.job import SampleOptions
 from keras_buckets.load.loader import Loader, Started
-from keras_buckets.load.pool import WorkerOptions
-from keras_buckets.load.sources import Sources
-from keras_buckets.load.spec import ImageOptions, Pixels
+from keras_buckets.load.pool.pool import WorkerOptions
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.spec import PixelOptions, Pixels
 from keras_buckets.plan import summary
-from keras_buckets.plan.epochs import Batch, Plan, PlanOptions
+from keras_buckets.plan.buckets import Batch, Plan, PlanOptions
 
 
 class Batches:
@@ -43,7 +43,7 @@ class Batches:
         if table.empty:
             raise InputError("The table has no rows, so there is no batch to give.")
         self.table, self.options, self.engine = table, options, engine
-        labels, image = part(LabelOptions, options), part(ImageOptions, options)
+        labels, image = part(LabelOptions, options), part(PixelOptions, options)
         sample = part(SampleOptions, options)
         if sample.transform is None and not 0 <= sample.pad_value <= np.iinfo(image.dtype).max:
             raise InputError(f"pad_value is in pixel units, 0 to {np.iinfo(image.dtype).max}, not {sample.pad_value}.")
@@ -51,7 +51,7 @@ class Batches:
         masks = None
         if labels.label_mode == "segmentation" and labels.y_col is not None:
             masks = columns.absolute_names(table, columns.require_column(table, labels.y_col, "y_col"), folder)
-        sources = Sources(table, options["x_col"], image.max_side, masks)
+        sources = Rows(table, options["x_col"], image.max_side, masks)
         self.heights, self.widths = sources.heights, sources.widths
         if sample.output_size is not None:
             self.heights, self.widths = (np.full(len(table), side) for side in sample.output_size)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from keras_buckets.errors import InputError
 from keras_buckets.feed.batches import Batches
-from keras_buckets.feed.engines import Engine, keras_engine
+from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.progress import progress_bar
 
 

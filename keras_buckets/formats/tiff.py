@@ -137,6 +137,9 @@ class _WithStart(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         return self._file.seek(offset, whence)
 
+    def fileno(self) -> int:
+        return self._file.fileno()  # Pillow then reads the one page, and not the whole file.
+
     def readable(self) -> bool:
         return True
 

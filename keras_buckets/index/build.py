@@ -18,11 +18,11 @@ from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions, scan
 from keras_buckets.index.tables import TABLE_SUFFIXES, read_table
 from keras_buckets.index.walk import IMAGE_SUFFIXES, is_companion, walk
 
-Source = files.PathLike | pd.DataFrame | Iterable[files.PathLike]
+IndexLike = files.PathLike | pd.DataFrame | Iterable[files.PathLike]
 
 
 def build_index(
-    source: Source,
+    source: IndexLike,
     *,
     labels: files.PathLike | pd.DataFrame | None = None,
     batch_size: int | None = 32,
@@ -59,7 +59,7 @@ def build_index(
 
 
 def build(
-    source: Source,
+    source: IndexLike,
     labels: files.PathLike | pd.DataFrame | None,
     options: ScanOptions,
     *,
@@ -129,7 +129,7 @@ def _images_in(folder: str, options: ScanOptions, known: Mapping[str, Scanned]) 
 
 
 def _listed(
-    source: Source,
+    source: IndexLike,
     x_col: str,
     directory: files.PathLike | None,
     folder: str | None,

@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from keras_buckets.errors import InputError, warn
+from keras_buckets.index.numbering import first_true
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -77,13 +78,13 @@ def typed(cells: list[str], column: str, places: "pd.Index[Any]", *, delimiter: 
     with_point, with_comma = (_as_numbers(plain, mark) for mark in ".,")
     if with_point is not None and with_comma is not None:
         # Both fit a cell such as 1,234. It has decimals if that is the mark that goes with the separator.
-        for code in np.flatnonzero(np.nan_to_num(with_point - with_comma))[:1]:
-            if ("," in plain[code]) != (delimiter == ";"):
-                raise InputError(
-                    f"{places.name} {places[int(np.argmax(codes == code))]}: {distinct[code]!r} in the column "
-                    f"{column!r} may have decimals or thousands. Save it with commas between cells, a decimal "
-                    "point and no thousands separator"
-                )
+        code = first_true(np.nan_to_num(with_point - with_comma) != 0)
+        if code is not None and ("," in plain[code]) != (delimiter == ";"):
+            raise InputError(
+                f"{places.name} {places[int(np.argmax(codes == code))]}: {distinct[code]!r} in the column "
+                f"{column!r} may have decimals or thousands. Save it with commas between cells, a decimal "
+                "point and no thousands separator"
+            )
         return (with_comma if delimiter == ";" else with_point)[codes]
     for values in (with_point, with_comma):
         if values is not None:

@@ -27,10 +27,10 @@ _INTEGERS: dict[str, tuple[int, int, int | None]] = {
 }
 
 
-def loosely(name: object) -> str:
+def normalise_column_name(name: object) -> str:
     """A column name without the differences that people do not mean.
 
-    >>> loosely(" File_Name ")
+    >>> normalise_column_name(" File_Name ")
     'filename'
     """
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
@@ -40,7 +40,7 @@ def find_column(table: pd.DataFrame, name: Any) -> Any:
     """The table's own spelling of the column `name`, or `None`."""
     if name in table.columns:
         return name
-    alike = [column for column in table.columns if loosely(column) == loosely(name)]
+    alike = [column for column in table.columns if normalise_column_name(column) == normalise_column_name(name)]
     return alike[0] if len(alike) == 1 else None
 
 

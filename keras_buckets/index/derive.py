@@ -10,7 +10,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.classes import encode
 from keras_buckets.index.measure import is_index
-from keras_buckets.index.numbering import IntArray, stable_order
+from keras_buckets.index.numbering import IntArray, first_true, stable_order
 
 ANGLES = (0, 90, 180, 270)
 
@@ -24,12 +24,13 @@ def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
     if "turn" in table.columns and not is_index(table):
         raise columns.reserved_error("turn", "this table is not an index")
     for column in ("rotation", "turn"):
-        if column in table.columns:
-            for row in np.flatnonzero(pd.to_numeric(table[column], errors="coerce").to_numpy() != 0)[:1]:
-                raise InputError(
-                    f"add_rotations takes upright pages, but row {row} has {column} {table[column].iloc[row]}. "
-                    f"Keep the rows where it is 0, or rename the column if it means something else."
-                )
+        if column not in table.columns:
+            continue
+        if (row := first_true(pd.to_numeric(table[column], errors="coerce").to_numpy() != 0)) is not None:
+            raise InputError(
+                f"add_rotations takes upright pages, but row {row} has {column} {table[column].iloc[row]}. "
+                f"Keep the rows where it is 0, or rename the column if it means something else."
+            )
     result = table.take(np.repeat(np.arange(len(table)), len(ANGLES))).reset_index(drop=True)
     turns = np.tile(ANGLES, len(table))
     heights, widths = columns.integers(result, "height"), columns.integers(result, "width")

@@ -10,7 +10,7 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED, integers, place, reserved_error, text_column
-from keras_buckets.index.numbering import IntArray, places_in_runs, starts_of
+from keras_buckets.index.numbering import IntArray, first_true, places_in_runs, starts_of
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 
 
@@ -91,7 +91,7 @@ def _report_unreadable(
     faults = [
         f"{place(table, row)}: {names[row]}: {files.reason(error)}"
         for row, error in enumerate(results)
-        if isinstance(error, Exception) and not (options.excuse and options.excuse(names[row], error))
+        if isinstance(error, Exception) and not (options.ignore_error and options.ignore_error(names[row], error))
     ]
     if faults and (options.on_error == "raise" or len(faults) == len(results)):
         way_out = (
@@ -119,7 +119,7 @@ def _rows_and_pages(table: pd.DataFrame, counts: IntArray, page_col: Any) -> tup
             )
         return np.repeat(rows, counts), places_in_runs(counts)
     pages = integers(table[[page_col]].set_axis(["page"], axis=1), "page")
-    for row in np.flatnonzero((pages >= counts) | (table[page_col].isna().to_numpy() & (counts > 1)))[:1]:
+    if (row := first_true((pages >= counts) | (table[page_col].isna().to_numpy() & (counts > 1)))) is not None:
         raise InputError(
             f"{place(table, int(row))}: the column {page_col!r} holds {table[page_col].iloc[row]}, but the file "
             f"has {counted(int(counts[row]), 'page')}. Pages count from 0."
@@ -140,7 +140,7 @@ def _protect_own_columns(table: pd.DataFrame, measured: Mapping[str, Any]) -> No
             continue
         own = pd.to_numeric(table[column], errors="coerce").to_numpy(np.float64, na_value=np.nan)
         differs = (own != measured[column]) & table[column].notna().to_numpy()
-        for row in np.flatnonzero(differs)[:1]:
+        if (row := first_true(differs)) is not None:
             raise reserved_error(
                 column,
                 f"{place(table, int(row))} holds {table[column].iloc[row]} where the file has {measured[column][row]}",

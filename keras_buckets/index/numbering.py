@@ -37,6 +37,15 @@ def _ranks(values: IntArray) -> IntArray:
     return ranks[values]
 
 
+def first_true(flags: NDArray[np.bool_]) -> int | None:
+    """The position of the first true value, if there is one.
+
+    >>> first_true(np.array([False, True, True])), first_true(np.array([False]))
+    (1, None)
+    """
+    return int(flags.argmax()) if flags.any() else None
+
+
 def stable_order(ids: IntArray) -> IntArray:
     """The rows sorted by `ids`, ties in table order. NumPy sorts 16-bit keys in linear time."""
     small = len(ids) and ids.max() < 2**16

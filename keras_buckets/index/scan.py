@@ -21,7 +21,7 @@ DEFAULT_DPI = 200
 class ScanOptions:
     """How files become rows.
 
-    An unreadable file is left out without a word if `excuse` says that the caller will report it. With
+    An unreadable file is left out without a word if `ignore_error` says that the caller will report it. With
     `keep_rows`, one that is skipped keeps its row, so that positions stay those of the user's table.
     """
 
@@ -31,7 +31,7 @@ class ScanOptions:
     workers: int | None = None
     storage_options: files.StorageOptions = None
     keep_rows: bool = False
-    excuse: Callable[[str, Exception], bool] | None = None
+    ignore_error: Callable[[str, Exception], bool] | None = None
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("raise", "skip"))
@@ -57,7 +57,7 @@ class Scanned(NamedTuple):
 
 def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> list[Scanned | Exception]:
     """What each file's header says, or why it cannot be read. A `known` file is opened only if it changed."""
-    return map_files(_Scanner(options, known).leniently, names, "Reading sizes", workers=options.workers)
+    return map_files(_Scanner(options, known).scan_or_fault, names, "Reading sizes", workers=options.workers)
 
 
 class _Scanner:
@@ -66,7 +66,7 @@ class _Scanner:
         self._apply_exif = options.exif == "apply"
         self._headers = HeaderReader()
 
-    def leniently(self, name: str) -> Scanned | Exception:
+    def scan_or_fault(self, name: str) -> Scanned | Exception:
         try:
             try:
                 return self._scan(name)

@@ -12,7 +12,7 @@ import pandas as pd
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import InputError
 from keras_buckets.index.cells import typed, unescape_formula
-from keras_buckets.index.columns import loosely
+from keras_buckets.index.columns import normalise_column_name
 
 _Rows = Iterator[tuple[int, list[str]]]
 _DELIMITERS = ",;\t|"
@@ -80,7 +80,7 @@ def _shown(cell: Any) -> str:
 
 def _find_header(rows: _Rows, x_col: str) -> list[str] | None:
     for _, row in itertools.islice(rows, _HEADER_WITHIN):
-        if any(loosely(cell) == loosely(x_col) for cell in row):
+        if any(normalise_column_name(cell) == normalise_column_name(x_col) for cell in row):
             return [unescape_formula(cell.strip().strip("\ufeff")) for cell in row]
     return None
 
@@ -113,7 +113,7 @@ def _table(header: list[str], rows: _Rows, x_col: str, *, unit: str, delimiter: 
     columns: dict[str, Any] = {}
     for position, name in enumerate(header[:end]):
         cells = [row[position] for row in body]
-        if loosely(name) == loosely(x_col):
+        if normalise_column_name(name) == normalise_column_name(x_col):
             columns[name] = pd.Series([unescape_formula(cell) for cell in cells], index=places, dtype=object)
         elif name or (position and "".join(cells).strip()):  # A nameless first column is row numbers.
             columns[name or f"column_{position + 1}"] = typed(cells, name, places, delimiter=delimiter)

@@ -8,7 +8,7 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.build import Source, build, finish
+from keras_buckets.index.build import IndexLike, build, finish
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import ScanOptions
@@ -79,7 +79,7 @@ def read_index(
 
 
 def open_index(
-    source: Source, *, x_col: Any, directory: files.PathLike | None, options: ScanOptions
+    source: IndexLike, *, x_col: Any, directory: files.PathLike | None, options: ScanOptions
 ) -> tuple[pd.DataFrame, str]:
     """An index from a file, DataFrame, folder or list, and the folder that relative names resolve against."""
     base = os.getcwd()

@@ -12,7 +12,7 @@ from keras_buckets.checks import finite_number, one_of
 from keras_buckets.errors import InputError
 from keras_buckets.index.classes import class_key, class_name, encode
 from keras_buckets.index.columns import find_column, place, require_column
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.index.numbering import IntArray, first_true
 
 CLASS_MODES = ("int", "categorical", "binary")
 _MODES = (*CLASS_MODES, "raw", "segmentation", None)
@@ -112,7 +112,7 @@ class Targets:
             self.weights = _numbers(table, options.weight_col, "weight_col").astype(np.float32)
             if self.weights.ndim != 1:
                 raise InputError("weight_col must be one column with one number in each row.")
-            for row in np.flatnonzero(self.weights < 0)[:1]:
+            if (row := first_true(self.weights < 0)) is not None:
                 raise InputError(f"row {row}: the weight {self.weights[row]} is negative.")
         self.class_weights: NDArray[np.float32] | None = None
         if options.class_weight is not None:
@@ -159,7 +159,7 @@ def _numbers(table: pd.DataFrame, name: Any, argument: str) -> NDArray[Any]:
         values = np.array(cells.tolist())
     if values.dtype.kind not in "iu":
         values = np.where(pd.isna(values), np.nan, values).astype(np.float32)
-        for bad in np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))[:1]:
+        if (bad := first_true(~np.isfinite(values).reshape(len(values), -1).all(axis=1))) is not None:
             raise InputError(
                 f"{place(table, int(bad))}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number. "
                 "Correct or remove the row."

@@ -8,13 +8,13 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.build import Source, build
+from keras_buckets.index.build import IndexLike, build
 from keras_buckets.index.scan import Scanned, ScanOptions
 
 
 def update_index(
     old: pd.DataFrame,
-    source: Source,
+    source: IndexLike,
     labels: files.PathLike | None,
     options: ScanOptions,
     *,
@@ -23,7 +23,7 @@ def update_index(
 ) -> tuple[pd.DataFrame, dict[str, list[str]]]:
     """The index of `source` as it is now, and the files that are new, changed or vanished since `old`."""
     known, before = _known(old), _stamps(old)
-    options = replace(options, excuse=lambda name, error: isinstance(error, FileNotFoundError) and name in before)
+    options = replace(options, ignore_error=lambda name, error: isinstance(error, FileNotFoundError) and name in before)
     if batch_size is None:
         batch_size = columns.stored_batch_size(old)
     table = build(source, labels, options, batch_size=batch_size, known=known, **how)

@@ -6,10 +6,10 @@ import xxhash
 
 from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError
-from keras_buckets.load import codec
-from keras_buckets.load.crew import Buffer
 from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.spec import Source
+from keras_buckets.load.pool.threads import Buffer
+from keras_buckets.load.spec import ImageRef
+from keras_buckets.load.store import codec
 
 
 def file_checksum(name: str) -> int:
@@ -37,7 +37,7 @@ class _DecodingJob:
 class PackJob(_DecodingJob):
     """Gives each image's codec, its bytes, and its file's checksum."""
 
-    def __call__(self, sources: list[Source], buffer: Buffer) -> list[tuple[int, bytes, int]]:
+    def __call__(self, sources: list[ImageRef], buffer: Buffer) -> list[tuple[int, bytes, int]]:
         return [
             (
                 *codec.encode(self._decoder.read(source)),
@@ -50,10 +50,10 @@ class PackJob(_DecodingJob):
 class VerifyJob(_DecodingJob):
     """Gives for each image `"ok"` and a digest of its pixels, or the kind of fault and its message."""
 
-    def __call__(self, sources: list[Source], buffer: Buffer) -> list[tuple[str, str]]:
+    def __call__(self, sources: list[ImageRef], buffer: Buffer) -> list[tuple[str, str]]:
         return [self._verify(source) for source in sources]
 
-    def _verify(self, source: Source) -> tuple[str, str]:
+    def _verify(self, source: ImageRef) -> tuple[str, str]:
         try:
             pixels = self._decoder.read(source)
         except ImageError as error:

@@ -7,14 +7,14 @@ import numpy as np
 
 from keras_buckets.checks import finite_number, height_and_width, one_of
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.load import codec
-from keras_buckets.load.crew import Buffer
-from keras_buckets.load.pack import Pack
 from keras_buckets.load.pixels import geometry
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pixels.resize import resize
-from keras_buckets.load.pool import ALIGNMENT
-from keras_buckets.load.spec import FILE, WANTED, Box, Pixels, Source
+from keras_buckets.load.pool.pool import ALIGNMENT
+from keras_buckets.load.pool.threads import Buffer
+from keras_buckets.load.spec import FILE, WANTED, Box, ImageRef, Pixels
+from keras_buckets.load.store import codec
+from keras_buckets.load.store.pack import Pack
 from keras_buckets.load.transforms import SampleTransform
 
 
@@ -47,7 +47,7 @@ class SampleOptions:
 class Store(Protocol):
     """Decoded images in a cache or pack."""
 
-    def read(self, source: Source, out: Pixels) -> None:
+    def read(self, source: ImageRef, out: Pixels) -> None:
         """Fill `out` with the image."""
 
 
@@ -81,7 +81,7 @@ class Fill(NamedTuple):
     Without a `layout`, the task is to report the channels and dtype that the transform gives.
     """
 
-    sources: list[Source]
+    sources: list[ImageRef]
     start: int
     layout: Layout | None
     epoch: int
@@ -147,7 +147,7 @@ class ImageJob:
             return image.shape[2], image.dtype.name
         return None
 
-    def _read(self, source: Source, report: Report | None, out: Pixels | None = None) -> Pixels:
+    def _read(self, source: ImageRef, report: Report | None, out: Pixels | None = None) -> Pixels:
         if source.codec > FILE and self._store is not None:
             if out is None:
                 out = np.empty((source.out_height, source.out_width, self._channels), self._dtype)
@@ -158,7 +158,7 @@ class ImageJob:
             report.offered.append((source.row, *codec.encode(pixels)))
         return pixels
 
-    def items(self, sources: list[Source], labels: Any, seed: int, epoch: int) -> list[Any]:
+    def items(self, sources: list[ImageRef], labels: Any, seed: int, epoch: int) -> list[Any]:
         """Images of any size, each with its part of a batch's `labels` if there are any."""
         images = [self.sample(source, seed, (epoch, source.row, 0))[0] for source in sources]
         if isinstance(labels, dict):
@@ -166,7 +166,7 @@ class ImageJob:
         return images if labels is None else list(zip(images, labels, strict=True))
 
     def sample(
-        self, source: Source, seed: int, place: tuple[int, ...], report: Report | None = None
+        self, source: ImageRef, seed: int, place: tuple[int, ...], report: Report | None = None
     ) -> tuple[Pixels, Pixels | None]:
         """One image and its mask, turned and transformed."""
         turn = geometry.TURNS[source.turn]
@@ -176,7 +176,7 @@ class ImageJob:
             return image, mask
         return self._transform(image, mask, source, seed, place)
 
-    def _check(self, source: Source, image: Pixels, mask: Pixels | None, images: Pixels | None) -> None:
+    def _check(self, source: ImageRef, image: Pixels, mask: Pixels | None, images: Pixels | None) -> None:
         """A transform must give the size that the batch was planned for, and always the same kind of array."""
         if self._transform is None:
             return

@@ -10,16 +10,16 @@ import numpy as np
 from keras_buckets import files
 from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.cache import Cache, parse_budget
-from keras_buckets.load.crew import Ticket
 from keras_buckets.load.job import Fill, ImageJob, Layout, SampleOptions
-from keras_buckets.load.pack import Pack
-from keras_buckets.load.pack_match import match
-from keras_buckets.load.packing import local_pack_path
 from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pool import ALIGNMENT, Pool, WorkerOptions
-from keras_buckets.load.sources import Sources
-from keras_buckets.load.spec import FILE, ImageOptions, Pixels
+from keras_buckets.load.pool.pool import ALIGNMENT, Pool, WorkerOptions
+from keras_buckets.load.pool.threads import Ticket
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.spec import FILE, PixelOptions, Pixels
+from keras_buckets.load.store.cache import Cache, parse_budget
+from keras_buckets.load.store.match import match
+from keras_buckets.load.store.pack import Pack
+from keras_buckets.load.store.writer import local_pack_path
 from keras_buckets.load.transforms import takes_rng
 
 _PROBE_ROWS = 64
@@ -45,8 +45,8 @@ class Loader:
 
     def __init__(
         self,
-        sources: Sources,
-        image: ImageOptions,
+        sources: Rows,
+        image: PixelOptions,
         sample: SampleOptions,
         workers: WorkerOptions,
         *,
@@ -150,12 +150,12 @@ class Loader:
         else:
             cuts = itertools.pairwise(len(sources) * part // parts for part in range(parts + 1))
             tasks = [Fill(sources[a:b], a, layout, epoch, repeats and repeats[a:b]) for a, b in cuts]
-        light = (
+        run_in_parent = (
             self.cache is not None
             and self._sample.transform is None
             and all(source.codec > FILE and source.mask is None for source in sources)
         )
-        return Started(pool, pool.submit(tasks, layout.size(), light=light), layout)
+        return Started(pool, pool.submit(tasks, layout.size(), run_in_parent=run_in_parent), layout)
 
     def finish(self, started: Started) -> tuple[Pixels, Pixels | None, list[tuple[int, str]]]:
         """The images, the masks, and the positions that could not be read, each with the reason."""

@@ -18,7 +18,7 @@ FILE, WANTED, RAW, LZ4 = 0, -1, 1, 2
 
 
 @dataclass(frozen=True)
-class ImageOptions:
+class PixelOptions:
     """The steps before a cache or pack. Pixels stored under other options cannot be used."""
 
     color_mode: str = "rgb"
@@ -66,7 +66,7 @@ class Decoded(NamedTuple):
     extent: tuple[float, float] | None = None
 
 
-class Source(NamedTuple):
+class ImageRef(NamedTuple):
     """All that is needed to load one row, so that no worker holds the table.
 
     `height` and `width` are as displayed, and `out_height` and `out_width` after `max_side`; both before `turn`.

@@ -9,19 +9,17 @@ from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.file_jobs import VerifyJob
 from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pool import Pool, WorkerOptions
-from keras_buckets.load.sources import Sources
-from keras_buckets.load.spec import ImageOptions
+from keras_buckets.load.pool.pool import Pool, WorkerOptions
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.spec import PixelOptions
 from keras_buckets.progress import progress_bar
 
 _TASK = 8
 
 
-def decode_all(
-    sources: Sources, *, workers: int | None, storage_options: files.StorageOptions
-) -> list[tuple[str, str]]:
+def decode_all(sources: Rows, *, workers: int | None, storage_options: files.StorageOptions) -> list[tuple[str, str]]:
     """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
-    rows, job = sources.first_rows, VerifyJob(Decoder(ImageOptions("rgb"), storage_options))
+    rows, job = sources.first_rows, VerifyJob(Decoder(PixelOptions("rgb"), storage_options))
     pool = Pool(job, WorkerOptions(workers), prefer_processes=sources.worth_processes())
     verdicts: list[tuple[str, str]] = []
     with contextlib.closing(pool), progress_bar(len(rows), "Decoding", unit="image") as bar:
@@ -47,10 +45,10 @@ def find_faults(
         report["missing" if isinstance(error, FileNotFoundError) else "unreadable"].append(fault)
         return True
 
-    scan = ScanOptions(storage_options=storage_options, excuse=unindexable)
+    scan = ScanOptions(storage_options=storage_options, ignore_error=unindexable)
     for index in dict.fromkeys(indexes):
         table, _ = open_index(index, x_col="filename", directory=None, options=scan)
-        sources = Sources(table, "filename", None)
+        sources = Rows(table, "filename", None)
         rows = sources.first_rows
         verdicts = decode_all(sources, workers=workers, storage_options=storage_options)
         # Turned copies of a page are meant; the same page at the same turn is listed twice.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_buckets.errors import counted, listing, warn
-from keras_buckets.plan.epochs import Plan
+from keras_buckets.plan.buckets import Plan
 from keras_buckets.plan.summary import compiled_shapes, fill
 
 _THIN = 0.5

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.plan.epochs import Plan
+from keras_buckets.plan.buckets import Plan
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ import peers
 import psutil
 
 import keras_buckets as kb
-from keras_buckets.plan.epochs import Plan, PlanOptions
+from keras_buckets.plan.buckets import Plan, PlanOptions
 
 PAGES = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": common.WORKERS}
 

@@ -13,7 +13,7 @@ from keras_buckets.formats.header import Header
 from keras_buckets.formats.headers import START_BYTES, HeaderReader, identify
 from keras_buckets.load.pixels import colour, geometry, jpeg, other_formats, pdf, png, tiff
 from keras_buckets.load.pixels.resize import resize, resize_window
-from keras_buckets.load.spec import Box, Decoded, ImageOptions, Pixels, Source
+from keras_buckets.load.spec import Box, Decoded, ImageRef, PixelOptions, Pixels
 
 _READ_WHOLE = 16 * 2**20
 _ROUGH_COLOUR_FROM = 1.4
@@ -23,13 +23,13 @@ _REBUILD = "Rebuild the index: keras-buckets index --update"
 class Decoder:
     """Reads images under one set of options. `may_hold_gil` admits the fastest PNG decoder, which does."""
 
-    def __init__(self, options: ImageOptions, storage_options: files.StorageOptions = None) -> None:
+    def __init__(self, options: PixelOptions, storage_options: files.StorageOptions = None) -> None:
         self.options = options
         self.may_hold_gil = False
         self._storage = storage_options
         self._headers = HeaderReader()
 
-    def read(self, source: Source, out: Pixels | None = None) -> Pixels:
+    def read(self, source: ImageRef, out: Pixels | None = None) -> Pixels:
         """The image, before `turn`. It may or may not be decoded into `out`, which must have its shape."""
         try:
             decoded = files.retrying(source.name, lambda: self._read(source, out))
@@ -44,7 +44,7 @@ class Decoder:
             ) from error
         return decoded.pixels if decoded.pixels is out else self._finished(decoded, source)
 
-    def _read(self, source: Source, out: Pixels | None) -> Decoded:
+    def _read(self, source: ImageRef, out: Pixels | None) -> Decoded:
         with self._open(source) as file:
             if source.file_size not in (-1, size := file.seek(0, 2)):
                 raise ImageChangedError(f"has {size:,} bytes, but the index says {source.file_size:,}")
@@ -56,12 +56,12 @@ class Decoder:
             grey, fast = self.options.channels == 1, self.options.interpolation == "fast"
             return pdf.decode(file, version, source, grey=grey, fast=fast)
 
-    def _open(self, source: Source) -> IO[bytes]:
+    def _open(self, source: ImageRef) -> IO[bytes]:
         if source.page or source.file_size >= _READ_WHOLE:
             return files.open_ranges(source.name, self._storage)
         return io.BytesIO(files.read_bytes(source.name, self._storage, size=source.file_size))
 
-    def _decode(self, file: IO[bytes], start: bytes, kind: str, source: Source, out: Pixels | None) -> Decoded:
+    def _decode(self, file: IO[bytes], start: bytes, kind: str, source: ImageRef, out: Pixels | None) -> Decoded:
         options = self.options
         file, header = self._page(file, start, kind, source.name, source.page)
         orientation = source.orientation or header.orientation
@@ -100,7 +100,7 @@ class Decoder:
             return tiff_format.from_page(file, pages[number]), self._headers.checked(pages[number].header)
         return file, self._headers.single(file, start, kind)
 
-    def _finished(self, decoded: Decoded, source: Source) -> Pixels:
+    def _finished(self, decoded: Decoded, source: ImageRef) -> Pixels:
         pixels, orientation, extent = decoded
         options, size = self.options, (source.out_height, source.out_width)
         if options.interpolation != "fast":
@@ -114,7 +114,7 @@ class Decoder:
             pixels = resize_window(pixels, window, size, "fast", reduced=extent is not None)
         return geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)
 
-    def read_mask(self, source: Source) -> Pixels:
+    def read_mask(self, source: ImageRef) -> Pixels:
         """A row's mask after `max_side`: the stored values, which for a palette are its indices."""
         name = str(source.mask)
         try:

@@ -12,10 +12,10 @@ from keras_buckets.errors import ImageError
 from keras_buckets.formats import pdf, pdf_scans
 from keras_buckets.formats.headers import HeaderReader
 from keras_buckets.load.pixels import colour, fax, geometry, jpeg
-from keras_buckets.load.spec import Decoded, Source
+from keras_buckets.load.spec import Decoded, ImageRef
 
 
-def decode(file: IO[bytes], version: Hashable, source: Source, *, grey: bool, fast: bool) -> Decoded:
+def decode(file: IO[bytes], version: Hashable, source: ImageRef, *, grey: bool, fast: bool) -> Decoded:
     """A page at its indexed size, or with `fast` at whatever size leads to the wanted one soonest."""
     indexed, wanted = (source.height, source.width), (source.out_height, source.out_width)
     if fast and wanted != indexed:

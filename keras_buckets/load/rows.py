@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from keras_buckets.index.columns import image_ids, integers
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.spec import Source
+from keras_buckets.load.spec import ImageRef
 
-_FIELDS = Source._fields[3:11]
+_FIELDS = ImageRef._fields[3:11]
 _PIXELS_PER_FILE = 20_000  # What opening a file costs, in decoded pixels.
 _WORTH_PROCESSES = 100_000_000
 
 
-class Sources:
+class Rows:
     """The rows of an index. `heights` and `widths` are what loading gives, after `max_side` and `turn`."""
 
     def __init__(self, table: pd.DataFrame, x_col: Any, max_side: int | None, masks: list[str] | None = None) -> None:
@@ -47,7 +47,7 @@ class Sources:
         return bool((self.column("height") * self.column("width") + _PIXELS_PER_FILE).sum() > _WORTH_PROCESSES)
 
     def column(self, field: str) -> IntArray:
-        """One of `Source`'s integer fields, for every row."""
+        """One of `ImageRef`'s integer fields, for every row."""
         return self._numbers[:, _FIELDS.index(field)]
 
     @cached_property
@@ -72,13 +72,13 @@ class Sources:
             return np.full(len(self), np.nan)
         return self._table["file_mtime"].to_numpy(np.float64, na_value=np.nan)
 
-    def take(self, rows: IntArray, stored: IntArray | None = None) -> list[Source]:
+    def take(self, rows: IntArray, stored: IntArray | None = None) -> list[ImageRef]:
         """These rows. `stored` gives each image's codec, offset, length and checksum."""
         numbers = self._numbers[rows].tolist()
         places = [()] * len(numbers) if stored is None else stored[self.images[rows]].tolist()
         masks = [None] * len(numbers) if self._masks is None else self._masks[rows].tolist()
         return [
-            Source(row, name, mask, *own, *place)
+            ImageRef(row, name, mask, *own, *place)
             for row, name, mask, own, place in zip(
                 rows.tolist(), self.names[rows].tolist(), masks, numbers, places, strict=True
             )

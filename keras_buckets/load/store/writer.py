@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError, InputError, PackError
-from keras_buckets.index.build import Source as IndexSource
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.index.build import IndexLike
+from keras_buckets.index.numbering import IntArray, first_true
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load import codec
 from keras_buckets.load.file_jobs import PackJob
-from keras_buckets.load.pack import ENTRY, HEADER, MAGIC, VERSION, Pack, directory_bytes
-from keras_buckets.load.pack_match import portable
 from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pool import Pool, WorkerOptions
-from keras_buckets.load.sources import Sources
-from keras_buckets.load.spec import ImageOptions
+from keras_buckets.load.pool.pool import Pool, WorkerOptions
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.spec import PixelOptions
+from keras_buckets.load.store import codec
+from keras_buckets.load.store.match import portable
+from keras_buckets.load.store.pack import ENTRY, HEADER, MAGIC, VERSION, Pack, directory_bytes
 from keras_buckets.progress import map_files, progress_bar
 
 # Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
@@ -34,7 +34,7 @@ _TASK_PIXELS = 8_000_000
 
 
 def build_pack(
-    index: IndexSource,
+    index: IndexLike,
     path: files.PathLike,
     *,
     color_mode: str = "rgb",
@@ -51,13 +51,13 @@ def build_pack(
     The pack serves any table of those images, whatever its labels, split, turns or batches, under the same
     `color_mode`, `max_side`, `interpolation` and `dtype`. A run that was stopped is resumed by calling again.
     """
-    options = ImageOptions(color_mode, max_side, chosen_filter(interpolation, None), dtype)
+    options = PixelOptions(color_mode, max_side, chosen_filter(interpolation, None), dtype)
     worker_options = WorkerOptions(workers)
     target = local_pack_path(path)
     table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
     if table.empty:
         raise InputError("The index has no rows, so there is nothing to pack.")
-    sources = Sources(table, x_col, options.max_side)
+    sources = Rows(table, x_col, options.max_side)
     _refuse_to_overwrite_other_files(target)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
@@ -108,7 +108,7 @@ def _refuse_to_overwrite_other_files(target: str) -> None:
                 raise InputError(f"{target} exists and is not a pack. Choose another path.")
 
 
-def _entries(sources: Sources, storage: files.StorageOptions) -> NDArray[np.void]:
+def _entries(sources: Rows, storage: files.StorageOptions) -> NDArray[np.void]:
     rows = sources.first_rows
     entries = np.zeros(len(rows), ENTRY)
     for field in ("height", "width", "out_height", "out_width", "orientation", "page"):
@@ -125,14 +125,14 @@ def _entries(sources: Sources, storage: files.StorageOptions) -> NDArray[np.void
 
     entries["file_size"], entries["file_mtime"] = zip(*map_files(stat, names, "Checking files"), strict=True)
     indexed = sources.column("file_size")[rows]
-    for image in np.flatnonzero((indexed >= 0) & (indexed != entries["file_size"]))[:1]:
+    if (image := first_true((indexed >= 0) & (indexed != entries["file_size"]))) is not None:
         raise ImageChangedError(f"{names[image]} has changed. Rebuild the index: keras-buckets index --update")
     return entries
 
 
 class _Writer:
     def __init__(
-        self, file: IO[bytes], target: str, sources: Sources, entries: Any, options: ImageOptions, pool: Pool
+        self, file: IO[bytes], target: str, sources: Rows, entries: Any, options: PixelOptions, pool: Pool
     ) -> None:
         self._file, self._target, self._sources, self._entries = file, target, sources, entries
         self._options, self._pool = options, pool

@@ -7,15 +7,15 @@ import numpy as np
 
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, warn
-from keras_buckets.feed.engines import torch_engine
+from keras_buckets.feed.ranks import torch_engine
 from keras_buckets.feed.state import Resumable, fingerprint
-from keras_buckets.index.build import Source
+from keras_buckets.index.build import IndexLike
 from keras_buckets.index.columns import stored_batches
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.sources import Sources
+from keras_buckets.load.rows import Rows
 from keras_buckets.plan.advice import advise
-from keras_buckets.plan.epochs import Plan, PlanOptions
+from keras_buckets.plan.buckets import Plan, PlanOptions
 
 
 class BucketBatchSampler(Resumable):
@@ -28,7 +28,7 @@ class BucketBatchSampler(Resumable):
 
     def __init__(
         self,
-        index: Source,
+        index: IndexLike,
         *,
         batch_size: int | None = None,
         directory: files.PathLike | None = None,
@@ -58,7 +58,7 @@ class BucketBatchSampler(Resumable):
         table, _ = open_index(index, x_col="filename", directory=directory, options=ScanOptions())
         if table.empty:
             raise InputError("The table has no rows, so there is no batch to give.")
-        sources = Sources(table, "filename", None)
+        sources = Rows(table, "filename", None)
         self._plan = Plan(sources.heights, sources.widths, options, stored=stored_batches(table))
         self._names = sources.identity()
         self._agreed = False

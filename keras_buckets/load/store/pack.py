@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from keras_buckets.checks import limit
 from keras_buckets.errors import PackError
-from keras_buckets.load import codec
-from keras_buckets.load.spec import LZ4, RAW, ImageOptions, Pixels, Source
+from keras_buckets.load.spec import LZ4, RAW, ImageRef, PixelOptions, Pixels
+from keras_buckets.load.store import codec
 
 MAGIC = b"KBPACK\r\n"
 VERSION = 1
@@ -34,7 +34,7 @@ ENTRY = np.dtype(
 REBUILD = "Build it again: keras-buckets pack"
 
 
-def directory_bytes(entries: NDArray[np.void], names: list[str], options: ImageOptions) -> bytes:
+def directory_bytes(entries: NDArray[np.void], names: list[str], options: PixelOptions) -> bytes:
     """The end of a pack: the entries, then options and names as JSON."""
     return entries.tobytes() + json.dumps({"options": asdict(options), "names": names}).encode()
 
@@ -99,7 +99,7 @@ class Pack:
             raise self._damaged("its header points outside the file")
         return count, directory, checksum
 
-    def directory(self) -> tuple[NDArray[np.void], list[str], ImageOptions]:
+    def directory(self) -> tuple[NDArray[np.void], list[str], PixelOptions]:
         """The entries, their names, and the options that the pack was built with."""
         data = self._filled(np.empty(self._size - self._directory, np.uint8), self._directory)
         if codec.checksum(data) != self._checksum:
@@ -107,7 +107,7 @@ class Pack:
         entries = np.frombuffer(data, ENTRY, self._count)
         try:
             described = json.loads(data[entries.nbytes :].tobytes())
-            options, names = ImageOptions(**described["options"]), described["names"]
+            options, names = PixelOptions(**described["options"]), described["names"]
             if not isinstance(names, list) or len(names) != len(entries) or set(map(type, names)) != {str}:
                 raise ValueError("wrong names")
         except (ValueError, KeyError, TypeError, RecursionError):
@@ -138,7 +138,7 @@ class Pack:
             done += count
         return buffer
 
-    def read(self, source: Source, out: Pixels) -> None:
+    def read(self, source: ImageRef, out: Pixels) -> None:
         """Fill `out` with one image."""
         bare = source.codec == RAW and source.length == out.nbytes
         data: Any

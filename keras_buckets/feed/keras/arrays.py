@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError
-from keras_buckets.feed.engines import Engine, keras_engine
-from keras_buckets.feed.epoch_sequence import EpochSequence
+from keras_buckets.feed.keras.base import EpochSequence
+from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.feed.state import fingerprint
-from keras_buckets.load.arrays import ArrayDataset
-from keras_buckets.plan.epochs import Plan, PlanOptions
+from keras_buckets.load.items.arrays import ArrayDataset
+from keras_buckets.plan.buckets import Plan, PlanOptions
 
 
 class ArraySequence(EpochSequence):

@@ -9,15 +9,15 @@ import pandas as pd
 
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.index.build import Source as IndexSource
+from keras_buckets.index.build import IndexLike
 from keras_buckets.index.columns import find_column
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.index.targets import LabelOptions, Targets
 from keras_buckets.load.job import ImageJob, SampleOptions
 from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.sources import Sources
-from keras_buckets.load.spec import ImageOptions
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.spec import PixelOptions
 from keras_buckets.load.verify import decode_all
 
 
@@ -44,7 +44,7 @@ class ImageDataset:
 
     def __init__(
         self,
-        index: IndexSource,
+        index: IndexLike,
         *,
         transform: Callable[..., Mapping[str, Any]] | None = None,
         y_col: Any = None,
@@ -58,7 +58,7 @@ class ImageDataset:
     ) -> None:
         if label_mode == "segmentation":
             raise InputError('label_mode="segmentation" needs BucketSequence.')
-        options = ImageOptions(color_mode, max_side)
+        options = PixelOptions(color_mode, max_side)
         self._job = ImageJob(Decoder(options, storage_options), SampleOptions(transform))
         scan = ScanOptions("skip", storage_options=storage_options)
         table, _ = open_index(index, x_col="filename", directory=directory, options=scan)
@@ -73,7 +73,7 @@ class ImageDataset:
         self.table = table
         self._targets = Targets(table, LabelOptions(y_col, label_mode=label_mode, class_names=class_names))
         self.class_names = self._targets.class_names
-        self._sources = Sources(table, "filename", options.max_side)
+        self._sources = Rows(table, "filename", options.max_side)
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -85,7 +85,7 @@ class ImageDataset:
 
 
 def _readable(table: pd.DataFrame, storage_options: files.StorageOptions) -> pd.DataFrame:
-    sources = Sources(table, "filename", None)
+    sources = Rows(table, "filename", None)
     verdicts = decode_all(sources, workers=None, storage_options=storage_options)
     faults = [message for kind, message in verdicts if kind != "ok"]
     if faults:

@@ -9,14 +9,14 @@ import numpy as np
 
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.feed.jax_samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of
+from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of
 from keras_buckets.feed.state import Resumable, fingerprint
-from keras_buckets.load.arrays import ArrayDataset
-from keras_buckets.load.dataset_job import DatasetJob, ItemFetcher, stack_collate, unpack
-from keras_buckets.load.image_dataset import ImageDataset
-from keras_buckets.load.pool import Pool, WorkerOptions
+from keras_buckets.load.items.arrays import ArrayDataset
+from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
+from keras_buckets.load.pool.pool import Pool, WorkerOptions
 from keras_buckets.plan.advice import advise
-from keras_buckets.plan.epochs import Plan, PlanOptions
+from keras_buckets.plan.buckets import Plan, PlanOptions
 
 _ON_DEVICE = 2
 

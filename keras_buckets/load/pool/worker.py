@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from keras_buckets.errors import WorkerError
-from keras_buckets.load.shared import Handle, attach
+from keras_buckets.load.pool.memory import Handle, attach
 
 READY = b"keras_buckets worker ready\n"
 _LENGTH = struct.Struct("<Q")

@@ -11,9 +11,9 @@ from keras_buckets import files
 from keras_buckets.errors import PackError, counted, listing
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.file_jobs import file_checksum
-from keras_buckets.load.pack import REBUILD, Pack
-from keras_buckets.load.sources import Sources
-from keras_buckets.load.spec import ImageOptions
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.spec import PixelOptions
+from keras_buckets.load.store.pack import REBUILD, Pack
 from keras_buckets.progress import map_files
 
 
@@ -24,7 +24,7 @@ def portable(name: str) -> str:
     return name.replace(os.sep, "/")
 
 
-def match(pack: Pack, sources: Sources, options: ImageOptions) -> IntArray:
+def match(pack: Pack, sources: Rows, options: PixelOptions) -> IntArray:
     """The codec, offset, length and checksum of each image of `sources`."""
     entries, stored_names, built = pack.directory()
     if options.max_side is None:
@@ -67,9 +67,7 @@ def _refuse(pack: Pack, verb: str, names: list[str]) -> None:
         )
 
 
-def _locate(
-    stored: list[str], entries: NDArray[np.void], names: list[str], sources: Sources, rows: IntArray
-) -> IntArray:
+def _locate(stored: list[str], entries: NDArray[np.void], names: list[str], sources: Rows, rows: IntArray) -> IntArray:
     """A pack's names are relative to its files' common folder, which may have moved since.
 
     Each folder above the first image is tried as that folder.

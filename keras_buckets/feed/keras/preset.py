@@ -4,9 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from keras_buckets.feed.bucket_sequence import BucketSequence
+from keras_buckets.feed.keras.buckets import BucketSequence
 from keras_buckets.feed.options import Options
-from keras_buckets.index.build import Source
+from keras_buckets.index.build import IndexLike
 from keras_buckets.index.classes import class_key
 from keras_buckets.index.columns import find_column
 from keras_buckets.index.derive import ANGLES
@@ -25,11 +25,11 @@ class TrainingDataGenerator(BucketSequence):
         batch_size: The most rows in a batch.
     """
 
-    def __init__(self, index: Source, **options: Any) -> None:
+    def __init__(self, index: IndexLike, **options: Any) -> None:
         depth = {"rescale": 1 / 65535} if options.get("dtype") == "uint16" else {}
         super().__init__(index, **{**_PRESET, **depth, **options})
 
-    def _open(self, index: Source, options: Options, *, epoch: int = 0) -> None:
+    def _open(self, index: IndexLike, options: Options, *, epoch: int = 0) -> None:
         super()._open(index, options, epoch=epoch)
         self.data_map: pd.DataFrame = self._batches.table.copy()
         self.batch_size: int | None = self._plan.batch_size

@@ -11,9 +11,9 @@ import numpy as np
 
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.load import codec
-from keras_buckets.load.shared import Arena, Handle, attach
-from keras_buckets.load.spec import FILE, WANTED, Pixels, Source
+from keras_buckets.load.pool.memory import Arena, Handle, attach
+from keras_buckets.load.spec import FILE, WANTED, ImageRef, Pixels
+from keras_buckets.load.store import codec
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*", re.IGNORECASE)
 _REFUSALS = 64
@@ -44,7 +44,7 @@ class CacheReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheReader, (self._handle,)
 
-    def read(self, source: Source, out: Pixels) -> None:
+    def read(self, source: ImageRef, out: Pixels) -> None:
         codec.decode(source.codec, self.data[source.offset : source.offset + source.length], out)
 
 

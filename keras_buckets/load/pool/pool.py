@@ -15,9 +15,9 @@ import numpy as np
 
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.load.crew import Buffer, Crew, Job, Slot, Ticket
-from keras_buckets.load.process import Process
-from keras_buckets.load.shared import Arena
+from keras_buckets.load.pool.memory import Arena
+from keras_buckets.load.pool.process import Process
+from keras_buckets.load.pool.threads import Buffer, Job, Slot, Ticket, WorkerThreads
 
 ALIGNMENT = 64  # TensorFlow and JAX take an aligned array without copying it.
 _MOST_WORKERS = 16
@@ -74,11 +74,11 @@ class Pool:
         self._free: list[Slot] = []
         self._leased: list[Slot] = []
         self._cancelled: list[Ticket] = []
-        self._crew = Crew(job)
-        self._stop = weakref.finalize(self, self._crew.stop)
+        self._threads = WorkerThreads(job)
+        self._stop = weakref.finalize(self, self._threads.stop)
         job.start(own_process=not self.workers)
         for _ in range(self.workers):
-            self._crew.hire(None if self._arena is None else Process(self._arena.descriptors), pickled)
+            self._threads.start(None if self._arena is None else Process(self._arena.descriptors), pickled)
 
     @property
     def usable(self) -> bool:
@@ -90,14 +90,14 @@ class Pool:
         self._stop()
         self._free, self._leased, self._cancelled, self._arena = [], [], [], None
 
-    def submit(self, tasks: Sequence[Any], size: int, *, light: bool = False) -> Ticket:
-        """Start tasks that share a buffer of `size` bytes. `light` ones are not worth sending to a process."""
+    def submit(self, tasks: Sequence[Any], size: int, *, run_in_parent: bool = False) -> Ticket:
+        """Start tasks that share a buffer of `size` bytes. `run_in_parent` ones are not worth sending to a process."""
         ticket = Ticket(self._acquire(size), size, len(tasks))
         for part, task in enumerate(tasks):
             if self.workers:
-                self._crew.tasks.put((ticket, part, task, light))
+                self._threads.tasks.put((ticket, part, task, run_in_parent))
             else:
-                self._crew.run(ticket, part, task)
+                self._threads.run(ticket, part, task)
         return ticket
 
     def cancel(self, ticket: Ticket) -> None:
@@ -109,8 +109,8 @@ class Pool:
         """The tasks' results, and the buffer, which is not written again while any view of it is alive."""
         try:
             outcomes = [self._wait(ticket) for _ in range(ticket.parts)]
-            if self._crew.failures:
-                raise WorkerError(*self._crew.failures[0].args)
+            if self._threads.failures:
+                raise WorkerError(*self._threads.failures[0].args)
         except BaseException:  # A dead worker, or Ctrl-C.
             self.close()
             raise
@@ -136,9 +136,9 @@ class Pool:
             try:
                 return ticket.outcomes.get(timeout=0.25)
             except queue.Empty:
-                if self._crew.failures:
-                    raise WorkerError(*self._crew.failures[0].args) from None
-                if self._crew.stopping:
+                if self._threads.failures:
+                    raise WorkerError(*self._threads.failures[0].args) from None
+                if self._threads.stopping:
                     raise WorkerError("The loader was closed while a batch was on its way.") from None
 
     def map(self, tasks: Iterable[Any], *, grow: bool = False) -> Iterator[tuple[Any, Buffer]]:

@@ -11,16 +11,16 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.feed import predictions
 from keras_buckets.feed.batches import Batches
-from keras_buckets.feed.engines import Engine, compiles_each_shape, keras_engine
-from keras_buckets.feed.epoch_sequence import EpochSequence
+from keras_buckets.feed.keras.base import EpochSequence
 from keras_buckets.feed.options import Options, make_config, options_like, part
-from keras_buckets.index.build import Source
+from keras_buckets.feed.ranks import Engine, compiles_each_shape, keras_engine
+from keras_buckets.index.build import IndexLike
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.index.targets import LabelOptions
-from keras_buckets.load.packing import chosen_filter
-from keras_buckets.load.pool import WorkerOptions
+from keras_buckets.load.pool.pool import WorkerOptions
+from keras_buckets.load.store.writer import chosen_filter
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.summary import Summary
 
@@ -79,7 +79,7 @@ class BucketSequence(EpochSequence):
 
     def __init__(
         self,
-        index: Source,
+        index: IndexLike,
         *,
         batch_size: int | None = None,
         directory: files.PathLike | None = None,
@@ -122,7 +122,7 @@ class BucketSequence(EpochSequence):
         super().__init__()
         self._open(index, {name: arguments[name] for name in DEFAULTS})
 
-    def _open(self, index: Source, options: Options, *, epoch: int = 0) -> None:
+    def _open(self, index: IndexLike, options: Options, *, epoch: int = 0) -> None:
         scan = ScanOptions(options["on_error"], storage_options=options["storage_options"], keep_rows=True)
         table, self._folder = open_index(index, x_col=options["x_col"], directory=options["directory"], options=scan)
         options = {**options, "interpolation": chosen_filter(options["interpolation"], options["pack"])}
@@ -208,14 +208,14 @@ class BucketSequence(EpochSequence):
         return make_config({**self._options, **found})
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any] | files.PathLike, index: Source, **overrides: Any) -> Self:
+    def from_config(cls, config: Mapping[str, Any] | files.PathLike, index: IndexLike, **overrides: Any) -> Self:
         """`like`, from the result of `get_config` or a JSON file that holds it."""
         sequence = cls.__new__(cls)
         sequence._labels_optional = "y_col" not in overrides
         sequence.__init__(index, **options_like(config, overrides))  # type: ignore[misc]
         return sequence
 
-    def like(self, index: Source, **overrides: Any) -> Self:
+    def like(self, index: IndexLike, **overrides: Any) -> Self:
         """A sequence for validation or serving, which sees the images of `index` as this one sees its own.
 
         It keeps classes, colour, scale, sizes and shapes. It drops shuffling, `balance`, `class_weight`,

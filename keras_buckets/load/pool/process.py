@@ -10,12 +10,13 @@ import pickle
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import IO, Any, cast
 
 from keras_buckets.errors import WorkerError
-from keras_buckets.load import worker
+from keras_buckets.load.pool import worker
 
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from keras_buckets.load.worker import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from keras_buckets.load.pool.worker import main; main()"
 _ENVIRONMENT = {
     # The workers are the parallelism.
     "OMP_NUM_THREADS": "1",
@@ -36,7 +37,7 @@ class Process:
     """Raises `WorkerError` from any call once the process has died."""
 
     def __init__(self, descriptors: list[int]) -> None:
-        package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        package_root = str(Path(__file__).absolute().parents[3])
         path = [entry for entry in sys.path if isinstance(entry, str)]
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, *path, package_root],

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.load.crew import Buffer
-from keras_buckets.load.pool import ALIGNMENT
+from keras_buckets.load.pool.pool import ALIGNMENT
+from keras_buckets.load.pool.threads import Buffer
 from keras_buckets.load.transforms import PerThread, is_pipeline, seed_pipeline
 from keras_buckets.plan.streams import Stream, generator
 

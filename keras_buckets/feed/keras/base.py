@@ -10,9 +10,9 @@ import keras
 
 from keras_buckets.checks import whole_number
 from keras_buckets.feed import habits
-from keras_buckets.feed.engines import Engine, keras_engine, refuse_what_keras_gets_wrong
+from keras_buckets.feed.ranks import Engine, keras_engine, refuse_what_keras_gets_wrong
 from keras_buckets.feed.state import make_state, read_state
-from keras_buckets.plan.epochs import Plan
+from keras_buckets.plan.buckets import Plan
 
 # The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
 _clocks = threading.RLock()
@@ -141,7 +141,7 @@ class EpochSequence(keras.utils.Sequence):
 
         Its signature is exact: an axis is `None` only if it varies.
         """
-        from keras_buckets.feed.tf_data import to_dataset
+        from keras_buckets.feed.keras.tf_data import to_dataset
 
         self._agree()
         return to_dataset(self)

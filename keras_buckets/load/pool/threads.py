@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets.errors import WorkerError
-from keras_buckets.load.process import Process
-from keras_buckets.load.shared import Handle
+from keras_buckets.load.pool.memory import Handle
+from keras_buckets.load.pool.process import Process
 
 Buffer = NDArray[np.uint8]
 
@@ -52,7 +52,7 @@ class Slot:
 _Item = tuple[Ticket, int, Any, bool]
 
 
-class Crew:
+class WorkerThreads:
     """The threads. Each runs tasks itself, or drives one process. They hold no reference to the pool."""
 
     def __init__(self, job: Job) -> None:
@@ -65,7 +65,7 @@ class Crew:
         self._processes: list[Process] = []
         self._idle: set[Process] = set()
 
-    def hire(self, process: Process | None, pickled: bytes | None) -> None:
+    def start(self, process: Process | None, pickled: bytes | None) -> None:
         if process is None:
             thread = threading.Thread(target=self._work, name="keras_buckets", daemon=True)
         else:
@@ -119,8 +119,8 @@ class Crew:
                     self._idle.discard(process)
                     if item is None:
                         return
-                    ticket, part, task, light = item
-                    if light or ticket.cancelled:
+                    ticket, part, task, run_in_parent = item
+                    if run_in_parent or ticket.cancelled:
                         self.run(ticket, part, task)
                     else:
                         process.send((task, ticket.slot.number, ticket.slot.handle))

@@ -1,0 +1,1 @@
+"""Tensors and a sampler for PyTorch."""

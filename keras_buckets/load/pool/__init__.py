@@ -1,0 +1,1 @@
+"""The workers: threads, or processes that write into shared memory."""

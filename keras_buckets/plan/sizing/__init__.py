@@ -1,0 +1,1 @@
+"""Rules that say how large each image is loaded."""
