@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from keras_buckets import jax as jax
     from keras_buckets import layers as layers
     from keras_buckets import plot as plot
+    from keras_buckets.feed.iterable import BucketLoader
     from keras_buckets.feed.keras.arrays import ArraySequence
     from keras_buckets.feed.keras.buckets import BucketSequence
     from keras_buckets.feed.keras.preset import TrainingDataGenerator
@@ -39,6 +40,7 @@ __all__ = [
     "ArrayDataset",
     "ArraySequence",
     "BucketBatchSampler",
+    "BucketLoader",
     "BucketSequence",
     "BucketsWarning",
     "ImageChangedError",
@@ -63,6 +65,7 @@ _HOMES = {
     "ArrayDataset": "load.items.arrays",
     "ArraySequence": "feed.keras.arrays",
     "BucketBatchSampler": "feed.torch.sampler",
+    "BucketLoader": "feed.iterable",
     "BucketSequence": "feed.keras.buckets",
     "ImageDataset": "load.items.images",
     "TrainingDataGenerator": "feed.keras.preset",

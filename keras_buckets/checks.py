@@ -1,22 +1,37 @@
 """Checks of arguments, optional packages and limits, with one wording for all of them."""
 
+import dataclasses
 import importlib
 import math
 import numbers
+import operator
 import os
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
 from keras_buckets.errors import InputError
 
 # Each is raised by the environment variable KERAS_BUCKETS_<NAME>, which worker processes inherit.
-_LIMITS = {"MAX_PIXELS": 1_000_000_000, "MAX_PAGES": 100_000, "MAX_BATCH_BYTES": 8 * 2**30}
+_LIMITS = {
+    "MAX_PIXELS": 1_000_000_000,
+    "MAX_PAGES": 100_000,
+    "MAX_BATCH_BYTES": 8 * 2**30,
+    "MAX_REPEATS": 200_000_000,
+}
+_T = TypeVar("_T")
 
 
-def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
+def option(default: _T, *, saved: bool = False, kept: bool = False) -> _T:
+    """A field of a dataclass of options. A config holds the `saved` ones; `like` carries those and the `kept` ones."""
+    return dataclasses.field(default=default, metadata={"saved": saved, "kept": kept})
+
+
+def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:
     """`value` as a Python integer of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if maximum is not None and int(value) > maximum:
+        raise InputError(f"{name} must be at most {maximum:,}, not {value!r}.")
     return int(value)
 
 
@@ -40,6 +55,13 @@ def height_and_width(name: str, value: Any) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a pair (height, width), not {value!r}.") from None
     return whole_number(f"The height in {name}", height), whole_number(f"The width in {name}", width)
+
+
+def batch_index(index: int, batches: int) -> int:
+    """An index that may count from the end, as one from 0."""
+    if not -batches <= operator.index(index) < batches:
+        raise IndexError(f"There is no batch {index}: an epoch has {batches}.")
+    return operator.index(index) % batches
 
 
 def optional_module(module: str, *, extra: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_buckets.checks import one_of
 from keras_buckets.errors import InputError
 
 __all__ = ["MaskedGlobalAveragePooling2D", "MaskedGlobalMaxPooling2D"]
@@ -14,27 +15,28 @@ class _MaskedPooling(keras.layers.Layer):
     """Called as `layer([features, mask])` or `layer(features, mask)`.
 
     The features are (batch, height, width, channels), at any stride of the mask, which is (batch, H, W) or
-    (batch, H, W, 1). A cell of the features counts if any pixel of its share of the mask is set.
+    (batch, H, W, 1). A cell of the features counts if any pixel of its share of the mask is set. With
+    `data_format="channels_first"`, the channels of both come after the batch. The default is Keras's.
     """
 
-    def __init__(self, *, keepdims: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *, keepdims: bool = False, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.keepdims = keepdims
+        one_of("data_format", data_format, ("channels_first", "channels_last", None))
+        self.keepdims, self.data_format = keepdims, data_format or keras.config.image_data_format()
+        self._channel_axis, self._axes = (1, (2, 3)) if self.data_format == "channels_first" else (3, (1, 2))
 
     def __call__(self, inputs: Any, mask: Any = None, **kwargs: Any) -> Any:
         pair = inputs if mask is None else [inputs, mask]
         if not isinstance(pair, list | tuple) or len(pair) != 2 or len(pair[0].shape) != 4:
-            raise InputError(
-                f"{type(self).__name__} takes [features, mask], the features with four axes, channels last."
-            )
+            raise InputError(f"{type(self).__name__} takes [features, mask], the features with four axes.")
         return super().__call__(list(pair), **kwargs)
 
     def call(self, inputs: Any) -> Any:
         features, mask = inputs
         mask = ops.cast(ops.not_equal(ops.cast(mask, "float32"), 0), "int32")
         if len(mask.shape) == 3:
-            mask = ops.expand_dims(mask, -1)
-        for axis in (1, 2):
+            mask = ops.expand_dims(mask, self._channel_axis)
+        for axis in self._axes:
             mask = _any_in_cells(mask, ops.shape(features)[axis], axis)
         return self._pool(features, ops.greater(mask, 0))
 
@@ -42,11 +44,18 @@ class _MaskedPooling(keras.layers.Layer):
         raise NotImplementedError
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
-        batch, _, _, channels = input_shape[0]
-        return (batch, 1, 1, channels) if self.keepdims else (batch, channels)
+        shape = input_shape[0]
+        if not self.keepdims:
+            return shape[0], shape[self._channel_axis]
+        return tuple(1 if axis in self._axes else side for axis, side in enumerate(shape))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "keepdims": self.keepdims}
+        return {**super().get_config(), "keepdims": self.keepdims, "data_format": self.data_format}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """A layer that was saved without a `data_format` had its channels last."""
+        return super().from_config({"data_format": "channels_last", **config})
 
 
 def _any_in_cells(mask: Any, cells: Any, axis: int) -> Any:
@@ -66,8 +75,8 @@ class MaskedGlobalAveragePooling2D(_MaskedPooling):
 
     def _pool(self, features: Any, inside: Any) -> Any:
         wide = ops.cast(features, keras.backend.result_type(features.dtype, "float32"))  # Half precision overflows.
-        total = ops.sum(ops.where(inside, wide, ops.zeros_like(wide)), axis=(1, 2), keepdims=self.keepdims)
-        count = ops.sum(ops.cast(inside, wide.dtype), axis=(1, 2), keepdims=self.keepdims)
+        total = ops.sum(ops.where(inside, wide, ops.zeros_like(wide)), axis=self._axes, keepdims=self.keepdims)
+        count = ops.sum(ops.cast(inside, wide.dtype), axis=self._axes, keepdims=self.keepdims)
         return ops.cast(total / ops.maximum(count, 1), self.compute_dtype)
 
 
@@ -77,7 +86,7 @@ class MaskedGlobalMaxPooling2D(_MaskedPooling):
 
     def _pool(self, features: Any, inside: Any) -> Any:
         lowest = ops.cast(float("-inf"), features.dtype)
-        highest = ops.max(ops.where(inside, features, lowest), axis=(1, 2), keepdims=self.keepdims)
+        highest = ops.max(ops.where(inside, features, lowest), axis=self._axes, keepdims=self.keepdims)
         # Not `ops.any`, which on PyTorch reduces the wrong axes when given two.
-        cells = ops.sum(ops.cast(inside, "int32"), axis=(1, 2), keepdims=self.keepdims)
+        cells = ops.sum(ops.cast(inside, "int32"), axis=self._axes, keepdims=self.keepdims)
         return ops.where(ops.greater(cells, 0), highest, ops.zeros_like(highest))

@@ -17,9 +17,11 @@ from keras_buckets.index.columns import integers
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.load.nested import to_numpy
 from keras_buckets.load.pixels.colour import with_channels
 from keras_buckets.load.transforms import SampleTransform
-from keras_buckets.plan.buckets import Plan, PlanOptions
+from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.step import PlanOptions
 from keras_buckets.plan.summary import summarise
 
 if TYPE_CHECKING:
@@ -54,11 +56,11 @@ def sizes(
     `source` is an index, or a `BucketSequence`, which brings its own shapes.
     """
     options = PlanOptions(max_shapes=max_shapes, shapes=shapes, shape_mode=shape_mode, multiple_of=multiple_of)
-    plan = source if isinstance(source, Plan) else getattr(source, "_plan", None)
+    plan = source if isinstance(source, BucketPlan) else getattr(source, "_plan", None)
     if plan is None:
         has_sizes = {"width", "height"} <= set(getattr(source, "columns", ()))
         table = source if has_sizes else open_index(source, x_col="filename", directory=None, options=ScanOptions())[0]
-        plan = Plan(integers(table, "height"), integers(table, "width"), options)
+        plan = BucketPlan(integers(table, "height"), integers(table, "width"), options)
     elif options != PlanOptions():
         raise InputError("A sequence brings its own shapes. To try others, pass its index.")
     figure = _figure(7, 6)
@@ -149,18 +151,25 @@ def _displayable(image: Any) -> Any:
 
 
 def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = None, columns: int = 4) -> "Figure":
-    """One batch as the model gets it: batch `index` of a `BucketSequence`, or a batch `(x, y)` itself."""
-    if hasattr(source, "_peek"):
-        class_names, (source,) = class_names or getattr(source, "class_names", None), source._peek([index])
+    """One batch as the model gets it: batch `index` of a sequence or `BucketLoader`, or a batch `(x, y)` itself."""
+    first = False
+    if hasattr(source, "get_config"):
+        first = source.get_config()["options"].get("data_format") == "channels_first"
+    if hasattr(source, "state_dict"):
+        class_names = class_names or getattr(source, "class_names", None)
+        source = source._peek([index])[0] if hasattr(source, "_peek") else source[index]
     x, y, weights = (*source, None, None)[:3] if isinstance(source, tuple | list) else (source, None, None)
     plain = (
         y is not None and not isinstance(y, dict) and (np.ndim(y) == 1 or (np.ndim(y) == 2 and class_names is not None))
     )
-    images: Any = x[0] if isinstance(x, tuple) else x
+    images: Any = to_numpy(x[0] if isinstance(x, tuple) else x)
+    if first or (images.ndim == 4 and images.shape[1] in (1, 3, 4) and images.shape[3] > 4):
+        images = np.moveaxis(images, 1, -1)
     titles = _names("labels", y, len(images), class_names) if plain else [""] * len(images)
     if weights is not None and not isinstance(weights, dict):
         titles = [
-            title if np.any(weight) else f"{title} (weight 0)" for title, weight in zip(titles, weights, strict=True)
+            title if to_numpy(weight).any() else f"{title} (weight 0)"
+            for title, weight in zip(titles, weights, strict=True)
         ]
     return image_grid(images, [str(title) for title in titles], columns=columns)
 
@@ -171,6 +180,6 @@ def augmentations(image: Any, transform: Any, *, count: int = 7, seed: int = 0, 
         image = ImageDataset([image], label_mode=None, verify=False)[0]
     pixels, apply = with_channels(np.asarray(image)), SampleTransform(transform)
     results = [
-        apply(pixels.copy(), None, "the image", seed, (draw,))[0] for draw in range(whole_number("count", count))
+        apply({"image": pixels.copy()}, "the image", seed, (draw,))[0] for draw in range(whole_number("count", count))
     ]
     return image_grid([pixels, *results], ["original", *(f"draw {draw + 1}" for draw in range(count))], columns=columns)

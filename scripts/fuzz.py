@@ -18,8 +18,8 @@ from PIL import Image
 with atheris.instrument_imports(include=["keras_buckets"]):
     import keras_buckets as kb
     from keras_buckets.formats import headers
+    from keras_buckets.load.pixels.options import PixelOptions
     from keras_buckets.load.rows import Rows
-    from keras_buckets.load.spec import PixelOptions
     from keras_buckets.load.store import codec, pack
     from keras_buckets.load.store.match import match
 
@@ -45,9 +45,9 @@ def fuzz_pack(data: bytes) -> None:
     (work / "fuzzed.pack").write_bytes(data)
     with contextlib.suppress(kb.PackError):
         opened = pack.Pack(str(work / "fuzzed.pack"))
-        for source in sources.take(np.arange(2), match(opened, sources, PixelOptions("grayscale"))):
+        for ref in rows.take(np.arange(2), match(opened, rows, PixelOptions("grayscale")).places).refs():
             out = np.zeros((20, 30), np.uint8)
-            opened.read(source, out)
+            opened.read(ref, out)
             assert np.array_equal(out, page)
 
 
@@ -56,7 +56,7 @@ if target == "pack":
         page.save(work / name)
     table = kb.build_index(work)
     kb.build_pack(table, corpus / "seed.pack", color_mode="grayscale", workers=0)
-    sources = Rows(table, "filename", None)
+    rows = Rows(table)
 else:
     for name in ("seed.png", "seed.jpg", "seed.tif"):
         page.save(corpus / name, exif=tags)

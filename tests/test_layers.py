@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import painted, sequence
+from helpers import noise, noisy, painted, sequence
 from PIL import Image
 
 import keras_buckets as kb
@@ -53,3 +53,31 @@ def test_segmentation_trains_with_no_weight_on_padding(tmp_path):
     model.compile("sgd", loss, weighted_metrics=["accuracy"])
     assert model.fit(seq, verbose=0).history["accuracy"] == [1]
     assert [output.shape for output in seq.predict(model)] == [(8, 8, 2), (8, 12, 2), (12, 8, 2)]
+
+
+@pytest.fixture
+def channels_first():
+    keras.config.set_image_data_format("channels_first")
+    yield
+    keras.config.set_image_data_format("channels_last")
+
+
+@pytest.mark.parametrize(("layer", "reduce"), LAYERS)
+def test_batches_and_layers_follow_keras_data_format(tmp_path, channels_first, layer, reduce):
+    table = noisy(tmp_path, [(6, 9), (8, 7)])
+    seq = kb.BucketSequence(table, max_shapes=1, pad_value=255, return_mask=True, shuffle=False)
+    (x, flags), _ = seq[0]
+    assert (x.shape, flags.shape) == ((2, 3, 8, 9), (2, 1, 8, 9))
+    images, mask = keras.Input((3, None, None)), keras.Input((1, None, None))
+    model = keras.Model([images, mask], [layer()([images, mask]), layer(keepdims=True)(images, mask), images * 1])
+    model.save(tmp_path / "model.keras")
+    keras.config.set_image_data_format("channels_last")
+    pooled, kept, same = seq.like(table).predict(keras.saving.load_model(tmp_path / "model.keras"))
+    originals = [noise(6, 9, 3), noise(8, 7, 3, seed=1)]
+    np.testing.assert_allclose(pooled, [reduce(image, axis=(0, 1)) for image in originals], rtol=1e-5)
+    assert kept.shape == (2, 3, 1, 1)
+    assert all(np.array_equal(found, image.transpose(2, 0, 1)) for found, image in zip(same, originals, strict=True))
+
+
+def test_a_layer_that_was_saved_without_a_data_format_has_its_channels_last(channels_first):
+    assert kb.layers.MaskedGlobalMaxPooling2D.from_config({"keepdims": False}).data_format == "channels_last"

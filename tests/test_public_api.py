@@ -4,12 +4,15 @@ import hashlib
 import inspect
 import json
 import pickle
+import re
+import sys
 
 import pytest
 from helpers import ROOT, load, python
 
 import keras_buckets as kb
 from keras_buckets.cli.arguments import make_parser
+from keras_buckets.load.options import Options
 
 FIXTURES = ROOT / "tests" / "fixtures" / "version_1"
 
@@ -49,9 +52,19 @@ def test_the_public_surface_is_the_pinned_one():
 
 
 def test_the_reference_names_everything():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    """As whole words in code, and each option with its default."""
+    code = " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs" / "api.md").read_text()))
     names = [name for module in (kb, kb.datasets, kb.jax, kb.layers, kb.plot) for name in module.__all__]
-    assert [name for name in [*names, *inspect.signature(kb.BucketSequence).parameters] if name not in reference] == []
+    assert set(names) - set(re.findall(r"\w+", code)) == set()
+    options = list(inspect.signature(kb.BucketSequence).parameters.values())[1:]
+    assert {f"{each.name}={each.default!r}".replace("'", '"') for each in options} - set(code.split()) == set()
+
+
+def test_the_loader_takes_every_option_of_the_sequence_with_the_same_default():
+    defaults = {name: each.default for name, each in inspect.signature(kb.BucketSequence).parameters.items()}
+    del defaults["index"]
+    assert Options.from_keywords(**defaults) == Options.from_keywords()
+    assert sum(len(vars(part)) for part in vars(Options.from_keywords()).values()) == len(defaults)
 
 
 @pytest.mark.parametrize("suffix", ["pkl", "parquet", "csv", "json", "jsonl"])
@@ -75,10 +88,19 @@ for command in ("index", "pack"):
     assert main([command, {str(FIXTURES / "pages")!r}, "-o", "out." + ("pkl" if command == "index" else "pack")]) == 0
 assert main(["plan", "out.pkl"]) == main(["verify", "out.pkl"]) == 0
 assert not {{"keras", "tensorflow", "jax", "torch", "albumentations"}} & set(sys.modules)
-sys.modules["pyarrow"] = None
-kb.write_index(kb.read_index("out.pkl"), "out.parquet")
 """
-    assert 'pip install ".[parquet]"' in python("-c", program, cwd=tmp_path, check=False).stderr.splitlines()[-1]
+    python("-c", program, cwd=tmp_path)
+
+
+def test_a_missing_extra_is_named_with_its_install_command(tmp_path, monkeypatch):
+    table = kb.read_index(FIXTURES / "index.csv")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ImportError) as caught:
+        kb.write_index(table, tmp_path / "out.parquet")
+    assert str(caught.value) == (
+        "This needs pyarrow, which comes with the extra 'parquet'. "
+        'In the keras_buckets checkout, run: pip install ".[parquet]"'
+    )
 
 
 def test_errors_survive_pickling():

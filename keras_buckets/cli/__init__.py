@@ -1,5 +1,6 @@
 """The `keras-buckets` command. Results go to standard output; progress, warnings and errors to standard error."""
 
+import importlib
 import json
 import sys
 import warnings
@@ -13,8 +14,6 @@ from keras_buckets.errors import BucketsWarning, InputError, WorkerError
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command. The status is 2 for bad input, and 1 if `verify` finds faults or the run itself fails."""
     options = make_parser().parse_args(arguments)
-    from keras_buckets.cli import commands  # After parsing, so that --help needs no pandas.
-
     notes: list[str] = []
 
     def show(message: Any, *where: Any, **more: Any) -> None:
@@ -25,7 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", BucketsWarning)
             warnings.showwarning = show
-            result = getattr(commands, options.command)(options)
+            # Imported after parsing, so that --help needs no pandas.
+            result = importlib.import_module(f"{__name__}.{options.command}").run(options)
     except (InputError, ImportError, OSError, WorkerError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, WorkerError) else 2

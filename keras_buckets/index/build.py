@@ -17,6 +17,7 @@ from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions, scan
 from keras_buckets.index.tables import TABLE_SUFFIXES, read_table
 from keras_buckets.index.walk import IMAGE_SUFFIXES, is_companion, walk
+from keras_buckets.sources import source_for
 
 IndexLike = files.PathLike | pd.DataFrame | Iterable[files.PathLike]
 
@@ -76,8 +77,9 @@ def build(
     inferred = isinstance(labels, str) and labels == "inferred"
     sheet = None if inferred else labels
     folder = None
-    if isinstance(source, str | os.PathLike) and files.is_folder(files.absolute(source), storage):
-        folder = files.absolute(source)
+    path = files.absolute(source) if isinstance(source, str | os.PathLike) else None
+    if path is not None and source_for(path, storage).is_folder(path):
+        folder = path
     elif sheet is not None:
         raise InputError(
             f"A label table goes with a folder of images, but {source if isinstance(source, str) else 'source'} "

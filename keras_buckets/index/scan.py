@@ -1,7 +1,6 @@
 """Reading the headers of many files."""
 
 import contextlib
-import io
 import os
 import unicodedata
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from keras_buckets.checks import finite_number, one_of, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.formats.headers import HeaderReader
 from keras_buckets.progress import map_files
+from keras_buckets.sources import source_for
 
 DEFAULT_DPI = 200
 
@@ -81,19 +81,17 @@ class _Scanner:
             return error.with_traceback(None)
 
     def _scan(self, name: str) -> Scanned:
+        source = source_for(name, self._storage)
         if (before := self._known.get(name)) is not None:
-            size, mtime = files.stat(name, self._storage)
+            size, mtime = source.stat(name)
             if before.size == size and abs(before.mtime - mtime) < 1e-5:  # The time may have been through text.
                 return before
-        if files.is_url(name):
-            return files.retrying(name, lambda: self._scan_remote(name))
-        with io.FileIO(name) as file:
-            status = os.fstat(file.fileno())
-            return Scanned(name, status.st_size, status.st_mtime, *self._pages(file))
 
-    def _scan_remote(self, name: str) -> Scanned:
-        with files.open_ranges(name, self._storage) as file:
-            return Scanned(name, *files.stat(name, self._storage), *self._pages(file))
+        def read() -> Scanned:
+            with source.open(name) as file:
+                return Scanned(name, *source.stat(name, file), *self._pages(file))
+
+        return source.retrying(read)
 
     def _pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
         pages = self._headers.pages(file, dpi=self._dpi)

@@ -14,6 +14,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index import pickles, sheets
 from keras_buckets.index.cells import decode_text, escape_formula
 from keras_buckets.index.columns import find_column
+from keras_buckets.sources import source_for
 
 WRITABLE_SUFFIXES = (".pkl", ".pickle", ".parquet", ".csv", ".json", ".jsonl")
 TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm")
@@ -27,7 +28,7 @@ def read_table(
     if kind not in TABLE_SUFFIXES:
         raise InputError(f"{name} is not a table that can be read. Save it as {', '.join(TABLE_SUFFIXES)}.")
     try:
-        data = files.read_bytes(name, storage_options)
+        data = source_for(name, storage_options).read(name)
         if kind in (".pkl", ".pickle"):
             table = _positional(pickles.load(data, trusted=trust_pickle))
         elif kind == ".parquet":
@@ -124,7 +125,7 @@ def write_table(table: pd.DataFrame, name: str, *, storage_options: files.Storag
         data = ("[\n" + ",\n".join(lines) + "\n]\n" if kind == ".json" else "\n".join(lines) + "\n").encode()
     else:
         data = pickles.dump(table)
-    files.write_bytes(name, data, storage_options)
+    source_for(name, storage_options).write(name, data)
 
 
 def as_csv(table: pd.DataFrame) -> str:

@@ -1,174 +1,142 @@
-"""The parent's side of loading images: it turns rows into tasks, and keeps the pool, the cache and the pack."""
+"""The one loader under every framework: a table and options in, batches out."""
 
-import itertools
-import math
-import os
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
-from keras_buckets import files
-from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.job import Fill, ImageJob, Layout, SampleOptions
-from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pool.pool import ALIGNMENT, Pool, WorkerOptions
-from keras_buckets.load.pool.threads import Ticket
+from keras_buckets.checks import within_limit
+from keras_buckets.errors import InputError, warn
+from keras_buckets.index.numbering import IntArray, batch_numbers
+from keras_buckets.load.assemble import Assembler, Batch
+from keras_buckets.load.cursor import fingerprint
+from keras_buckets.load.fields.columns import Columns
+from keras_buckets.load.fields.targets import Targets
+from keras_buckets.load.options import Options
+from keras_buckets.load.prefetch import Prefetcher
 from keras_buckets.load.rows import Rows
-from keras_buckets.load.spec import FILE, PixelOptions, Pixels
-from keras_buckets.load.store.cache import Cache, parse_budget
 from keras_buckets.load.store.match import match
-from keras_buckets.load.store.pack import Pack
-from keras_buckets.load.store.writer import local_pack_path
-from keras_buckets.load.transforms import takes_rng
-
-_PROBE_ROWS = 64
-_FEW_WORKERS = 4
-_TASKS_PER_WORKER = 3
-_ROWS_WORTH_PROCESSES = 1000
-_PACK_BYTES_WORTH_PROCESSES = 10**9
-
-
-class Started(NamedTuple):
-    """A batch on its way. It is void once its pool has closed."""
-
-    pool: Pool
-    ticket: Ticket
-    layout: Layout
-
-    def cancel(self) -> None:
-        self.pool.cancel(self.ticket)
+from keras_buckets.load.store.pack import Pack, local_pack_path
+from keras_buckets.plan import summary
+from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.step import Ranks
 
 
 class Loader:
-    """Loads any rows of one table at any shape. Workers and cache begin with the first batch."""
+    """`batch(epoch, index)` is a pure function of the table, the options and the ranks. The loader keeps no position.
+
+    Args:
+        table: An index with absolute names. It is kept, with its `batch_idx` brought up to date.
+        folder: What the file names in its other columns resolve against.
+        options: With no `interpolation`, the loader takes the pack's, and `self.options` names the result.
+        ranks: This process's share of each step.
+        fill_rare: See `BucketPlan`.
+    """
 
     def __init__(
-        self,
-        sources: Rows,
-        image: PixelOptions,
-        sample: SampleOptions,
-        workers: WorkerOptions,
-        *,
-        cache: int | str | None,
-        pack: files.PathLike | None,
-        storage_options: files.StorageOptions,
+        self, table: pd.DataFrame, folder: str, options: Options, ranks: Ranks, *, fill_rare: bool = True
     ) -> None:
-        if cache is not None and pack is not None:
-            raise InputError("A pack is already decoded, and the system keeps it in memory. Leave out cache.")
-        if sample.transform is not None:
-            takes_rng("transform", sample.transform)
-        self.sources, self.workers = sources, workers
-        self.largest_batch = 0  # In pixels. Buffers are made that large at once.
-        self.mean_batch = 0.0  # In rows.
-        self.cache: Cache | None = None
-        self._image, self._sample, self._storage = image, sample, storage_options
-        self._budget = None if cache is None else parse_budget(cache)
-        self._pack = None if pack is None else Pack(local_pack_path(pack))
-        self._places = None if self._pack is None else match(self._pack, sources, image)
-        self._kind = (image.channels, image.dtype) if sample.transform is None else None
-        self._pool: Pool | None = None
+        if table.empty:
+            raise InputError("The table has no rows, so there is no batch to give.")
+        white = np.iinfo(options.pixels.dtype).max
+        if options.sample.transform is None and not 0 <= options.sample.pad_value <= white:
+            raise InputError(f"pad_value is in pixel units, 0 to {white}, not {options.sample.pad_value}.")
+        columns = Columns(table, folder)
+        self.table, self.folder, self.targets = table, folder, Targets(columns, options.fields)
+        self._rows = Rows(table, options.table.x_col, options.pixels.sizing)
+        pack = None
+        if options.store.pack is not None:
+            pack = match(Pack(local_pack_path(options.store.pack)), self._rows, options.pixels)
+        self.options = options = options.override(interpolation=pack.filter if pack else options.pixels.filter)
+        self._prefetcher = Prefetcher(self._rows, list(self.targets.fields.values()), options, pack)
+        self._skipped: dict[int, str] = {}
+        self._checked_padding = False
+        balance = None if options.plan.balance is None else columns.classes(options.plan.balance, None, "balance")[0]
+        one_size = options.sample.output_size
+        plan = self._rows.make_plan(options.plan, ranks, one_size=one_size, balance=balance, fill_rare=fill_rare)
+        table["batch_idx"] = (
+            batch_numbers(plan.size_ids, batch_size=plan.batch_size) if plan.stored is None else plan.stored
+        )
+        self._use(plan)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pool": None, "cache": None}
+    def _use(self, plan: BucketPlan) -> None:
+        pixels = summary.largest_batch(plan)
+        within_limit("MAX_BATCH_BYTES", pixels * self._bytes_per_pixel(), "bytes in one batch (see pixels_per_batch)")
+        self._prefetcher.expect(largest_pixels=pixels, mean_rows=float(plan.batch_real.mean()) / plan.ranks.world_size)
+        self.plan, self._assemble = plan, Assembler(self.options, self.targets, plan, self._skipped)
 
-    def stop_workers(self) -> None:
-        """End the workers; the next batch starts new ones."""
-        if self._pool is not None:
-            self._pool.close()
+    def _bytes_per_pixel(self) -> int:
+        image, *others = self._prefetcher.specs((1, 1))
+        image = image if self.options.sample.rescale is None else image._replace(dtype="float32")
+        return sum(spec.size() for spec in (image, *others))
+
+    def with_plan(self, plan: BucketPlan) -> "Loader":
+        """A loader of other batches of the same table, which shares this one's workers, cache and pack."""
+        other = copy.copy(self)
+        vars(other).pop("fingerprints", None)
+        other._use(plan)
+        return other
+
+    def batch(self, epoch: int, index: int, *, upcoming: Sequence[int] = ()) -> Batch:
+        """One batch. The `upcoming` ones of the same epoch are read ahead."""
+        loaded = self._prefetcher.load(self.plan, epoch, index, upcoming)
+        if not self._checked_padding:
+            self._checked_padding = True
+            self._warn_of_bright_padding()
+        return self._assemble(loaded, index)
+
+    def _warn_of_bright_padding(self) -> None:
+        probed = self._prefetcher.probed
+        if probed is not None and probed.small_floats and self.plan.may_pad:
+            warn(
+                f"The transform gives small floats, as from scaling to [0, 1] or normalising, but padding is added "
+                f"after it with pad_value={self.options.sample.pad_value}. Give pad_value in the transform's units, "
+                "such as 1.0 for white, or scale with rescale= instead."
+            )
+
+    def rows(self, epoch: int, index: int) -> IntArray:
+        """The table positions of a batch, with -1 for filler and for rows that could not be read."""
+        step = self.plan.step(epoch, index)
+        rows = step.rows.copy()
+        rows[step.real :] = -1
+        if self._skipped:
+            rows[[row in self._skipped for row in rows.tolist()]] = -1
+        return rows
+
+    @cached_property
+    def fingerprints(self) -> tuple[str, ...]:
+        """What a saved state is marked with, and then any other mark that it may bear.
+
+        They are equal wherever the batches are, also if the files lie in another folder. States were first saved when
+        the default filter was "bilinear", so that name stands for "fast", and for whichever filter a pack brings.
+        """
+        options, found = self.options, []
+        parts = (*self.plan.identity(), self._rows.identity(), *self.targets.identity())
+        own = options.pixels.filter.replace("fast", "bilinear")
+        for name in dict.fromkeys([own, "bilinear"] if options.store.pack is not None else [own]):
+            pixels = options.pixels.color_mode, name, options.sample.pad_value, options.sample.rescale
+            found.append(fingerprint(*parts, [str(value) for value in (*pixels, options.sample.on_error)]))
+        return tuple(found)
+
+    def summary(self) -> summary.Summary:
+        """The plan's figures, and what has been skipped and cached so far."""
+        single, cache = self.targets.fields.get(None), self._prefetcher.cache
+        classes = None if single is None or single.classes is None else single.classes.astype(np.int64)
+        return replace(
+            summary.summarise(self.plan, classes, bytes_per_pixel=self._bytes_per_pixel()),
+            skipped_rows=tuple(sorted(self._skipped)),
+            cache_bytes=None if cache is None else cache.used,
+            cache_share=None if cache is None else cache.held / len(cache.places),
+        )
+
+    def set_workers(self, **changes: int | bool | None) -> None:
+        """Change the options of the pool. The next batch starts new workers."""
+        self.options = self.options.override(**changes)
+        self._prefetcher.set_workers(self.options.workers)
 
     def close(self) -> None:
-        """End the workers and free the cache."""
-        self.stop_workers()
-        self._pool = self.cache = None
-
-    def bytes_per_pixel(self, *, rescaled: bool) -> int:
-        """Of a batch, masks included. Before the first batch, a transform is taken to keep the dtype."""
-        channels, dtype = self._kind or (self._image.channels, self._image.dtype)
-        return channels * (4 if rescaled else np.dtype(dtype).itemsize) + 4 * self.sources.has_masks
-
-    def pool(self) -> Pool:
-        """The running pool."""
-        if self._pool is not None and self._pool.usable:
-            return self._pool
-        sources, image = self.sources, self._image
-        if self._budget is not None and (self.cache is None or (self._pool and self._pool.pid != os.getpid())):
-            pixels = int((sources.heights * sources.widths)[sources.first_rows].sum())
-            raw_bytes = pixels * image.channels * np.dtype(image.dtype).itemsize
-            self.cache = Cache(self._budget, len(sources.first_rows), raw_bytes)
-        if self._sample.transform is not None:
-            heavy = len(sources) >= _ROWS_WORTH_PROCESSES or sources.worth_processes()
-        elif self._pack is not None:
-            heavy = int((sources.heights * sources.widths).sum()) * image.channels > _PACK_BYTES_WORTH_PROCESSES
-        else:
-            heavy = sources.worth_processes() and not self._suits_threads()
-        job = ImageJob(Decoder(image, self._storage), self._sample, self.cache.reader if self.cache else self._pack)
-        self._pool = Pool(job, self.workers, prefer_processes=heavy, arena=self.cache.arena if self.cache else None)
-        if self._kind is None:
-            self._kind = self._probe(self._pool)
-        self._pool.reserve(self.largest_batch * self.bytes_per_pixel(rescaled=bool(self._sample.rescale)) + ALIGNMENT)
-        return self._pool
-
-    def _suits_threads(self) -> bool:
-        """The JPEG decoder runs free of the interpreter, so a few threads beat as many processes."""
-        names = self.sources.names[:: len(self.sources) // 100 + 1]
-        few = self.workers.count() <= _FEW_WORKERS
-        return few and all(files.suffix(name) in (".jpg", ".jpeg") for name in names)
-
-    def _probe(self, pool: Pool) -> tuple[int, str]:
-        """What the transform gives for the first image that can be read."""
-        for start in range(0, len(self.sources), _PROBE_ROWS):
-            rows = np.arange(start, min(start + _PROBE_ROWS, len(self.sources)))
-            (kind,), _ = pool.result(pool.submit([Fill(self.sources.take(rows, self._places), 0, None, 0)], 0))
-            if kind is not None:
-                return kind[0], kind[1]
-        return self._image.channels, self._image.dtype
-
-    def start(
-        self,
-        rows: IntArray,
-        shape: tuple[int, int],
-        epoch: int,
-        *,
-        length: int,
-        copies: IntArray | None,
-        urgent: bool,
-    ) -> Started:
-        """Begin to load `rows` into a batch of `length`. An `urgent` one is split over all workers."""
-        pool = self.pool()
-        channels, dtype = self._kind or (0, "")
-        layout = Layout(length, *shape, channels, "float32" if self._sample.rescale else dtype, self.sources.has_masks)
-        sources = self.sources.take(rows, self.cache.places if self.cache else self._places)
-        repeats = None if copies is None else copies.tolist()
-        # While one worker is on a large batch, the others would finish the rest of the queue and then idle.
-        share = self.mean_batch * pool.depth / (_TASKS_PER_WORKER * pool.workers or 1)
-        parts = min(
-            len(sources), pool.workers, pool.workers if urgent or not share else math.ceil(len(sources) / share)
-        )
-        if parts <= 1:
-            tasks = [Fill(sources, 0, layout, epoch, repeats)]
-        else:
-            cuts = itertools.pairwise(len(sources) * part // parts for part in range(parts + 1))
-            tasks = [Fill(sources[a:b], a, layout, epoch, repeats and repeats[a:b]) for a, b in cuts]
-        run_in_parent = (
-            self.cache is not None
-            and self._sample.transform is None
-            and all(source.codec > FILE and source.mask is None for source in sources)
-        )
-        return Started(pool, pool.submit(tasks, layout.size(), run_in_parent=run_in_parent), layout)
-
-    def finish(self, started: Started) -> tuple[Pixels, Pixels | None, list[tuple[int, str]]]:
-        """The images, the masks, and the positions that could not be read, each with the reason."""
-        try:
-            reports, buffer = started.pool.result(started.ticket)
-        except WorkerError:
-            if self._pack is not None:
-                self._pack.check_unchanged()
-            raise
-        failed = []
-        for report in reports:
-            failed += report.failed
-            for row, kind, data in report.offered:
-                if self.cache is not None:
-                    self.cache.offer(self.sources.images.item(row), kind, data)
-        return *started.layout.arrays(buffer), failed
+        """End the workers and free the cache. The next batch starts them anew."""
+        self._prefetcher.close()

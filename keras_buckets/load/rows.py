@@ -1,5 +1,6 @@
-"""An index as flat arrays, from which a batch's sources are cut in O(batch)."""
+"""An index as flat arrays, from which a batch's rows are cut in a time that does not grow with the table."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -8,39 +9,45 @@ import pandas as pd
 import xxhash
 from numpy.typing import NDArray
 
-from keras_buckets.index.columns import image_ids, integers
-from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.spec import ImageRef
+from keras_buckets.errors import InputError
+from keras_buckets.index import columns
+from keras_buckets.index.numbering import IntArray, group_sizes
+from keras_buckets.load.image_ref import ImageRef, RefBlock
+from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.sizing.base import Sizing
+from keras_buckets.plan.sizing.max_side import MaxSide
+from keras_buckets.plan.step import ALONE, PlanOptions, Ranks
+from keras_buckets.plan.warp import Size
 
-_FIELDS = ImageRef._fields[3:11]
+_FIELDS = ImageRef._fields[2:10]
+_OWN_SIZE = MaxSide(None)
 _PIXELS_PER_FILE = 20_000  # What opening a file costs, in decoded pixels.
 _WORTH_PROCESSES = 100_000_000
 
 
 class Rows:
-    """The rows of an index. `heights` and `widths` are what loading gives, after `max_side` and `turn`."""
+    """The rows of an index. `sizes` holds each row's (height, width) after the sizing rule and `turn`."""
 
-    def __init__(self, table: pd.DataFrame, x_col: Any, max_side: int | None, masks: list[str] | None = None) -> None:
+    def __init__(self, table: pd.DataFrame, x_col: Any = "filename", sizing: Sizing = _OWN_SIZE) -> None:
         self._table, self._x_col = table, x_col
         self.names: NDArray[np.object_] = table[x_col].to_numpy(object, copy=True)
-        self._masks = None if masks is None else np.array(masks, dtype=object)
-        heights, widths, turns = (integers(table, name) for name in ("height", "width", "turn"))
-        self.heights, self.widths = _shrunk(heights, widths, max_side)
-        sideways = turns % 180 != 0
         self._numbers = np.empty((len(table), len(_FIELDS)), np.int64)
-        for position, (first, second) in enumerate([(heights, widths), (self.heights, self.widths)]):
-            self._numbers[:, 2 * position] = np.where(sideways, second, first)
-            self._numbers[:, 2 * position + 1] = np.where(sideways, first, second)
         for name in ("file_size", "orientation", "page"):
-            self.column(name)[:] = integers(table, name)
-        self.column("turn")[:] = turns % 360
+            self.column(name)[:] = columns.integers(table, name)
+        self.column("turn")[:] = columns.integers(table, "turn") % 360
+        sideways = self.column("turn") % 180 != 0
+
+        def turned(sizes: IntArray) -> IntArray:
+            return np.where(sideways[:, None], sizes[:, ::-1], sizes) if sideways.any() else sizes
+
+        displayed = turned(np.stack([columns.integers(table, "height"), columns.integers(table, "width")], axis=1))
+        stored = sizing.stored(displayed)
+        self._numbers[:, :2], self._numbers[:, 2:4] = displayed, stored
+        self.sizes = sizing.planned(turned(stored))
+        self._resized = sizing != _OWN_SIZE
 
     def __len__(self) -> int:
         return len(self.names)
-
-    @property
-    def has_masks(self) -> bool:
-        return self._masks is not None
 
     def worth_processes(self) -> bool:
         """Whether decoding all rows once takes about as long as starting processes, or longer."""
@@ -50,11 +57,15 @@ class Rows:
         """One of `ImageRef`'s integer fields, for every row."""
         return self._numbers[:, _FIELDS.index(field)]
 
+    def stored_pixels(self) -> IntArray:
+        """How many pixels each row has in a cache or pack."""
+        return self.column("out_height") * self.column("out_width")
+
     @cached_property
     def images(self) -> IntArray:
         """Each row's image, numbered in order of first appearance. Turned copies are one image."""
         upright = self._table.assign(height=self.column("height"), width=self.column("width"))
-        return image_ids(upright, self._x_col, "page", "orientation", "height", "width")
+        return columns.image_ids(upright, self._x_col, "page", "orientation", "height", "width")
 
     @cached_property
     def first_rows(self) -> IntArray:
@@ -62,7 +73,7 @@ class Rows:
         return np.flatnonzero(np.diff(np.maximum.accumulate(self.images), prepend=-1))
 
     def identity(self) -> str:
-        """A digest of the rows that does not depend on the folder that the files are in."""
+        """A digest of the rows, wherever the files lie. Saved states hash it, so its bytes must never change."""
         names = "\0".join(name.partition("::")[0].replace("\\", "/").rpartition("/")[2] for name in self.names)
         return xxhash.xxh3_64_hexdigest(names.encode("utf-8", "surrogatepass") + self._numbers.tobytes())
 
@@ -72,23 +83,33 @@ class Rows:
             return np.full(len(self), np.nan)
         return self._table["file_mtime"].to_numpy(np.float64, na_value=np.nan)
 
-    def take(self, rows: IntArray, stored: IntArray | None = None) -> list[ImageRef]:
-        """These rows. `stored` gives each image's codec, offset, length and checksum."""
-        numbers = self._numbers[rows].tolist()
-        places = [()] * len(numbers) if stored is None else stored[self.images[rows]].tolist()
-        masks = [None] * len(numbers) if self._masks is None else self._masks[rows].tolist()
-        return [
-            ImageRef(row, name, mask, *own, *place)
-            for row, name, mask, own, place in zip(
-                rows.tolist(), self.names[rows].tolist(), masks, numbers, places, strict=True
-            )
-        ]
+    def take(self, rows: IntArray, places: IntArray | None = None) -> RefBlock:
+        """These rows, for a worker. `places` says where each image lies in a cache or pack."""
+        stored = None if places is None else places.take(self.images.take(rows), axis=0).tolist()
+        return RefBlock(
+            rows.tolist(), self.names.take(rows).tolist(), self._numbers.take(rows, axis=0).tolist(), stored
+        )
 
+    def make_plan(
+        self,
+        options: PlanOptions,
+        ranks: Ranks = ALONE,
+        *,
+        one_size: Size | None = None,
+        balance: IntArray | None = None,
+        fill_rare: bool = True,
+    ) -> BucketPlan:
+        """Batches of these rows. Without a `batch_size`, the index's own batches are kept where they still apply.
 
-def _shrunk(heights: IntArray, widths: IntArray, max_side: int | None) -> tuple[IntArray, IntArray]:
-    if max_side is None:
-        return heights, widths
-    long = np.maximum(np.maximum(heights, widths), max_side)
-    return np.maximum((heights * max_side + long // 2) // long, 1), np.maximum(
-        (widths * max_side + long // 2) // long, 1
-    )
+        `one_size` is the size that a transform gives to all images. See `BucketPlan` for the other arguments.
+        """
+        if not len(self):
+            raise InputError("The table has no rows, so there is no batch to give.")
+        heights, widths = (self.sizes if one_size is None else np.broadcast_to(one_size, self.sizes.shape)).T
+        stored = columns.stored_batches(self._table) if options.batch_size is None else None
+        if stored is not None and (self._resized or one_size):
+            # The stored batches are of the original sizes. Where those merge, fuller ones can be had.
+            _, sizes = group_sizes(columns.integers(self._table, "height"), columns.integers(self._table, "width"))
+            if len(sizes) != len(group_sizes(heights, widths)[1]):
+                options = replace(options, batch_size=columns.stored_batch_size(self._table))
+        return BucketPlan(heights, widths, options, ranks, stored=stored, balance=balance, fill_rare=fill_rare)

@@ -2,17 +2,19 @@
 
 import copy
 import inspect
-import random
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.load.pixels.colour import with_channels
-from keras_buckets.load.spec import Pixels
+from keras_buckets.load.hidden_pipelines import HiddenPipelines, is_pipeline, reseed_generators, seed_pipeline
+from keras_buckets.load.nested import to_numpy
+from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.plan.streams import Stream, generator
+
+_T = TypeVar("_T")
 
 
 def takes_rng(name: str, function: Any) -> bool:
@@ -25,35 +27,27 @@ def takes_rng(name: str, function: Any) -> bool:
         return False
 
 
-def is_pipeline(value: object) -> bool:
-    """Whether this is an albumentations transform, which owns its generators."""
-    return hasattr(value, "set_random_state") and callable(value)
+class PerThread(Generic[_T]):
+    """`prepare(original)`, made once for each thread on first use."""
 
-
-def seed_pipeline(pipeline: Any, rng: np.random.Generator) -> None:
-    """Its own `set_random_seed` gives every step the same seed, so that all their coin flips agree."""
-    pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
-
-
-class PerThread:
-    """A private copy of something for each thread, made on first use. The original is never touched."""
-
-    def __init__(self, original: Any, duplicate: Callable[[Any], Any]) -> None:
-        self._original, self._duplicate = original, duplicate
+    def __init__(self, original: Any, prepare: Callable[[Any], _T]) -> None:
+        self.original, self._prepare = original, prepare
         self._local = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PerThread, (self._original, self._duplicate)
+        return PerThread, (self.original, self._prepare)
 
-    def get(self) -> Any:
-        """This thread's copy."""
-        if not hasattr(self._local, "copy"):
-            self._local.copy = self._duplicate(self._original)
-        return self._local.copy
+    def get(self) -> _T:
+        if not hasattr(self._local, "value"):
+            self._local.value = self._prepare(self.original)
+        value: _T = self._local.value
+        return value
 
 
-def _own_copy(transform: Any) -> Any:
-    return copy.deepcopy(transform) if is_pipeline(transform) else transform
+def _prepared(transform: Any) -> tuple[Any, HiddenPipelines]:
+    if is_pipeline(transform):
+        return copy.deepcopy(transform), HiddenPipelines(None)
+    return transform, HiddenPipelines(transform)
 
 
 class SampleTransform:
@@ -61,63 +55,64 @@ class SampleTransform:
 
     def __init__(self, transform: Any) -> None:
         self._takes_rng = takes_rng("transform", transform)
-        self._is_pipeline = is_pipeline(transform)
-        self._copies = PerThread(transform, _own_copy)
+        self._copies = PerThread(transform, _prepared)
 
-    def __call__(
-        self, image: Pixels, mask: Pixels | None, source: object, seed: int, place: tuple[int, ...]
-    ) -> tuple[Pixels, Pixels | None]:
-        transform = self._copies.get()
-        arguments: dict[str, Any] = {"image": np.require(image, requirements="CW")}
-        if mask is not None:
-            arguments["mask"] = np.ascontiguousarray(
-                mask[:, :, 0], np.uint8 if 0 <= mask.min() <= mask.max() < 256 else None
-            )
-        if self._is_pipeline:
+    def enter_worker_process(self) -> None:
+        reseed_generators(self._copies.original)
+
+    def __call__(self, arguments: dict[str, Any], what: object, seed: int, place: tuple[int, ...]) -> list[Any]:
+        """The result for each of `arguments`. `what` names the sample in messages."""
+        (transform, hidden), wanted = self._copies.get(), list(arguments)
+        if is_pipeline(transform):
             seed_pipeline(transform, generator(seed, Stream.SAMPLE, *place))
         elif self._takes_rng:
-            arguments["rng"] = generator(seed, Stream.SAMPLE, *place)
+            arguments = {**arguments, "rng": generator(seed, Stream.SAMPLE, *place)}
         try:
-            result = transform(**arguments)
+            with hidden.seeded(seed, place):
+                result = transform(**arguments)
         except Exception as error:
-            raise WorkerError(f"{source}: the transform raised {type(error).__name__}: {error}") from error
-        wanted = ["image"] if mask is None else ["image", "mask"]
+            raise WorkerError(f"{what}: the transform raised {type(error).__name__}: {error}") from error
         if not isinstance(result, Mapping) or not all(np.ndim(result.get(key, 0)) in (2, 3) for key in wanted):
             raise InputError(
-                f"{source}: the transform must return a dict with an array under {' and '.join(map(repr, wanted))}, "
+                f"{what}: the transform must return a dict with an array under {' and '.join(map(repr, wanted))}, "
                 f"as albumentations does; it returned a {type(result).__name__}."
             )
-        image, *masks = (with_channels(np.asarray(result[key])) for key in wanted)
-        return image, masks[0] if masks else None
+        return [result[key] for key in wanted]
 
 
 class BatchTransform:
-    """`batch_transform=`: runs in the caller, since a Keras layer must not run in a worker."""
+    """`batch_transform=`: runs in the caller, since a Keras layer must not run in a worker.
 
-    def __init__(self, transform: Any) -> None:
+    It sees images in the batch's data format, unless it is a Keras layer that states another.
+    """
+
+    def __init__(self, transform: Any, keywords: Sequence[str], *, channels_first: bool) -> None:
         self._takes_rng = takes_rng("batch_transform", transform)
-        self._transform = transform
+        self._transform, self._keywords = transform, keywords
+        self._axis = self._its_axis = 1 if channels_first else -1
+        if getattr(transform, "data_format", None) in ("channels_first", "channels_last"):
+            self._its_axis = 1 if transform.data_format == "channels_first" else -1
 
-    def __call__(
-        self, images: Pixels, masks: Pixels | None, seed: int, place: tuple[int, ...], *, keep_shape: bool
-    ) -> tuple[Pixels, Pixels | None]:
+    def __call__(self, arrays: list[Pixels], seed: int, place: tuple[int, ...], *, keep_size: bool) -> list[Pixels]:
+        """`arrays` are the images and then the other spatial fields, which come back in their own dtypes."""
         extra = {"rng": generator(seed, Stream.BATCH, *place)} if self._takes_rng else {}
-        if masks is None:
-            result = _as_numpy(self._transform(images, **extra))
-        else:  # The convention of Keras's image layers.
-            both = self._transform({"images": images, "segmentation_masks": masks[..., None]}, **extra)
-            result, masks = (
-                _as_numpy(both["images"]),
-                _as_numpy(both["segmentation_masks"])[..., 0].astype(np.int32),
-            )
-        axes = 3 if keep_shape else 1
-        if result.shape[:axes] != images.shape[:axes]:
+        # Keras's image layers want a channel axis on everything that lies on the pixels.
+        given = [np.moveaxis(arrays[0], self._axis, self._its_axis)]
+        given += [np.expand_dims(array, self._its_axis) for array in arrays[1:]]
+        if len(arrays) == 1:
+            results = [to_numpy(self._transform(given[0], **extra))]
+        else:
+            by_keyword = self._transform(dict(zip(self._keywords, given, strict=True)), **extra)
+            results = [to_numpy(by_keyword[keyword]) for keyword in self._keywords]
+        size = slice(2, 4) if self._its_axis == 1 else slice(1, 3)
+        before, after = given[0].shape, results[0].shape
+        if after[:1] != before[:1] or (keep_size and after[size] != before[size]):
             raise InputError(
-                f"batch_transform turned a batch of shape {images.shape} into {result.shape}. It must keep the rows, "
+                f"batch_transform turned a batch of shape {before} into {after}. It must keep the rows, "
                 "and with return_mask or weighted masks the height and width too."
             )
-        return result, masks
-
-
-def _as_numpy(value: Any) -> Pixels:
-    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+        images = results[0]
+        if self._its_axis != self._axis:
+            images = np.ascontiguousarray(np.moveaxis(images, self._its_axis, self._axis))
+        others = zip(results[1:], arrays[1:], strict=True)
+        return [images, *(result.take(0, self._its_axis).astype(array.dtype) for result, array in others)]

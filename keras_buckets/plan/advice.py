@@ -3,15 +3,18 @@
 import numpy as np
 
 from keras_buckets.errors import counted, listing, warn
-from keras_buckets.plan.buckets import Plan
+from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.summary import compiled_shapes, fill
 
 _THIN = 0.5
 _MANY_COMPILES = 50
 
 
-def advise(plan: Plan, *, compiling: bool, thin: bool = True) -> None:
-    """Warn of rows that are never seen, images over the pixel budget, thin batches and many compiles."""
+def advise(plan: BucketPlan, *, compiling: bool, thin: bool = True, where: str = "") -> None:
+    """Warn of rows that are never seen, images over the pixel budget, thin batches and many compiles.
+
+    `where` names the class that has the options which are advised, if it is not the caller.
+    """
     options = plan.options
     unseen = np.flatnonzero(np.bincount(plan.batch_shape, minlength=len(plan.shapes)) == 0)
     if len(unseen):
@@ -29,7 +32,7 @@ def advise(plan: Plan, *, compiling: bool, thin: bool = True) -> None:
                 f"Over pixels_per_batch={options.pixels_per_batch:,}, and so alone in a batch:{listing(rows)}\n"
                 "Shrink them with max_side, or raise the budget."
             )
-    fewer = "max_shapes=8" if plan.chosen is None else "a lower max_shapes"
+    fewer = ("max_shapes=8" if plan.chosen is None else "a lower max_shapes") + (where and f" in {where}")
     if thin and options.shuffle and len(plan.shapes) > 1 and fill(plan) < _THIN:
         warn(
             f"The batches are only {fill(plan):.0%} full, in {len(plan.shapes):,} shapes. That is slow, and costs "
@@ -42,5 +45,5 @@ def advise(plan: Plan, *, compiling: bool, thin: bool = True) -> None:
         )
 
 
-def _named(plan: Plan, shape: int) -> str:
+def _named(plan: BucketPlan, shape: int) -> str:
     return "height {}, width {}".format(*plan.shapes[shape])

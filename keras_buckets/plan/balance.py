@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from keras_buckets.checks import within_limit
 from keras_buckets.index.numbering import IntArray, places_in_runs, stable_order, starts_of
 
 
@@ -13,6 +14,9 @@ class Balance:
 
     def __init__(self, shape_ids: IntArray, values: IntArray) -> None:
         totals = np.bincount(values)
+        within_limit(
+            "MAX_REPEATS", int(totals.max()) * len(totals) - len(values), "rows repeated in an epoch by balance"
+        )
         keys, first, self._cells = np.unique(shape_ids * len(totals) + values, return_index=True, return_inverse=True)
         self._sizes = np.bincount(self._cells)
         by_value = stable_order(values[first])

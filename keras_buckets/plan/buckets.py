@@ -1,16 +1,15 @@
-"""The plan: the batches of every epoch, as a pure function of sizes, options and the epoch's number.
+"""Same-shape batches: those of every epoch, as a pure function of sizes, options and the epoch's number.
 
 How many batches there are, and the shape and length of each, is fixed at construction. An epoch only decides
 which rows fill them, and in which order they come. So `len()` and the compiled shapes never change.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.checks import height_and_width, one_of, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index.numbering import (
     IntArray,
@@ -21,58 +20,10 @@ from keras_buckets.index.numbering import (
     usable_batches,
 )
 from keras_buckets.plan.balance import Balance
-from keras_buckets.plan.shapes import SHAPE_MODES, assign_shapes, choose_shapes
+from keras_buckets.plan.shapes import assign_shapes, choose_shapes
+from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
 from keras_buckets.plan.streams import Stream, generator
-
-
-@dataclass(frozen=True)
-class PlanOptions:
-    """How rows become batches. `batch_size` and `pixels_per_batch` are for each rank."""
-
-    batch_size: int | None = None
-    shuffle: bool = True
-    seed: int = 0
-    max_shapes: int | None = None
-    shapes: Any = None
-    shape_mode: str = "pad"
-    multiple_of: int = 1
-    pixels_per_batch: int | None = None
-    remainder: str = "keep"
-    rank: int = 0
-    world_size: int = 1
-    devices: int = 1
-
-    def __post_init__(self) -> None:
-        for name in ("batch_size", "max_shapes", "pixels_per_batch"):
-            if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name))
-        whole_number("seed", self.seed, minimum=0)
-        whole_number("multiple_of", self.multiple_of)
-        one_of("shuffle", self.shuffle, (True, False))
-        one_of("shape_mode", self.shape_mode, SHAPE_MODES)
-        one_of("remainder", self.remainder, ("keep", "drop", "fill"))
-        if whole_number("rank", self.rank, minimum=0) >= whole_number("world_size", self.world_size):
-            raise InputError(f"rank counts from 0, so it must be below world_size={self.world_size}, not {self.rank}.")
-        if self.shapes is not None:
-            if self.max_shapes is not None:
-                raise InputError("Give max_shapes to have shapes chosen, or shapes to give them by hand; not both.")
-            if not hasattr(self.shapes, "__len__") or not len(self.shapes):
-                raise InputError(f"shapes must be a list of (height, width), not {self.shapes!r}.")
-            for shape in self.shapes:
-                if any(side % self.multiple_of for side in height_and_width("each of shapes", shape)):
-                    raise InputError(f"The shape {tuple(shape)} is not a multiple of multiple_of={self.multiple_of}.")
-
-
-class Batch(NamedTuple):
-    """One rank's part of one step. `rows[real:]` are filler: repeats that carry no weight.
-
-    Under `balance`, `copies` tells apart the draws of one row, so that each gets its own augmentation.
-    """
-
-    rows: IntArray
-    real: int
-    shape: tuple[int, int]
-    copies: IntArray | None
+from keras_buckets.plan.warp import Warp, fit
 
 
 class _Epoch(NamedTuple):
@@ -81,11 +32,21 @@ class _Epoch(NamedTuple):
     order: IntArray
 
 
-class Plan:
-    """Batches for images of these sizes.
+class BucketPlan:
+    """Batches for images of these sizes. See `Plan`.
 
     The arrays `batch_shape`, `batch_real` and `batch_length` describe each step: its shape's number, its real
     rows over all ranks, and its length on one rank.
+
+    Args:
+        heights: One for each row.
+        widths: One for each row.
+        options: How rows become batches.
+        ranks: This process's share of each step.
+        stored: The index's `batch_idx`, which is kept if the options allow.
+        balance: Each row's value of the column `options.balance`, as a number.
+        fill_rare: Whether `remainder="fill"` also fills a shape that has fewer rows than one batch. Training needs
+            that, to keep its steps alike. Serving does not: the shape is compiled once at either length.
     """
 
     def __init__(
@@ -93,11 +54,13 @@ class Plan:
         heights: IntArray,
         widths: IntArray,
         options: PlanOptions,
+        ranks: Ranks = ALONE,
         *,
         stored: IntArray | None = None,
         balance: IntArray | None = None,
+        fill_rare: bool = True,
     ) -> None:
-        self.options = options
+        self.options, self.ranks, self.fill_rare = options, ranks, fill_rare
         self.size_ids, self.sizes = group_sizes(heights, widths)
         self.chosen: IntArray | None = None
         if options.shapes is not None:
@@ -111,22 +74,22 @@ class Plan:
                 shape_mode=options.shape_mode,
             )
         fitted = assign_shapes(self.sizes, self.chosen, options.shape_mode, options.multiple_of)
-        shape_of_size, self.shapes = group_sizes(fitted[:, 0], fitted[:, 1])
+        self._shape_of_size, self.shapes = group_sizes(fitted[:, 0], fitted[:, 1])
         self.exact = self.chosen is None and options.multiple_of == 1
-        self.shape_ids = self.size_ids if self.exact else shape_of_size[self.size_ids]
+        self.shape_ids = self.size_ids if self.exact else self._shape_of_size[self.size_ids]
 
         if options.batch_size is None:
             stored, self.batch_size = usable_batches(stored, self.size_ids)
         else:
             stored, self.batch_size = None, int(options.batch_size)
-        if self.batch_size % options.devices:
+        if self.batch_size % ranks.devices:
             raise InputError(
-                f"batch_size={self.batch_size} cannot be split over {options.devices} local devices. "
-                f"Pass a multiple of {options.devices}."
+                f"batch_size={self.batch_size} cannot be split over {ranks.devices} local devices. "
+                f"Pass a multiple of {ranks.devices}."
             )
         self._balance = None if balance is None else Balance(self.shape_ids, balance)
         self.draw_counts = np.bincount(self.shape_ids) if self._balance is None else self._balance.shape_counts
-        self.may_fill = options.remainder == "fill" or options.world_size * options.devices > 1
+        self.may_fill = options.remainder == "fill" or ranks.world_size * ranks.devices > 1
         plain = self.exact and balance is None and not self.may_fill and options.remainder == "keep"
         self.stored = stored
         if stored is not None and plain and options.pixels_per_batch is None:
@@ -137,10 +100,10 @@ class Plan:
         self._epoch: _Epoch | None = None
 
     @classmethod
-    def of_rows(cls, count: int, options: PlanOptions) -> "Plan":
+    def of_rows(cls, count: int, options: PlanOptions, ranks: Ranks = ALONE) -> "BucketPlan":
         """Batches for rows that have no size."""
         ones = np.ones(count, np.int64)
-        return cls(ones, ones, options)
+        return cls(ones, ones, options, ranks)
 
     def _keep_stored(self, stored: IntArray) -> None:
         self.batch_real = self.batch_length = np.bincount(stored)
@@ -153,12 +116,12 @@ class Plan:
         self._batch_start[by_shape] = starts_of(self.batch_real[by_shape])
 
     def _cut(self) -> None:
-        options, counts = self.options, self.draw_counts
+        options, ranks, counts = self.options, self.ranks, self.draw_counts
         lengths = np.full(len(self.shapes), self.batch_size)
         if options.pixels_per_batch is not None:
             lengths = np.minimum(lengths, options.pixels_per_batch // self.shapes.prod(axis=1))
-        lengths = np.maximum(lengths // options.devices, 1) * options.devices
-        steps = lengths * options.world_size
+        lengths = np.maximum(lengths // ranks.devices, 1) * ranks.devices
+        steps = lengths * ranks.world_size
         batches = counts // steps if options.remainder == "drop" else -(-counts // steps)
         if not batches.any():
             raise InputError(
@@ -170,9 +133,11 @@ class Plan:
         within = places_in_runs(batches) * steps[shape]
         self._batch_start = starts_of(counts)[shape] + within
         self.batch_real = np.minimum(steps[shape], counts[shape] - within)
-        self.batch_length = lengths[shape]
+        needed = -(-self.batch_real // (ranks.world_size * ranks.devices)) * ranks.devices
         if options.remainder == "keep":
-            self.batch_length = -(-self.batch_real // (options.world_size * options.devices)) * options.devices
+            self.batch_length = needed
+        else:
+            self.batch_length = np.where(self.fill_rare | (counts >= steps)[shape], lengths[shape], needed)
 
     def __len__(self) -> int:
         return len(self.batch_shape)
@@ -180,7 +145,32 @@ class Plan:
     @property
     def filler(self) -> int:
         """Filler rows in an epoch, over all ranks."""
-        return int(self.batch_length.sum() * self.options.world_size - self.batch_real.sum())
+        return int(self.batch_length.sum() * self.ranks.world_size - self.batch_real.sum())
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether batches can hold padding. When cropping, only an image below `multiple_of` is padded."""
+        if self.options.shape_mode == "crop":
+            return bool((self.shapes[self._shape_of_size] > self.sizes).any())
+        return self.options.shape_mode == "pad" and not self.exact
+
+    def warp(self, row: int) -> Warp:
+        """How a row's image, at its planned size, is fitted into its shape."""
+        size = self.size_ids.item(row)
+        planned, canvas = self.sizes[size].tolist(), self.shapes[self._shape_of_size[size]].tolist()
+        return fit(tuple(planned), tuple(canvas), self.options.shape_mode)
+
+    def every_row_once(self, ranks: Ranks, *, fill_rare: bool) -> "BucketPlan":
+        options = replace(
+            self.options,
+            batch_size=self.batch_size,
+            shuffle=False,
+            max_shapes=None,
+            shapes=self.chosen,
+            remainder="fill" if self.options.remainder == "fill" else "keep",
+        )
+        heights, widths = self.sizes[self.size_ids].T
+        return BucketPlan(heights, widths, options, ranks, fill_rare=fill_rare)
 
     def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
         """The weights of a batch in which only the `real` rows count, or all.
@@ -198,12 +188,12 @@ class Plan:
             bool(options.shuffle),
             options.shape_mode,
             options.remainder,
-            int(options.world_size),
+            int(self.ranks.world_size),
         )
         structure = (self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows)
         return settings, self.size_ids, self.sizes, self.shapes, *structure
 
-    def batch(self, epoch: int, index: int) -> Batch:
+    def step(self, epoch: int, index: int) -> Step:
         """This rank's batch at one step. Rows are dealt to the ranks in turn, which spreads the filler."""
         state = self._epoch
         if state is None or state.number != epoch:
@@ -214,14 +204,14 @@ class Plan:
             self.batch_real.item(number),
             self.batch_length.item(number),
         )
-        rank, world = self.options.rank, self.options.world_size
+        rank, world = self.ranks.rank, self.ranks.world_size
         step = state.draws[start : start + real]
         copies = None
         if world > 1 or real < length or self._balance is not None:
             dealt = np.arange(rank, length * world, world) % real
             step, copies = step[dealt], None if self._balance is None else start + dealt
         height, width = self.shapes[self.batch_shape.item(number)].tolist()
-        return Batch(step, len(range(rank, real, world)), (height, width), copies)
+        return Step(epoch, step, len(range(rank, real, world)), copies, (height, width))
 
     def _draw(self, epoch: int) -> _Epoch:
         options = self.options

@@ -11,6 +11,7 @@ class Stream(enum.IntEnum):
     PLAN = 0
     SAMPLE = 1
     BATCH = 2
+    SIZING = 3
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

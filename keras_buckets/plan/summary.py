@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.plan.buckets import Plan
+from keras_buckets.plan.buckets import BucketPlan
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,25 @@ class Summary:
         return "\n".join(lines)
 
 
-def fill(plan: Plan) -> float:
+def fill(plan: BucketPlan) -> float:
     """Real rows, as a share of what the batches could hold."""
     room = np.full(len(plan), plan.batch_size)
     if plan.options.pixels_per_batch is not None:
         room = np.clip(plan.options.pixels_per_batch // plan.shapes.prod(axis=1)[plan.batch_shape], 1, room)
-    return float(plan.batch_real.sum() / (np.maximum(room, plan.batch_length).sum() * plan.options.world_size))
+    return float(plan.batch_real.sum() / (np.maximum(room, plan.batch_length).sum() * plan.ranks.world_size))
 
 
-def compiled_shapes(plan: Plan) -> int:
+def compiled_shapes(plan: BucketPlan) -> int:
     """Distinct (batch, height, width): the programs that a compiling backend builds."""
     return len(np.unique(plan.batch_shape * (plan.batch_size + 1) + plan.batch_length))
 
 
-def largest_batch(plan: Plan) -> int:
+def largest_batch(plan: BucketPlan) -> int:
     """The most pixels in one batch."""
-    return int((plan.shapes.prod(axis=1)[plan.batch_shape] * plan.batch_length).max())
+    return int((plan.shapes.prod(axis=1, dtype=np.float64)[plan.batch_shape] * plan.batch_length).max())
 
 
-def summarise(plan: Plan, classes: IntArray | None, *, bytes_per_pixel: int) -> Summary:
+def summarise(plan: BucketPlan, classes: IntArray | None, *, bytes_per_pixel: int) -> Summary:
     """The figures of a plan. `classes` holds each row's class number."""
     counts = np.bincount(plan.size_ids)
     shapes = np.empty_like(plan.sizes)

@@ -22,7 +22,8 @@ import peers
 import psutil
 
 import keras_buckets as kb
-from keras_buckets.plan.buckets import Plan, PlanOptions
+from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.step import PlanOptions, Ranks
 
 PAGES = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": common.WORKERS}
 
@@ -109,7 +110,7 @@ def ranks(rows: str) -> dict[str, float]:
     heights = np.full_like(widths, 900)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, start = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
-    plan = Plan(heights, widths, PlanOptions(batch_size=32, rank=255, world_size=256))
+    plan = BucketPlan(heights, widths, PlanOptions(batch_size=32), Ranks(255, 256))
     planned = time.perf_counter()
     plan.batch(0, 0)
     return {

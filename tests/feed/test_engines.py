@@ -47,6 +47,26 @@ def launches(engine):
     ]
 
 
+def run_all(folder, commands):
+    with open(folder / "log", "w") as log:
+        running = [
+            subprocess.Popen(
+                [sys.executable, *map(str, command)],
+                cwd=folder,
+                env={**os.environ, **environment},
+                stdout=log,
+                stderr=log,
+            )
+            for command, environment in commands
+        ]
+    try:
+        for process in running:
+            assert process.wait(200) == 0, (folder / "log").read_text()[-5000:]
+    finally:
+        for process in running:
+            process.terminate()
+
+
 @pytest.fixture(scope="module")
 def index(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
@@ -91,23 +111,9 @@ def one_process(index):
 def test_an_engine_trains_as_one_process_does(tmp_path, index, one_process, engine):
     example, processes = launches(engine)
     probe = ROOT / "tests" / "feed" / "engine_probe.py"
-    with open(tmp_path / "log", "w") as log:
-        running = [
-            subprocess.Popen(
-                [sys.executable, *map(str, [*launcher, probe, EXAMPLES / example, index, *flags])],
-                cwd=tmp_path,
-                env={**os.environ, **environment},
-                stdout=log,
-                stderr=log,
-            )
-            for launcher, flags, environment in processes
-        ]
-    try:
-        for process in running:
-            assert process.wait(200) == 0, (tmp_path / "log").read_text()[-5000:]
-    finally:
-        for process in running:
-            process.terminate()
+    run_all(
+        tmp_path, [([*launcher, probe, EXAMPLES / example, index, *flags], env) for launcher, flags, env in processes]
+    )
     ranks = [json.loads(path.read_text()) for path in tmp_path.glob("rank_*.json")]
     several = engine not in ("jax devices", "mirrored")
     assert len(ranks) == 1 + several and (tmp_path / "model.weights.h5").exists()
@@ -164,3 +170,55 @@ def test_a_job_killed_in_its_third_epoch_ends_as_an_unbroken_one(tmp_path, index
         for how in ("run", "kill", "run")
     )
     assert killed == ["0", "1", "2"] and resumed == unbroken[2:]
+
+
+def test_return_mask_and_every_dtype_under_mirrored_strategy(tmp_path, index):
+    program = """
+        import sys, tensorflow as tf
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+        import keras, keras_buckets as kb
+
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        for dtype in ("uint8", "uint16"):
+            seq = kb.BucketSequence(sys.argv[1], batch_size=4, return_mask=True, max_shapes=1, dtype=dtype)
+            with strategy.scope():
+                inputs = [keras.Input((None, None, 3)), keras.Input((None, None, 1))]
+                model = keras.Model(inputs, keras.layers.Dense(3)(kb.layers.MaskedGlobalAveragePooling2D()(inputs)))
+                model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+            print(model.fit(seq, verbose=0).history["loss"][0] > 0, seq[0][0][1].dtype, seq.predict(model).shape)
+    """
+    done = python(script(tmp_path, program), index, KERAS_BACKEND="tensorflow")
+    assert done.stdout.splitlines() == ["True bool (21, 3)"] * 2
+
+
+def test_the_processes_of_one_pytorch_replica_get_the_same_rows(tmp_path, index):
+    program = """
+        import sys, torch.distributed as distributed
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        import keras, keras_buckets as kb
+
+        for rank in range(4):
+            distributed.init_process_group("fake", rank=rank, world_size=4, store=FakeStore())
+            mesh = keras.distribution.DeviceMesh((2, 2), ["batch", "model"], [f"cpu:{n}" for n in range(4)])
+            layouts = keras.distribution.LayoutMap(mesh)
+            with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+                print(kb.BucketSequence(sys.argv[1], batch_size=2, shuffle=False).rows(0).tolist())
+            distributed.destroy_process_group()
+    """
+    done = python(script(tmp_path, program), index, KERAS_BACKEND="torch")
+    assert done.stdout.splitlines() == ["[0, 2]", "[0, 2]", "[1, 3]", "[1, 3]"]
+
+
+@pytest.mark.parametrize("engine", ["jax devices", "jax processes", "torchrun"])
+def test_a_loop_without_keras_trains_as_one_process_does(tmp_path, index, engine):
+    _, processes = launches(engine)
+    example = EXAMPLES / ("torch_loop.py" if engine == "torchrun" else "jax_loop.py")
+    run_all(
+        tmp_path, [([*launcher, example, index, *flags], environment) for launcher, flags, environment in processes]
+    )
+    python(example, index, "--batch-size", 4, "--out", "alone.npz", cwd=tmp_path)
+    together, alone = np.load(tmp_path / "weights.npz"), np.load(tmp_path / "alone.npz")
+    assert len(alone) == 4
+    for name in alone:
+        np.testing.assert_allclose(together[name], alone[name], atol=1e-5)

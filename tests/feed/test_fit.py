@@ -5,6 +5,7 @@ import os
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import MIXED, epoch_bytes, painted, sequence
 from models import Tally, brightest, identity, tally
@@ -245,3 +246,84 @@ def test_compiles_are_as_many_as_the_summary_says(tmp_path):
     traced.clear()
     model.fit(seq, epochs=3, verbose=0)
     assert len(traced) == seq.summary().compiled_shapes == 4
+
+
+def reads_of(seq, model):
+    def loop():
+        for _ in seq:
+            pass
+        seq.on_epoch_end()
+
+    other = brightest(False)
+    return {
+        "predict": lambda: model.predict(seq, verbose=0),
+        "evaluate": lambda: other.evaluate(seq, verbose=0),
+        "seq.predict": lambda: seq.predict(model),
+        "loop": loop,
+        "one batch": lambda: next(iter(seq)),
+        "by index": lambda: [seq[index] for index in range(len(seq))],
+    }
+
+
+@pytest.mark.parametrize("read", ["validation", *reads_of(None, None)])
+@pytest.mark.parametrize("steps", [None, 4])
+def test_no_other_reader_disturbs_the_running_fit(tmp_path, read, steps):
+    seq, model = sequence(painted(tmp_path, [(8, 8)] * 24), batch_size=2, workers=2), brightest()
+    action, per_pass = reads_of(seq, model).get(read, lambda: None), 12 // (steps or 12)
+    callback = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: action(), on_epoch_end=lambda *_: action())
+    how = {"validation_data": seq} if read == "validation" else {}
+    logs = model.fit(seq, steps_per_epoch=steps, epochs=2 * per_pass, verbose=0, callbacks=[callback], **how).history
+    for first in (0, per_pass):
+        assert np.sum([tally(logs, 24, "", first + k) for k in range(per_pass)], axis=0).tolist() == [1] * 24
+    assert epoch_of(seq) == 2
+    assert read != "validation" or tally(logs, 24, "val_", 1) == [1] * 24
+
+
+def test_a_loop_in_the_middle_of_an_epoch_does_not_freeze_it(tmp_path):
+    seq = sequence(painted(tmp_path, [(8, 8)] * 8), batch_size=2)
+    look = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: next(iter(seq)))
+    brightest(False).fit(seq, epochs=3, verbose=0, callbacks=[look])
+    assert epoch_of(seq) == 3
+
+
+def test_the_callback_counts_with_steps_per_execution(tmp_path):
+    seq, model = sequence(painted(tmp_path, [(8, 8)] * 24), batch_size=2), brightest()
+    model.compile(keras.optimizers.SGD(0.0), "mse", weighted_metrics=[Tally()], steps_per_execution=3)
+    logs = model.fit(seq, steps_per_epoch=4, epochs=6, verbose=0, callbacks=[seq.epoch_callback()]).history
+    for first in (0, 2, 4):  # Keras rounds 4 steps up to 6, which is half of a pass.
+        assert np.add(tally(logs, 24, "", first), tally(logs, 24, "", first + 1)).tolist() == [1] * 24
+    assert epoch_of(seq) == 3
+
+
+def test_serving_does_not_fill_a_batch_for_one_image(tmp_path):
+    table, lengths = painted(tmp_path, [(8, 8)] * 5 + [(9, 9)]), []
+    seq = sequence(table, batch_size=4, remainder="fill")
+    one = table[["filename"]].tail(1)
+    for served in (seq.like(one), kb.BucketSequence.from_config(seq.get_config(), one)):
+        assert served[0].shape == (1, 9, 9, 1)
+    assert len(seq.like(one, remainder="fill")[0]) == 4
+    assert seq.predict(lambda x: lengths.append(len(x)) or x.max(axis=(1, 2, 3))).tolist() == list(range(6))
+    assert sorted(lengths) == [1, 4, 4]  # A shape with a full batch is still filled, which saves a compile.
+    images = keras.Input((None, None, 1), batch_size=4)
+    assert seq.like(one).predict(keras.Model(images, keras.layers.GlobalMaxPooling2D()(images))).tolist() == [[5]]
+
+
+def test_text_columns_train_or_are_refused_by_name():
+    x = {"city": pd.Series(["Oslo", "Lima"] * 4), "age": np.arange(8.0)}
+    age = keras.Input((), name="age")
+    if keras.backend.backend() != "tensorflow":
+        with pytest.raises(kb.InputError, match=r"x\['city'\] holds text"):
+            keras.Model({"age": age}, age * 2).predict(kb.ArraySequence(x))
+        return
+    city = keras.Input((), dtype="string", name="city")
+    codes = keras.layers.StringLookup(vocabulary=["Oslo", "Lima"])(city)
+    model = keras.Model({"city": city, "age": age}, keras.layers.Embedding(3, 1)(codes) + 0 * age[:, None])
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    assert model.fit(kb.ArraySequence(x, np.arange(8) % 2.0), epochs=20, verbose=0).history["loss"][-1] < 1e-3
+    with pytest.raises(kb.InputError, match="y holds text"):
+        model.fit(kb.ArraySequence(x, x["city"]), verbose=0)
+
+
+def test_a_batch_transform_in_bfloat16(tmp_path):
+    x, y = sequence(painted(tmp_path, [(8, 8)] * 4), batch_transform=keras.layers.RandomFlip(dtype="mixed_bfloat16"))[0]
+    assert x.dtype == np.float32 and (x[:, 0, 0, 0] == y).all()

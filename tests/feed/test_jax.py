@@ -240,3 +240,39 @@ def test_transform_values():
     assert (shifts.min(), shifts.max()) == (240, 255)  # Clipped, not wrapped.
     twice = kb.jax.compose(kb.jax.random_flip(), kb.jax.random_flip())(KEY, np.stack([images[0]] * 16))
     assert len(np.unique(twice, axis=0)) == 2  # The steps have keys of their own.
+
+
+def test_items_of_a_class_from_the_users_script(tmp_path):
+    program = """
+        import typing, jax, keras_buckets as kb
+
+        class Item(typing.NamedTuple):
+            row: int
+
+        batch = next(iter(kb.jax.JaxDataLoader([Item(0), Item(1)], jax.random.key(0), 2, num_workers=1)))
+        print(type(batch) is Item, batch.row.tolist())
+    """
+    assert python(script(tmp_path, program)).stdout == "True [0, 1]\n"
+
+
+def test_grouping_warns_of_many_shapes(tmp_path):
+    dataset = kb.ImageDataset(painted(tmp_path, [(8, 8 + row) for row in range(60)]))
+    with pytest.warns(kb.BucketsWarning, match="60 distinct shapes.*max_shapes=8 in kb.BucketLoader"):
+        JaxDataLoader(dataset, KEY, 4, group_by_shape=True)
+
+
+def test_a_pipeline_that_a_dataset_hides_is_seeded():
+    pipeline = A.Compose([A.GaussNoise(p=1)], seed=1)
+
+    class Hiding:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, row):
+            return pipeline(image=np.full((8, 8, 3), 128, np.uint8))["image"]
+
+    results = []
+    for count in (0, 2):
+        with JaxDataLoader(Hiding(), KEY, 2, num_workers=count) as loader:
+            results.append([image.tobytes() for _ in range(2) for x in loader for image in x])
+    assert results[0] == results[1] and len(set(results[0])) == 32

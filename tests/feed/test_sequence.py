@@ -150,7 +150,7 @@ def test_like_and_config_keep_the_preprocessing(tmp_path):
     with pytest.raises(TypeError, match="colour"):
         seq.like(other, colour="rgb")
     with pytest.raises(kb.InputError, match="version"):
-        kb.BucketSequence.from_config({**seq.get_config(), "keras_buckets_config": 2}, other)
+        kb.BucketSequence.from_config({**seq.get_config(), "keras_buckets_config": 3}, other)
 
 
 def test_like_asks_which_transform_to_use(tmp_path):
@@ -327,3 +327,70 @@ def test_read_ahead_runs_in_keras_own_order(tmp_path):
     next(batches)
     eventually(lambda: len(loaded) == 7)  # The probe, the first batch, and five more.
     assert loaded[2:] == [int(next(batches)[1][0]) for _ in range(5)]
+
+
+class WithAges(kb.BucketSequence):
+    def __init__(self, table, factor=1, **options):
+        super().__init__(table, label_mode="raw", color_mode="grayscale", shuffle=False, **options)
+        self.ages, self.note = table["age"].to_numpy() * factor, "as made"
+
+    def __getitem__(self, index):
+        return super().__getitem__(index), self.ages[self.rows(index)]
+
+
+def test_like_on_a_subclass_takes_its_attributes_from_the_new_table(tmp_path):
+    table = painted(tmp_path, [(8, 8)] * 6).assign(age=range(10, 16))
+    seq = WithAges(table.head(4), factor=2, batch_size=4)
+    seq.note = "changed"
+    kb.write_index(table.tail(2), tmp_path / "test.csv")
+    for index in (table.tail(2), tmp_path / "test.csv"):
+        other = seq.like(index)
+        assert (other[0][1].tolist(), other.note) == ([28, 30], "changed")
+    assert other.like(table.head(1))[0][1].tolist() == [20] and seq[0][1].tolist() == [20, 22, 24, 26]
+    with pytest.warns(kb.BucketsWarning, match=r"attributes \['ages'\].*KeyError"):
+        assert len(seq.like(table.drop(columns="age"))) == 2
+
+
+def test_a_subclass_may_have_its_own_table(tmp_path):
+    class Own(kb.BucketSequence):
+        def __init__(self, table):
+            self.table = "mine"
+            super().__init__(table)
+
+    table = painted(tmp_path)
+    assert Own(table).table == "mine" and sequence(table).table["filename"].equals(table["filename"])
+
+
+def test_like_after_planning_again_reads_the_new_indexs_own_folder(tmp_path):
+    for part, shade in (("train", 1), ("val", 2)):
+        table = painted(tmp_path / part, [(8, 8)]).assign(rotation=0)
+        Image.new("L", (8, 8), shade).save(table["filename"][0])
+        kb.write_index(kb.build_index(table[["filename", "rotation"]]), tmp_path / part / "index.pkl")
+    gen = kb.TrainingDataGenerator(tmp_path / "train" / "index.pkl", rescale=None)
+    gen.preprocess_metadata_map()
+    assert (gen[0][0].max(), gen.like(tmp_path / "val" / "index.pkl")[0][0].max()) == (1, 2)
+
+
+def test_masks_that_are_padded_under_crop_get_weights(tmp_path):
+    table = painted(tmp_path, [(5, 20)])
+    seq = sequence(table, y_col="filename", label_mode="segmentation", shape_mode="crop", multiple_of=8)
+    assert seq[0][2].shape == (1, 8, 16) and seq[0][2].sum() == 5 * 16
+
+
+def test_plans_that_cannot_fit_in_memory_are_refused(tmp_path):
+    table, numbers = painted(tmp_path, [(8, 8)]), np.arange(100_000)
+    with pytest.raises(kb.InputError, match=r"repeated in an epoch by balance.*MAX_REPEATS"):
+        sequence(table.iloc[numbers * 0].assign(label=np.where(numbers < 50_000, 0, numbers // 5)), balance="label")
+    for multiple, words in ((2**32, "multiple_of must be at most"), (2**30, "MAX_BATCH_BYTES")):
+        with pytest.raises(kb.InputError, match=words):
+            sequence(table.iloc[[0] * 32], multiple_of=multiple)
+
+
+def test_each_loop_owns_its_epoch(tmp_path):
+    seq, reference = (sequence(painted(tmp_path), batch_size=2) for _ in range(2))
+    batches = iter(seq)
+    found = [next(batches)[1].tolist()]
+    list(seq)
+    seq.on_epoch_end()
+    assert found + [y.tolist() for _, y in batches] == [y.tolist() for _, y in reference]
+    assert seq.state_dict()["epoch"] == 1 and seq.state_dict()["batch"] == 0

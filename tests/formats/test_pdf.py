@@ -177,7 +177,7 @@ def test_a_network_fault_is_retried_and_never_gives_a_blank_page(tmp_path, monke
             return File(self, path, mode, block_size)
 
     fsspec.register_implementation(f"flaky{max_side}", Flaky, clobber=True)
-    monkeypatch.setattr("keras_buckets.files._RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr("keras_buckets.sources.remote._RETRY_PAUSES", (0, 0))
     table = kb.build_index([f"flaky{max_side}://bucket/a.pdf"]).iloc[[1]]
 
     def read(*failing):

@@ -176,3 +176,52 @@ def test_packing_never_overwrites_another_kind_of_file(tmp_path):
     table = painted(tmp_path)
     with pytest.raises(kb.InputError, match="is not a pack"):
         kb.build_pack(table, table["filename"][0])
+
+
+def test_a_pack_of_a_twin_folder_is_refused_or_doubted(tmp_path):
+    for part, first in (("train", 0), ("test", 100)):
+        (tmp_path / part).mkdir()
+        for number in range(4):
+            Image.new("L", (8, 8), first + number).save(tmp_path / part / f"{number}.bmp")
+            os.utime(tmp_path / part / f"{number}.bmp", (1_600_000_000, 1_600_000_000))  # As an archive restores it.
+    kb.build_pack(tmp_path / "train", tmp_path / "a.pack")
+    test = kb.build_index(tmp_path / "test")
+    with pytest.raises(kb.PackError, match="other versions of 4 images"):
+        load(test, pack=tmp_path / "a.pack")
+    assert len(load(shutil.copytree(tmp_path / "train", tmp_path / "copy"), pack=tmp_path / "a.pack")) == 4
+    shutil.rmtree(tmp_path / "test")
+    with pytest.warns(kb.BucketsWarning, match="built from another folder"):
+        load(test, pack=tmp_path / "a.pack")
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_folder_may_hold_one_of_its_own_name(tmp_path, moved):
+    noisy(tmp_path / "a" / "images", [(8, 8)] * 2)
+    noisy(tmp_path / "a" / "images" / "images", [(9, 9)] * 2)
+    kb.build_pack(tmp_path / "a" / "images", tmp_path / "a.pack")
+    table = kb.build_index((tmp_path / "a").rename(tmp_path / "b") if moved else tmp_path / "a")
+    for side in (8, 9):
+        part = table[table["width"] == side]
+        np.testing.assert_array_equal(load(part, pack=tmp_path / "a.pack"), load(part))
+
+
+@pytest.mark.parametrize("make", [painted, noisy])
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_pack_that_is_cut_short_while_in_use_is_an_error(tmp_path, make, processes):
+    table = make(tmp_path / "images", [(64, 64)] * 100)
+    kb.build_pack(table, tmp_path / "a.pack")
+    seq = kb.BucketLoader(table, batch_size=2, pack=tmp_path / "a.pack", workers=1, use_multiprocessing=processes)
+    seq[0]
+    os.truncate(tmp_path / "a.pack", 0)
+    with pytest.raises(kb.PackError, match="cut short"):
+        list(seq)
+
+
+def test_a_state_that_was_saved_under_the_old_default_filter_loads_with_any_pack(tmp_path):
+    table = noisy(tmp_path / "images", [(8, 8)] * 4)
+    kb.build_pack(table, tmp_path / "a.pack", interpolation="lanczos")
+    old = kb.BucketLoader(table, pack=tmp_path / "a.pack", interpolation="bilinear")
+    old.set_epoch(3)
+    new = kb.BucketLoader(table, pack=tmp_path / "a.pack")
+    new.load_state_dict(old.state_dict())
+    assert new.state_dict()["epoch"] == 3

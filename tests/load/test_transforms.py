@@ -1,6 +1,9 @@
 import collections
+import functools
+import os
 import pickle
 import random
+import time
 
 import albumentations as A
 import numpy as np
@@ -92,3 +95,53 @@ def test_masks_are_transformed_with_their_images(tmp_path):
         x, y = sequence(table, label_mode="segmentation", batch_size=8, **how)[0]
         np.testing.assert_array_equal(x[..., 0], y)
         assert len(np.unique(y, axis=0)) > 1
+
+
+class Augmenter:
+    def __init__(self, pipeline):
+        self.steps = {"all": pipeline}
+
+    def __call__(self, image):
+        return self.steps["all"](image=image)
+
+
+@pytest.mark.parametrize("wrap", ["closure", "partial", "object"])
+def test_a_pipeline_inside_a_callable_is_seeded_like_one_outside(tmp_path, wrap):
+    pipeline = A.Compose([A.GaussNoise(p=1)], seed=1)
+    transform = {
+        "closure": lambda image: pipeline(image=image),
+        "partial": functools.partial(lambda image, steps: steps(image=image), steps=pipeline),
+        "object": Augmenter(pipeline),
+    }[wrap]
+    table, results = noisy(tmp_path, [(8, 8)]).iloc[[0] * 32], []
+    for pool in (
+        {"workers": 0},
+        {"workers": 3, "use_multiprocessing": False},
+        {"workers": 2, "use_multiprocessing": True},
+    ):
+        with kb.BucketLoader(table, batch_size=2, transform=transform, **pool) as loader:
+            results.append([image.tobytes() for _ in range(2) for x, _ in loader for image in x])
+    assert results[0] == results[1] == results[2] and len(set(results[0])) == 64
+
+
+def test_a_generator_of_the_users_own_differs_between_worker_processes(tmp_path):
+    own = np.random.default_rng(0)
+
+    def transform(image):
+        time.sleep(0.01)
+        return {"image": np.array([[own.random(), os.getpid()]])}
+
+    table, draws = noisy(tmp_path, [(1, 2)]).iloc[[0] * 20], []
+    with kb.BucketLoader(table, batch_size=2, transform=transform, workers=2, use_multiprocessing=True) as loader:
+        while len({pid for _, pid in draws}) < 2:
+            draws += [image.ravel().tolist() for x, _ in loader for image in x]
+    assert len({value for value, _ in draws}) == len(draws)
+
+
+def test_white_padding_on_small_floats_is_warned_of(tmp_path):
+    table, options = painted(tmp_path), {"max_shapes": 1, "pad_value": 255}
+    for scale in (A.ToFloat(), A.Normalize(mean=0.5, std=0.25)):
+        with pytest.warns(kb.BucketsWarning, match="small floats.*pad_value=255"):
+            sequence(table, transform=A.Compose([scale]), **options)[0]
+    assert sequence(table, transform=lambda image: {"image": image.astype("float32")}, **options)[0][0].max() == 255
+    assert sequence(table, transform=A.Compose([A.ToFloat()]), max_shapes=1, pad_value=1)[0][0].max() == 1

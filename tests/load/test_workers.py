@@ -1,4 +1,7 @@
 import gc
+import itertools
+import linecache
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -113,11 +116,13 @@ def test_an_unpicklable_transform(tmp_path):
 
 
 @linux
-@pytest.mark.parametrize("memfd", [True, False])
+@pytest.mark.parametrize("memfd", ["python", "libc", None])
 @pytest.mark.parametrize("how", ["close", "collect"])
 def test_nothing_is_left_behind(tmp_path, monkeypatch, how, memfd):
-    if not memfd:  # As on macOS and Windows.
+    if memfd != "python":  # As in conda's and uv's Pythons.
         monkeypatch.delattr(os, "memfd_create")
+    if memfd is None:  # As on macOS and Windows.
+        monkeypatch.setattr("keras_buckets.load.pool.memory._anonymous_file", lambda: None)
         monkeypatch.delattr(os, "fork")
     threads = threading.active_count()
     seq = sequence(painted(tmp_path), batch_size=2, cache="1MB", **PROCESSES)
@@ -125,7 +130,7 @@ def test_nothing_is_left_behind(tmp_path, monkeypatch, how, memfd):
     x, y = seq[0]
     assert len(workers()) == 2 and shared_memory()
     named = {line.split()[-1] for line in shared_memory() if "/dev/shm/" in line}
-    assert memfd == (not named)  # So a small /dev/shm is no limit on Linux.
+    assert bool(memfd) == (not named)  # So a small /dev/shm is no limit on Linux.
     if how == "close":
         seq.close()
     else:
@@ -220,3 +225,115 @@ def test_a_workers_memory_does_not_depend_on_the_table(tmp_path):
             assert sum(len(seq[index % len(seq)][0]) for index in range(300)) == 9600
             private += [worker.memory_info().rss - worker.memory_info().shared for worker in workers()]
     assert len(private) == 2 and private[1] - private[0] < 10e6
+
+
+@pytest.mark.parametrize("cache", [None, "1MB"])
+def test_ctrl_c_at_any_line_leaves_the_batches_right(tmp_path, cache):
+    table, package = painted(tmp_path, [(8, 8)] * 12), os.path.dirname(kb.__file__)
+
+    def interrupted(seq, lines):
+        def trace(frame, event, argument):
+            nonlocal lines
+            if not frame.f_code.co_filename.startswith(package):
+                return None
+            # Python never handles a signal between the end of a `with` block and the call that leaves it.
+            is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+            if event == "line" and not is_with and (lines := lines - 1) < 0:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            seq[1]
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    for lines in itertools.count():
+        with sequence(table, batch_size=2, cache=cache, workers=2, use_multiprocessing=False, max_queue_size=2) as seq:
+            seq[0]
+            if not interrupted(seq, lines):
+                break
+            for _ in range(2):
+                batches = list(seq)
+                assert all((x[:, 0, 0, 0] == y).all() for x, y in batches), lines
+                assert sorted(np.concatenate([y for _, y in batches])) == list(range(12))
+    assert lines > 100
+
+
+@linux
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_batch_that_a_forked_child_holds_is_not_overwritten_and_buffers_stay_bounded(tmp_path):
+    def check(x, y, go):
+        go.wait()
+        os._exit(int((x[:, 0, 0, 0] != y).any()))
+
+    context, children = multiprocessing.get_context("fork"), []
+    go = context.Event()
+    with sequence(painted(tmp_path, [(8, 8)] * 80), batch_size=2, max_queue_size=2, **PROCESSES) as seq:
+        for step, (x, y) in enumerate(seq):
+            if step < 24:
+                children.append(context.Process(target=check, args=(x, y, go)))
+                children[-1].start()
+        go.set()
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0] * 24 and len(shared_memory()) < 20
+
+
+@linux
+def test_restarting_the_workers_under_a_cache_leaks_no_buffers(tmp_path):
+    def used():
+        files = [fd.path for fd in os.scandir("/proc/self/fd") if "memfd:keras_buckets" in os.path.realpath(fd)]
+        return sum({os.stat(path).st_ino: os.stat(path).st_blocks for path in files}.values())
+
+    blocks = []
+    with sequence(painted(tmp_path, [(200, 200)] * 60), batch_size=4, cache="1MB", **PROCESSES) as seq:
+        for _ in range(4):
+            seq.workers = 1
+            assert sum(len(y) for _, y in seq) == 60
+            blocks.append(used())
+    assert 0 < blocks[-1] < 1.5 * blocks[0]
+
+
+def test_evaluating_in_a_loop_piles_up_no_workers(tmp_path):
+    from models import brightest
+
+    table, model = painted(tmp_path, [(8, 8)] * 4), brightest(False)
+    seq = sequence(table, workers=1, use_multiprocessing=True)
+    alive = []
+    for _ in range(6):
+        model.evaluate(seq.like(table), verbose=0)
+        alive.append(len(workers()))
+    assert max(alive) <= 2
+
+
+def test_workers_are_shown_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with sequence(painted(tmp_path), **PROCESSES) as seq:
+        seq[0]
+        assert [worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in workers()] == ["-1"] * 2
+
+
+@linux
+def test_a_system_that_cannot_give_pages_back_or_limits_file_size(tmp_path):
+    painted(tmp_path / "images", [(800, 800)])
+    program = """
+        import errno, mmap, resource, jax, numpy as np, keras_buckets as kb
+
+        class Map(mmap.mmap):
+            def madvise(self, *arguments):
+                raise OSError(errno.ENOSYS, "Function not implemented")
+
+        mmap.mmap = Map
+        print(len(list(kb.jax.JaxDataLoader([np.zeros(100)] * 64, jax.random.key(0), 2, num_workers=1))))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, 10**7))
+        try:
+            kb.BucketLoader("images", label_mode=None, workers=1, use_multiprocessing=True)[0]
+        except kb.WorkerError as error:
+            print(error)
+    """
+    count, refusal = python(script(tmp_path, program), cwd=tmp_path).stdout.splitlines()
+    assert count == "32" and "ulimit -f" in refusal and "use_multiprocessing=False" in refusal

@@ -1,27 +1,26 @@
 """A data loader for JAX loops."""
 
-import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, Self, cast
 
 import numpy as np
 
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of
-from keras_buckets.feed.state import Resumable, fingerprint
-from keras_buckets.load.items.arrays import ArrayDataset
-from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.feed.jax.device import one_ahead
+from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, first_seed, jax, seed_of
+from keras_buckets.load.cursor import Cursor, fingerprint
+from keras_buckets.load.items.arrays import ArrayDataset, arrays_of
+from keras_buckets.load.items.images import ImageDataset, images_of
 from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
 from keras_buckets.load.pool.pool import Pool, WorkerOptions
 from keras_buckets.plan.advice import advise
-from keras_buckets.plan.buckets import Plan, PlanOptions
+from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.step import PlanOptions
 
-_ON_DEVICE = 2
 
-
-class JaxDataLoader(Resumable):
+class JaxDataLoader:
     """Batches of NumPy arrays from any object with `__len__` and `__getitem__`. Each pass is the next epoch.
 
     Args:
@@ -76,7 +75,7 @@ class JaxDataLoader(Resumable):
             whole_number("num_workers", num_workers, minimum=0), use_multiprocessing, max_queue_size
         )
         self._pool: Pool | None = None
-        self._begun = False
+        self._cursor = Cursor()
 
         # A subclass's own __getitem__ must not be bypassed.
         getter, batched = type(dataset).__getitem__, batch_size is not None
@@ -88,67 +87,60 @@ class JaxDataLoader(Resumable):
         if group_by_shape or (self._arrays and shuffle and len(dataset) >= (batch_size or 1)):
             options = PlanOptions(batch_size, shuffle, self._seed, remainder="drop" if drop_last else "keep")
             if group_by_shape:
-                self._sampler = Plan(*self._image_sizes(), options)
-                advise(self._sampler, compiling=False, thin=False)
+                self._sampler = images_of(cast(ImageDataset, dataset)).rows.make_plan(options)
+                advise(self._sampler, compiling=True, thin=False, where="kb.BucketLoader")
             else:
-                self._sampler = Plan.of_rows(len(dataset), options)
+                self._sampler = BucketPlan.of_rows(len(dataset), options)
         else:
             if sampler is None:
                 sampler = RandomSampler(dataset, rng_key) if shuffle else SequentialSampler(dataset)
             self._sampler = sampler if batch_size is None else BatchSampler(sampler, batch_size, drop_last)
 
-    def _image_sizes(self) -> tuple[Any, Any]:
-        return self.dataset._sources.heights, self.dataset._sources.widths
-
     def __len__(self) -> int:
         return len(self._sampler)
 
     def _fingerprint(self) -> str:
-        data = self.dataset
-        content = (
-            data._sample()
-            if isinstance(data, ArrayDataset)
-            else data._sources.identity()
-            if isinstance(data, ImageDataset)
-            else None
-        )
+        content = None
+        if isinstance(self.dataset, ArrayDataset):
+            content = arrays_of(self.dataset).identity()
+        elif isinstance(self.dataset, ImageDataset):
+            content = images_of(self.dataset).rows.identity()
         sampler = getattr(self._sampler, "sampler", self._sampler)
-        key = seed_of(sampler._first) if isinstance(sampler, RandomSampler) else None
-        return fingerprint(self._settings, len(data), len(self), key, content)
+        key = first_seed(sampler) if isinstance(sampler, RandomSampler) else None
+        return fingerprint(self._settings, len(self.dataset), len(self), key, content)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A place within it, from `load_state_dict`, is kept."""
-        super().set_epoch(epoch)
-        self._begun = False
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch and the next batch, as JSON values."""
+        return self._cursor.state(self._fingerprint())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, without reading the batches before it."""
+        self._cursor.load(state, [self._fingerprint()], len(self))
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._resuming:
-            self._epoch, self._batch = self._epoch + self._begun, 0
-        self._begun, self._resuming = True, False
-        epoch, start = self._epoch, self._batch
-        if isinstance(self._sampler, Plan):
-            keys: Iterable[Any] = (self._sampler.batch(epoch, index).rows for index in range(start, len(self)))
+        this = self._cursor.begin_pass(advances=True)
+        epoch, start = this.epoch, this.start
+        if isinstance(self._sampler, BucketPlan):
+            keys: Iterable[Any] = (self._sampler.step(epoch, index).rows for index in range(start, len(self)))
         else:
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(epoch)
             keys = itertools.islice(self._sampler, start, None)
         batches: Iterator[Any]
         if self._arrays:
-            batches = (self.dataset._batch(rows, self._seed, (epoch, index)) for index, rows in enumerate(keys, start))
+            arrays = arrays_of(self.dataset)
+            batches = (arrays.batch(rows, self._seed, (epoch, index)) for index, rows in enumerate(keys, start))
         else:
             batches = self._from_workers(keys, epoch)
-        return self._counted(batches if self._device is None else self._on_device(batches), epoch)
-
-    def _counted(self, batches: Iterable[Any], epoch: int) -> Iterator[Any]:
-        for batch in batches:
-            self._batch += self._epoch == epoch
-            yield batch
-        if self._epoch == epoch:
-            self._epoch, self._batch, self._begun = epoch + 1, 0, False
+        return this.counted(batches if self._device is None else one_ahead(map(self._put, batches)))
 
     def _from_workers(self, keys: Iterable[Any], epoch: int) -> Iterator[Any]:
         if self._pool is None or not self._pool.usable:
-            fetcher = self.dataset._job if self._images else ItemFetcher(self.dataset)
+            fetcher = images_of(self.dataset).fetcher if self._images else ItemFetcher(self.dataset)
             job = DatasetJob(fetcher, self._collate if self._images or self.batch_size is not None else None)
             self._pool = Pool(job, self._workers, prefer_processes=True)
         for result, buffer in self._pool.map((self._task(key, epoch) for key in keys), grow=True):
@@ -156,25 +148,20 @@ class JaxDataLoader(Resumable):
 
     def _task(self, key: Any, epoch: int) -> tuple[Any, ...]:
         if self._images:
-            return self.dataset._sources.take(key), self.dataset._targets.take(key), self._seed, epoch
+            return images_of(self.dataset).task(key, self._seed, epoch)
         if self.batch_size is None:
             key = key if isinstance(key, int | list) else np.asarray(key)  # No JAX array goes to a worker.
             return [key], [int(np.ravel(key)[0])], self._seed, epoch
         return key.tolist(), key.tolist(), self._seed, epoch
 
-    def _on_device(self, batches: Iterable[Any]) -> Iterator[Any]:
-        ahead: collections.deque[Any] = collections.deque()
-        for batch in batches:
-            try:
-                ahead.append(jax.device_put(batch, self._device))
-            except ValueError as error:
-                raise InputError(
-                    f"A batch cannot be put on the device: {error}\nWith a sharding, every batch must divide by the "
-                    "number of devices: choose batch_size so, and pass drop_last=True."
-                ) from error
-            if len(ahead) >= _ON_DEVICE:
-                yield ahead.popleft()
-        yield from ahead
+    def _put(self, batch: Any) -> Any:
+        try:
+            return jax.device_put(batch, self._device)
+        except ValueError as error:
+            raise InputError(
+                f"A batch cannot be put on the device: {error}\nWith a sharding, every batch must divide by the "
+                "number of devices: choose batch_size so, and pass drop_last=True."
+            ) from error
 
     def close(self) -> None:
         """End the workers. Another pass starts them anew."""

@@ -1,17 +1,22 @@
 """The Keras sequence of tables in memory."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_buckets.errors import InputError
 from keras_buckets.feed.keras.base import EpochSequence
+from keras_buckets.feed.keras.clock import EpochClock
 from keras_buckets.feed.ranks import Engine, keras_engine
-from keras_buckets.feed.state import fingerprint
-from keras_buckets.load.items.arrays import ArrayDataset
-from keras_buckets.plan.buckets import Plan, PlanOptions
+from keras_buckets.load.cursor import fingerprint
+from keras_buckets.load.items.arrays import Arrays, named_arrays
+from keras_buckets.load.nested import mapped
+from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.step import PlanOptions
+
+_TEXT_KINDS = "OSUT"
 
 
 class ArraySequence(EpochSequence):
@@ -40,39 +45,56 @@ class ArraySequence(EpochSequence):
         transform: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
-        self._data, self._labelled = ArrayDataset(x, y, transform=transform), y is not None
-        if not len(self._data):
+        self._arrays = Arrays(x, y, transform)
+        if not len(self._arrays):
             raise InputError("x has no rows, so there is no batch to give.")
+        self._has_text = any(_is_text(array) for array in self._arrays.named().values())
         self._options = PlanOptions(batch_size, shuffle, seed)
         self._set_plan(keras_engine(), 0)
 
     def _set_plan(self, engine: Engine, epoch: int) -> None:
-        options = replace(self._options, rank=engine.rank, world_size=engine.world_size, devices=engine.devices)
-        self._plan, self._engine = Plan.of_rows(len(self._data), options), engine
-        self._start_clock(epoch)
+        self._plan, self._engine = BucketPlan.of_rows(len(self._arrays), self._options, engine.ranks), engine
+        self._clock, self._agreed = EpochClock(len(self._plan), epoch), False
 
     def _plan_for(self, engine: Engine) -> None:
-        self._set_plan(engine, self._clock.epoch)
+        self._set_plan(engine, self._clock.cursor.epoch)
 
-    def _fingerprint(self) -> str:
-        return fingerprint(*self._plan.identity(), self._data._sample())
+    def _fingerprints(self) -> Sequence[str]:
+        return [fingerprint(*self._plan.identity(), self._arrays.identity())]
 
-    def __getitem__(self, index: int) -> Any:
-        epoch, index, _ = self._hand_out(index)
-        rows, real, _, _ = self._plan.batch(epoch, index)
-        batch = self._data._batch(rows, self._options.seed, (epoch, index, self._engine.rank))
-        if not self._labelled:
+    def _batch_at(self, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+        step = self._plan.step(epoch, index)
+        batch = self._arrays.batch(step.rows, self._options.seed, (epoch, index, self._engine.ranks.rank))
+        if self._arrays.y is None:
             return (batch,)
         if not self._plan.may_fill:
             return batch
-        weights = self._plan.weights(len(rows), np.arange(len(rows)) < real)
         x, y = batch
-        return (
-            x,
-            y,
-            dict.fromkeys(y, weights)
-            if isinstance(y, dict)
-            else (weights,) * len(y)
-            if isinstance(y, tuple)
-            else weights,
-        )
+        weights = self._plan.weights(len(step.rows), np.arange(len(step.rows)) < step.real)
+        if isinstance(y, dict):
+            return x, y, dict.fromkeys(y, weights)
+        return x, y, (weights,) * len(y) if isinstance(y, tuple) else weights
+
+    def _for_keras(self, batch: Any) -> Any:
+        """Keras takes text only as TensorFlow's string tensors."""
+        batch = super()._for_keras(batch)
+        if not self._has_text:
+            return batch
+        on_tensorflow = keras.backend.backend() == "tensorflow"
+        for part, data in zip(("x", "y"), batch, strict=False):
+            for name, array in named_arrays(data, part):
+                usable = on_tensorflow and part == "x"
+                if _is_text(array) and not (usable and all(isinstance(cell, str | bytes) for cell in array.flat)):
+                    raise InputError(
+                        f"{name} holds text or other objects, such as {array.flat[0]!r}. Keras takes text only as an "
+                        "input, and only on TensorFlow. Convert it to numbers, for example with pd.factorize."
+                    )
+        if not on_tensorflow:  # The transform has turned the text into numbers.
+            return batch
+        import tensorflow as tf
+
+        return mapped(lambda array: tf.constant(array.tolist()) if _is_text(array) else array, batch)
+
+
+def _is_text(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in _TEXT_KINDS

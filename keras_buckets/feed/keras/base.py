@@ -1,97 +1,112 @@
-"""What the package's Keras sequences share: epochs, ranks, resuming and tf.data."""
+"""What the package's Keras sequences share: Keras's hooks, ranks, resuming and tf.data."""
 
-import copy
-import operator
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_buckets.checks import whole_number
-from keras_buckets.feed import habits
-from keras_buckets.feed.ranks import Engine, keras_engine, refuse_what_keras_gets_wrong
-from keras_buckets.feed.state import make_state, read_state
-from keras_buckets.plan.buckets import Plan
-
-# The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
-_clocks = threading.RLock()
+from keras_buckets.checks import batch_index
+from keras_buckets.feed.keras import callers
+from keras_buckets.feed.keras.clock import EpochClock, Reader
+from keras_buckets.feed.keras.engine import refuse_what_keras_gets_wrong
+from keras_buckets.feed.ranks import Engine, keras_engine
+from keras_buckets.load.nested import mapped
+from keras_buckets.plan.buckets import BucketPlan
 
 
 class EpochSequence(keras.utils.Sequence):
-    """Keras is shown one reader in its own process, whatever the workers are: its pool repeats batches."""
+    """Keras is shown one reader in its own process, whatever the workers are, because its pool repeats batches."""
 
-    _plan: Plan
+    _plan: BucketPlan
     _engine: Engine
-    _ranks: tuple[int | None, int | None] = (None, None)
+    _clock: EpochClock
+    _agreed = False
 
-    def _start_clock(self, epoch: int = 0) -> None:
-        self._clock = habits.EpochClock(len(self._plan), epoch)
-        self._resume_at = 0
-        self._agreed = False
+    def _batch_at(self, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+        raise NotImplementedError
+
+    def _fingerprints(self) -> Sequence[str]:
+        raise NotImplementedError
 
     def _plan_for(self, engine: Engine) -> None:
         """Plan again, for an engine that was not running at construction."""
         raise NotImplementedError
 
-    def _fingerprint(self) -> str:
-        raise NotImplementedError
+    def _own_engine(self, found: Engine) -> Engine:
+        """The engine that was found, unless the user has given a rank."""
+        return found
 
-    def _configure_workers(self, **changes: Any) -> None:
+    def _set_workers(self, **changes: Any) -> None:
         """For sequences that have workers."""
+
+    def _read_ahead(self) -> int:
+        return 0
+
+    def _for_keras(self, batch: Any) -> Any:
+        """A batch as Keras's own loops need it. Under MirroredStrategy they average it, which fails for booleans."""
+        if self._engine.name != "mirrored":
+            return batch
+        return mapped(
+            lambda array: array.astype(np.float32) if getattr(array, "dtype", None) == np.bool_ else array, batch
+        )
 
     def __len__(self) -> int:
         return len(self._plan)
 
-    def _checked(self, index: int) -> int:
-        count = len(self._plan)
-        if not -count <= operator.index(index) < count:
-            raise IndexError(f"There is no batch {index}: the sequence has {count}.")
-        return operator.index(index) % count
-
-    def _hand_out(self, index: int, ahead: int = 0) -> tuple[int, int, Any]:
-        """Note a request. Returns the epoch, the index from 0, and the indices that are likely to follow."""
-        index = self._checked(index)
-        with _clocks:
-            self._clock.hand_out(index)
-            return self._clock.epoch, index, self._clock.guess(index, ahead) if ahead else ()
+    def __getitem__(self, index: int) -> Any:
+        index = batch_index(index, len(self._plan))
+        reader, epoch, upcoming = self._clock.request(index, self._read_ahead())
+        batch = self._batch_at(epoch, index, upcoming)
+        self._clock.handed_out(reader, epoch, index)
+        return self._for_keras(batch) if reader.is_keras else batch
 
     def __iter__(self) -> Iterator[Any]:
         """This epoch's batches, or after `load_state_dict` the rest of them."""
         self._agree()
-        start, self._resume_at = self._resume_at, 0
-        with _clocks:
-            self._clock.expect(start)
-        return (self[index] for index in range(start, len(self)))
+        return self._loop_as(*self._clock.loop())
+
+    def _loop_as(self, reader: Reader, start: int) -> Iterator[Any]:
+        for index in range(start, len(self)):
+            batch = self._read_as(reader, index)
+            if index == len(self) - 1:
+                self._clock.loop_ends(reader)
+            yield batch
+
+    def _read_as(self, reader: Reader, index: int) -> Any:
+        with self._clock.reading_as(reader):
+            return self[index]
 
     def _peek(self, indices: Iterable[int]) -> list[Any]:
         """Batches of this epoch, without counting them as handed out."""
-        twin = copy.copy(self)
-        twin._start_clock(self._clock.epoch)
-        return [twin[index] for index in indices]
+        reader = Reader(len(self._plan), guest=True)
+        return [self._read_as(reader, index) for index in indices]
 
     def _agree(self) -> None:
         if self._engine.gather is not None and not self._agreed:
-            self._engine.check_agreement(self._fingerprint(), self._clock.epoch)
+            self._engine.check_agreement(self._fingerprints()[0], self._clock.cursor.epoch)
             self._agreed = True
+
+    def _keras_starts(self, adapter: Any) -> None:
+        if not self._clock.fit_is_running():
+            engine = self._own_engine(keras_engine(callers.callers_argument("distribute_strategy")))
+            refuse_what_keras_gets_wrong(engine, adapter)
+            if engine.ranks != self._engine.ranks:
+                self._plan_for(engine)
+            self._engine = engine
+            self._agree()
+        self._clock.keras_starts(adapter)
 
     @property
     def workers(self) -> int:
         """Reads 1, which is what Keras must see. Setting it configures the package's own pool."""
-        if habits.keras_is_calling():
-            engine = keras_engine(habits.callers_argument("distribute_strategy")).overridden(*self._ranks)
-            refuse_what_keras_gets_wrong(engine)
-            if engine != self._engine:
-                self._plan_for(engine)
-            self._engine, self._resume_at = engine, 0
-            self._agree()
-            with _clocks:
-                self._clock.keras_starts()
+        if (adapter := callers.starting_adapter()) is not None:
+            self._keras_starts(adapter)
         return 1
 
     @workers.setter
     def workers(self, value: int | None) -> None:
-        self._configure_workers(workers=value)
+        self._set_workers(workers=value)
 
     @property
     def use_multiprocessing(self) -> bool:
@@ -100,27 +115,18 @@ class EpochSequence(keras.utils.Sequence):
 
     @use_multiprocessing.setter
     def use_multiprocessing(self, value: bool | None) -> None:
-        self._configure_workers(use_multiprocessing=value)
+        self._set_workers(use_multiprocessing=value)
 
     def on_epoch_begin(self) -> None:
-        with _clocks:
-            self._clock.pass_begins()
+        self._clock.pass_begins()
 
     def on_epoch_end(self) -> None:
         """Go on to the next epoch, if every batch of this one has been handed out."""
-        with _clocks:
-            epoch = self._clock.epoch
-            self._clock.pass_ends()
-            if epoch != self._clock.epoch:
-                self._resume_at = 0
+        self._clock.pass_ends()
 
     def set_epoch(self, epoch: int) -> None:
         """Give the batches of `epoch` from now on. A place within it, from `load_state_dict`, is kept."""
-        epoch = whole_number("epoch", epoch, minimum=0)
-        with _clocks:
-            if epoch != self._clock.epoch:
-                self._resume_at = 0
-            self._clock.set_epoch(epoch, done=self._resume_at)
+        self._clock.set_epoch(epoch)
 
     def epoch_callback(self) -> Any:
         """A callback that tells this sequence `fit`'s epoch, for `initial_epoch` and `BackupAndRestore`."""
@@ -128,13 +134,11 @@ class EpochSequence(keras.utils.Sequence):
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
-        return make_state(self._fingerprint(), self._clock.epoch, self._clock.position)
+        return self._clock.cursor.state(self._fingerprints()[0])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved place. The next `for batch in seq` gives the rest of that epoch."""
-        epoch, self._resume_at = read_state(state, self._fingerprint(), len(self))
-        with _clocks:
-            self._clock.set_epoch(epoch, done=self._resume_at)
+        self._clock.load(state, self._fingerprints())
 
     def to_tf_dataset(self) -> Any:
         """A `tf.data.Dataset` of one epoch; each full pass over it is the next epoch.
@@ -144,7 +148,10 @@ class EpochSequence(keras.utils.Sequence):
         from keras_buckets.feed.keras.tf_data import to_dataset
 
         self._agree()
-        return to_dataset(self)
+        # Batches 0 and 1 differ on every image axis that varies.
+        samples, cursor = self._peek(range(min(len(self), 2))), self._clock.cursor
+        one_length = len(np.unique(self._plan.batch_length)) == 1
+        return to_dataset(self, samples, one_length=one_length, whole=not (cursor.resuming and cursor.next_batch))
 
 
 class _EpochCallback(keras.callbacks.Callback):
@@ -157,8 +164,11 @@ class _EpochCallback(keras.callbacks.Callback):
         self._first = -1
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        # With steps_per_epoch, several of Keras's epochs make one pass, which must not be disturbed.
-        per_pass = -(-len(self._sequence) // (self.params.get("steps") or len(self._sequence)))
+        # With steps_per_epoch, several of Keras's epochs make one pass, which must not be disturbed. Keras rounds
+        # the steps of each up to whole executions.
+        batches, together = len(self._sequence), getattr(self.model, "steps_per_execution", None) or 1
+        steps = -(-(self.params.get("steps") or batches) // together) * together
+        per_pass = -(-batches // steps)
         if self._first < 0:
             self._first = epoch
         if (epoch - self._first) % per_pass == 0:

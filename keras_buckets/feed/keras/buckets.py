@@ -1,34 +1,31 @@
 """The Keras sequence of same-shape image batches."""
 
-import copy
-import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
-import pandas as pd
+import keras
 
 from keras_buckets import files
-from keras_buckets.feed import predictions
-from keras_buckets.feed.batches import Batches
+from keras_buckets.checks import batch_index
+from keras_buckets.errors import InputError
+from keras_buckets.feed import predict
+from keras_buckets.feed.face import Face
 from keras_buckets.feed.keras.base import EpochSequence
-from keras_buckets.feed.options import Options, make_config, options_like, part
-from keras_buckets.feed.ranks import Engine, compiles_each_shape, keras_engine
+from keras_buckets.feed.keras.clock import EpochClock
+from keras_buckets.feed.keras.engine import compiles_each_shape
+from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.store import open_index
-from keras_buckets.index.targets import LabelOptions
+from keras_buckets.load.fields.targets import FieldOptions
+from keras_buckets.load.options import BatchOptions, Options, RankOptions, StoreOptions, TableOptions
+from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import WorkerOptions
-from keras_buckets.load.store.writer import chosen_filter
+from keras_buckets.load.sample import SampleOptions
 from keras_buckets.plan.advice import advise
-from keras_buckets.plan.summary import Summary
-
-# Beside what a config holds, `like` keeps how the images are reached and read.
-_KEPT = ("workers", "use_multiprocessing", "max_queue_size", "cache", "storage_options", "rank", "world_size")
+from keras_buckets.plan.step import PlanOptions
 
 
-class BucketSequence(EpochSequence):
+class BucketSequence(Face, EpochSequence):
     """Batches in which all images have one shape, for `fit`, `evaluate` and `predict`.
 
     `seq[i]` is `(x, y)`; with weights `(x, y, weights)`; without labels `x`. Batches are grouped by shape, so
@@ -73,9 +70,8 @@ class BucketSequence(EpochSequence):
         rank: This process's number. By default found from the running engine, as is `world_size`.
         world_size: The number of processes that share each step.
         storage_options: Passed to fsspec for URLs.
+        data_format: `"channels_last"` or `"channels_first"`. By default `keras.config.image_data_format()`.
     """
-
-    _labels_optional = False
 
     def __init__(
         self,
@@ -117,69 +113,74 @@ class BucketSequence(EpochSequence):
         rank: int | None = None,
         world_size: int | None = None,
         storage_options: files.StorageOptions = None,
+        data_format: str | None = None,
     ) -> None:
-        arguments = locals()
         super().__init__()
-        self._open(index, {name: arguments[name] for name in DEFAULTS})
+        options = Options(
+            TableOptions(directory, x_col, storage_options),
+            FieldOptions(y_col, weight_col, class_weight, label_mode, class_names),
+            PixelOptions(color_mode, max_side, interpolation, dtype),
+            SampleOptions(transform, output_size, pad_value, rescale, on_error),
+            BatchOptions(batch_transform, return_mask, data_format),
+            PlanOptions(
+                batch_size,
+                shuffle,
+                seed,
+                max_shapes,
+                shapes,
+                shape_mode,
+                multiple_of,
+                pixels_per_batch,
+                remainder,
+                balance,
+            ),
+            StoreOptions(cache, pack),
+            WorkerOptions(workers, use_multiprocessing, max_queue_size),
+            RankOptions(rank, world_size),
+        )
+        self._open(index, options)
 
-    def _open(self, index: IndexLike, options: Options, *, epoch: int = 0) -> None:
-        scan = ScanOptions(options["on_error"], storage_options=options["storage_options"], keep_rows=True)
-        table, self._folder = open_index(index, x_col=options["x_col"], directory=options["directory"], options=scan)
-        options = {**options, "interpolation": chosen_filter(options["interpolation"], options["pack"])}
-        self._options, self._ranks = options, (options["rank"], options["world_size"])
-        self._set_batches(table, keras_engine().overridden(*self._ranks), epoch)
+    def _find_engine(self) -> Engine:
+        return keras_engine()
+
+    def _default_data_format(self) -> str:
+        return str(keras.config.image_data_format())
+
+    def _begin_at_epoch(self, epoch: int) -> None:
+        self._clock, self._agreed = EpochClock(len(self._plan), epoch), False
+
+    def _advise(self) -> None:
         advise(self._plan, compiling=compiles_each_shape())
 
-    def _set_batches(self, table: pd.DataFrame, engine: Engine, epoch: int) -> None:
-        self._use(Batches(table, self._folder, self._options_for(table), engine), epoch)
-
-    def _options_for(self, table: pd.DataFrame) -> Options:
-        """The options that apply to this table. One made by `like` need not have labels: it is to be predicted."""
-        options = dict(self._options)
-        if self._labels_optional and not part(LabelOptions, options).present_in(table):
-            options.update(y_col=None, label_mode=None, weight_col=None, class_weight=None)
-        return options
-
-    def _use(self, batches: Batches, epoch: int) -> None:
-        self._batches, self._plan, self._engine = batches, batches.plan, batches.engine
-        self._start_clock(epoch)
-
     def _plan_for(self, engine: Engine) -> None:
-        self._batches.close()
-        self._set_batches(self._batches.table, engine, self._clock.epoch)
+        self._bucket_loader.close()
+        self._build_loader(self._bucket_loader.table, self._bucket_loader.folder, engine, self._clock.cursor.epoch)
 
-    def _fingerprint(self) -> str:
-        return self._batches.fingerprint
+    def _fingerprints(self) -> Sequence[str]:
+        return self._bucket_loader.fingerprints
 
-    def _configure_workers(self, **changes: Any) -> None:
-        self._batches.loader.workers = part(WorkerOptions, self._options, **changes)
-        self._options = {**self._options, **changes}
-        self._batches.loader.stop_workers()
+    def _batch_at(self, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+        return self._bucket_loader.batch(epoch, index, upcoming=upcoming).as_tuple()
+
+    def _read_ahead(self) -> int:
+        return self._options.workers.max_queue_size
+
+    def _set_workers(self, **changes: Any) -> None:
+        self._options = self._options.override(**changes)
+        self._bucket_loader.set_workers(**changes)
 
     @property
     def max_queue_size(self) -> int:
         """Batches that are read ahead."""
-        return int(self._options["max_queue_size"])
+        return self._options.workers.max_queue_size
 
     @max_queue_size.setter
     def max_queue_size(self, value: int) -> None:
-        self._configure_workers(max_queue_size=value)
-
-    @property
-    def class_names(self) -> Any:
-        """The classes, in the order of their numbers; a dict of them for several outputs; or `None`."""
-        return copy.copy(self._batches.targets.class_names)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._batches.get(*self._hand_out(index, self._options["max_queue_size"]))
+        self._set_workers(max_queue_size=value)
 
     def rows(self, index: int) -> IntArray:
         """The positions in the table of batch `index`'s rows in this epoch; -1 marks a filler row."""
-        return self._batches.rows(self._clock.epoch, self._checked(index))
-
-    def summary(self) -> Summary:
-        """Shapes, batches, fill and padding, with attributes for each figure. It prints as a table."""
-        return self._batches.summary()
+        return self._bucket_loader.rows(self._clock.epoch_of_caller(), batch_index(index, len(self._plan)))
 
     def predict(self, model: Any) -> Any:
         """One prediction for each row of the table, in its order, whatever the options.
@@ -187,64 +188,11 @@ class BucketSequence(EpochSequence):
         The result is an array, or a list where outputs differ in size; for a model with several outputs, those
         in the model's own structure. Per-pixel outputs are cut back to each image's size.
         """
-        view = copy.copy(self)  # A subclass's own __getitem__ is part of the preprocessing.
-        view._use(self._batches.every_row_once(predictions.engine_of(model)), self._clock.epoch)
-        try:
-            return predictions.predict(view, view._batches, model)
-        finally:
-            view._batches.close(keep_workers=True)
-
-    def predict_table(self, model: Any) -> pd.DataFrame:
-        """A copy of the table with `predicted`, a class name, and `confidence`, that class's probability."""
-        return predictions.as_table(self._batches.table, self.class_names, lambda: self.predict(model))
-
-    def get_config(self) -> dict[str, Any]:
-        """Classes, colour, scale, sizes and shapes as versioned JSON values, for `from_config`."""
-        found = {
-            "class_names": self.class_names,
-            "batch_size": self._plan.batch_size,
-            "shapes": self._plan.chosen,
-        }
-        return make_config({**self._options, **found})
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any] | files.PathLike, index: IndexLike, **overrides: Any) -> Self:
-        """`like`, from the result of `get_config` or a JSON file that holds it."""
-        sequence = cls.__new__(cls)
-        sequence._labels_optional = "y_col" not in overrides
-        sequence.__init__(index, **options_like(config, overrides))  # type: ignore[misc]
-        return sequence
-
-    def like(self, index: IndexLike, **overrides: Any) -> Self:
-        """A sequence for validation or serving, which sees the images of `index` as this one sees its own.
-
-        It keeps classes, colour, scale, sizes and shapes. It drops shuffling, `balance`, `class_weight`,
-        `remainder="drop"` and the pack. If there is a transform, say which to use, `None` included. `index`
-        need not have labels. A subclass's own attributes are carried over.
-        """
-        for name in overrides.keys() - DEFAULTS.keys():
-            raise TypeError(f"like() got an unexpected keyword argument {name!r}")
-        kept = {name: self._options[name] for name in _KEPT}
-        if not (isinstance(index, str | os.PathLike) and os.path.isdir(index)):
-            kept["directory"] = self._options["directory"]
-        other = copy.copy(self)
-        other._labels_optional = "y_col" not in overrides
-        other._open(index, {**DEFAULTS, **kept, **options_like(self.get_config(), overrides)})
-        return other
-
-    def close(self) -> None:
-        """End the workers and free the cache. Reading again starts them anew."""
-        self._batches.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-
-DEFAULTS: Options = {
-    name: parameter.default
-    for name, parameter in inspect.signature(BucketSequence.__init__).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY
-}
+        engine = keras_engine(getattr(model, "distribute_strategy", None))
+        if engine.ranks.world_size > 1 and engine.name != "torch":
+            raise InputError(
+                "Keras cannot fetch predictions that span several processes on this backend. "
+                "Save the model, and predict in one process."
+            )
+        view = self._predicting(engine, model, self._clock.cursor.epoch)
+        return predict.in_table_order(view, view._bucket_loader, getattr(model, "predict_on_batch", model))

@@ -4,12 +4,13 @@ from typing import Any
 
 import pandas as pd
 
+from keras_buckets.feed.face import open_table
 from keras_buckets.feed.keras.buckets import BucketSequence
-from keras_buckets.feed.options import Options
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.classes import class_key
 from keras_buckets.index.columns import find_column
 from keras_buckets.index.derive import ANGLES
+from keras_buckets.load.options import Options
 
 _PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "shuffle": False}
 
@@ -29,17 +30,18 @@ class TrainingDataGenerator(BucketSequence):
         depth = {"rescale": 1 / 65535} if options.get("dtype") == "uint16" else {}
         super().__init__(index, **{**_PRESET, **depth, **options})
 
-    def _open(self, index: IndexLike, options: Options, *, epoch: int = 0) -> None:
-        super()._open(index, options, epoch=epoch)
-        self.data_map: pd.DataFrame = self._batches.table.copy()
+    def _start_with_table(self, table: pd.DataFrame, folder: str, options: Options, *, epoch: int) -> None:
+        super()._start_with_table(table, folder, options, epoch=epoch)
+        self.data_map: pd.DataFrame = self._bucket_loader.table.copy()
         self.batch_size: int | None = self._plan.batch_size
 
     def _options_for(self, table: pd.DataFrame) -> Options:
         options = super()._options_for(table)
-        column = find_column(table, options["y_col"]) if isinstance(options["y_col"], str) else None
-        inferred = options["class_names"] is None and options["label_mode"] in ("int", "categorical")
+        fields = options.fields
+        column = find_column(table, fields.y_col) if isinstance(fields.y_col, str) else None
+        inferred = fields.class_names is None and fields.label_mode in ("int", "categorical")
         if inferred and column is not None and set(map(class_key, table[column].unique())) <= set(ANGLES):
-            options["class_names"] = list(ANGLES)
+            return options.override(class_names=list(ANGLES))
         return options
 
     @property
@@ -49,7 +51,7 @@ class TrainingDataGenerator(BucketSequence):
 
     def preprocess_metadata_map(self) -> None:
         """Plan again from `data_map` and `batch_size` as they now are."""
-        before = self._batches
-        options = {**self._options, "batch_size": self.batch_size, "directory": self._folder}
-        self._open(self.data_map, options, epoch=self._clock.epoch)
+        before, options = self._bucket_loader, self._options.override(batch_size=self.batch_size)
+        table, folder = open_table(self.data_map, options.override(directory=before.folder))
+        self._start_with_table(table, folder, options, epoch=self._clock.cursor.epoch)
         before.close()

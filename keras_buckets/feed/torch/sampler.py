@@ -1,34 +1,37 @@
 """Same-shape batches of row numbers, for PyTorch's own `DataLoader`. It needs nothing from PyTorch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_buckets import files
-from keras_buckets.errors import InputError, counted, warn
+from keras_buckets.errors import counted, warn
 from keras_buckets.feed.ranks import torch_engine
-from keras_buckets.feed.state import Resumable, fingerprint
 from keras_buckets.index.build import IndexLike
-from keras_buckets.index.columns import stored_batches
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
+from keras_buckets.load.cursor import Cursor, fingerprint
+from keras_buckets.load.items.draws import Draw
+from keras_buckets.load.items.images import ImageDataset, images_of
+from keras_buckets.load.options import RankOptions
 from keras_buckets.load.rows import Rows
 from keras_buckets.plan.advice import advise
-from keras_buckets.plan.buckets import Plan, PlanOptions
+from keras_buckets.plan.step import PlanOptions
 
 
-class BucketBatchSampler(Resumable):
+class BucketBatchSampler:
     """`DataLoader(dataset, batch_sampler=BucketBatchSampler(index))`, where item i is the index's row i.
 
-    Call `set_epoch` before each epoch, as with PyTorch's `DistributedSampler`. Options are those of
-    `BucketSequence`. With `max_shapes` or `shapes`, the `collate_fn` has to pad: see `shape`. With several
-    ranks or `remainder="fill"`, batches may end in repeated rows: see `weights`.
+    `index` may be an `ImageDataset`, whose readable rows and sizes are then used. Call `set_epoch` before each
+    epoch, as with PyTorch's `DistributedSampler`. Options are those of `BucketSequence`. With `max_shapes` or
+    `shapes`, the `collate_fn` has to pad: see `shape`. With several ranks or `remainder="fill"`, batches may end in
+    repeated rows: see `weights`.
     """
 
     def __init__(
         self,
-        index: IndexLike,
+        index: IndexLike | ImageDataset,
         *,
         batch_size: int | None = None,
         directory: files.PathLike | None = None,
@@ -42,26 +45,18 @@ class BucketBatchSampler(Resumable):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._engine = engine = torch_engine().overridden(rank, world_size)
+        given = RankOptions(rank, world_size)
+        self._engine = torch_engine().overridden(given.rank, given.world_size)
         options = PlanOptions(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            max_shapes=max_shapes,
-            shapes=shapes,
-            multiple_of=multiple_of,
-            pixels_per_batch=pixels_per_batch,
-            remainder=remainder,
-            rank=engine.rank,
-            world_size=engine.world_size,
+            batch_size, shuffle, seed, max_shapes, shapes, "pad", multiple_of, pixels_per_batch, remainder
         )
-        table, _ = open_index(index, x_col="filename", directory=directory, options=ScanOptions())
-        if table.empty:
-            raise InputError("The table has no rows, so there is no batch to give.")
-        sources = Rows(table, "filename", None)
-        self._plan = Plan(sources.heights, sources.widths, options, stored=stored_batches(table))
-        self._names = sources.identity()
-        self._agreed = False
+        if isinstance(index, ImageDataset):
+            rows = images_of(index).rows
+        else:
+            rows = Rows(open_index(index, x_col="filename", directory=directory, options=ScanOptions())[0])
+        self._plan = rows.make_plan(options, self._engine.ranks)
+        self._fingerprint = fingerprint(*self._plan.identity(), rows.identity())
+        self._cursor, self._passes, self._agreed = Cursor(), 0, False
         advise(self._plan, compiling=False)
         if self._plan.filler and remainder != "fill":
             warn(
@@ -72,17 +67,26 @@ class BucketBatchSampler(Resumable):
     def __len__(self) -> int:
         return len(self._plan)
 
-    def _fingerprint(self) -> str:
-        return fingerprint(*self._plan.identity(), self._names)
-
     def __iter__(self) -> Iterator[list[int]]:
+        """The rows of each batch. They also tell an `ImageDataset` the seed and the epoch."""
         if not self._agreed:
-            self._engine.check_agreement(self._fingerprint(), self._epoch)
+            self._engine.check_agreement(self._fingerprint, self._cursor.epoch)
             self._agreed = True
-        epoch, start, self._resuming = self._epoch, self._batch if self._resuming else 0, False
-        for index in range(start, len(self)):
-            self._batch = index + 1
-            yield self._plan.batch(epoch, index).rows.tolist()
+        this, repeat, self._passes = self._cursor.begin_pass(advances=False), self._passes, self._passes + 1
+        about = self._plan.options.seed, this.epoch, repeat, len(self._plan.size_ids)
+        steps = (self._plan.step(this.epoch, index) for index in range(this.start, len(self)))
+        batches: Iterator[list[int]] = ([Draw(row, *about) for row in step.rows.tolist()] for step in steps)
+        yield from this.counted(batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`. A place within it, from `load_state_dict`, is kept."""
+        self._cursor.set_epoch(epoch)
+        self._passes = 0
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`."""
+        self._cursor.load(state, [self._fingerprint], len(self))
+        self._passes = 0
 
     def state_dict(self, *, batch: int | None = None) -> dict[str, Any]:
         """The epoch and the next batch, as JSON values.
@@ -90,7 +94,7 @@ class BucketBatchSampler(Resumable):
         A `DataLoader` with workers draws batches ahead of the loop. Then pass as `batch` how many of this
         epoch's batches have been trained on.
         """
-        return {**super().state_dict(), **({} if batch is None else {"batch": int(batch)})}
+        return {**self._cursor.state(self._fingerprint), **({} if batch is None else {"batch": int(batch)})}
 
     def shape(self, row: int) -> tuple[int, int]:
         """The (height, width) that the batches of `row` are planned for."""
@@ -99,6 +103,6 @@ class BucketBatchSampler(Resumable):
 
     def weights(self, step: int) -> list[float]:
         """A weight for each row of this epoch's batch `step`: zero for the repeats that fill it."""
-        rows, real, _, _ = self._plan.batch(self._epoch, step)
+        _, rows, real, _, _ = self._plan.step(self._cursor.epoch, step)
         weights: list[float] = self._plan.weights(len(rows), np.arange(len(rows)) < real).tolist()
         return weights

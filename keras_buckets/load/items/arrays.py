@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from keras_buckets.errors import InputError
+from keras_buckets.load.items.draws import Draws
 from keras_buckets.load.transforms import takes_rng
 from keras_buckets.plan.streams import Stream, generator
 
@@ -26,10 +27,35 @@ class ArrayDataset:
     """
 
     def __init__(self, x: Any, y: Any = None, *, transform: Callable[..., Any] | None = None) -> None:
-        self._x, self._y = _arrays(x, "x"), None if y is None else _arrays(y, "y")
+        self._arrays = Arrays(x, y, transform)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __getitem__(self, rows: Any) -> Any:
+        key, count = rows, len(self._arrays)
+        rows = np.arange(*rows.indices(count)) if isinstance(rows, slice) else np.asarray(rows)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        first = int(rows.flat[0]) % count if rows.size else 0
+        seed, place = self._arrays.draws.place(key, first) if self._arrays.is_random else (0, (0, 0, 0))
+        batch = self._arrays.batch(np.atleast_1d(rows), seed, place if place[2] else place[:2])
+        return batch if rows.ndim else _take(batch, 0)
+
+
+def arrays_of(dataset: ArrayDataset) -> "Arrays":
+    """What a loader reads in place of the dataset."""
+    return dataset._arrays
+
+
+class Arrays:
+    """The checked arrays behind `ArrayDataset` and `ArraySequence`."""
+
+    def __init__(self, x: Any, y: Any, transform: Callable[..., Any] | None) -> None:
+        self.x, self.y = _arrays(x, "x"), None if y is None else _arrays(y, "y")
+        self.draws = Draws()
         self._transform = transform
-        self._takes_rng = transform is not None and takes_rng("transform", transform)
-        lengths = dict(_lengths(self._x, "x")) | ({} if y is None else dict(_lengths(self._y, "y")))
+        self.is_random = transform is not None and takes_rng("transform", transform)
+        lengths = {name: len(array) for name, array in self.named().items()}
         if len(set(lengths.values())) != 1:
             found = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
             raise InputError(f"All arrays must have the same number of rows, but {found or 'there is none'}.")
@@ -38,22 +64,21 @@ class ArrayDataset:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, rows: Any) -> Any:
-        rows = np.arange(*rows.indices(self._length)) if isinstance(rows, slice) else np.asarray(rows)
-        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        batch = self._batch(np.atleast_1d(rows), 0, (0, int(rows.flat[0]) % self._length if rows.size else 0))
-        return batch if rows.ndim else _take(batch, 0)
+    def named(self) -> dict[str, Any]:
+        """Each array under the name that a message gives it, such as `x['age']`."""
+        return dict(named_arrays(self.x, "x")) | ({} if self.y is None else dict(named_arrays(self.y, "y")))
 
-    def _batch(self, rows: Any, seed: int, place: tuple[int, ...]) -> Any:
-        x = _take(self._x, rows)
+    def batch(self, rows: Any, seed: int, place: tuple[int, ...]) -> Any:
+        """`x`, or `(x, y)`. `seed` and `place` decide the transform's `rng`."""
+        x = _take(self.x, rows)
         if self._transform is not None:
-            x = self._transform(x, **({"rng": generator(seed, Stream.BATCH, *place)} if self._takes_rng else {}))
-        return x if self._y is None else (x, _take(self._y, rows))
+            x = self._transform(x, **({"rng": generator(seed, Stream.BATCH, *place)} if self.is_random else {}))
+        return x if self.y is None else (x, _take(self.y, rows))
 
-    def _sample(self) -> str:
+    def identity(self) -> str:
         """A digest of some rows: enough to tell one table from another, without reading all of it."""
         rows = np.linspace(0, self._length - 1, min(self._length, 64)).astype(np.int64)
-        return xxhash.xxh3_64_hexdigest(_bytes(_take((self._x, () if self._y is None else self._y), rows)))
+        return xxhash.xxh3_64_hexdigest(_bytes(_take((self.x, () if self.y is None else self.y), rows)))
 
 
 def _bytes(data: Any) -> bytes:
@@ -73,14 +98,15 @@ def _take(data: Any, rows: Any) -> Any:
     return data[rows]
 
 
-def _lengths(data: Any, name: str) -> Iterator[tuple[str, int]]:
+def named_arrays(data: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The arrays in a tuple or dict, each with its name."""
     if isinstance(data, tuple | dict):
         for key, part in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _lengths(part, f"{name}[{key!r}]")
+            yield from named_arrays(part, f"{name}[{key!r}]")
     elif not len(data.shape):
         raise InputError(f"{name} must be an array with one row for each sample, not {data!r}.")
     else:
-        yield name, len(data)
+        yield name, data
 
 
 def _arrays(data: Any, name: str) -> Any:

@@ -8,21 +8,30 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets import files
-from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.build import IndexLike
+from keras_buckets.index.classes import label_column
 from keras_buckets.index.columns import find_column
+from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.index.targets import LabelOptions, Targets
-from keras_buckets.load.job import ImageJob, SampleOptions
+from keras_buckets.load.fields.columns import Columns
+from keras_buckets.load.fields.image import ImagePixels
+from keras_buckets.load.fields.targets import FieldOptions, Targets
+from keras_buckets.load.items.draws import Draw, Draws, loader_is_reading
+from keras_buckets.load.items.job import ImageFetcher
 from keras_buckets.load.pixels.decode import Decoder
+from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.rows import Rows
-from keras_buckets.load.spec import PixelOptions
+from keras_buckets.load.sample import SampleJob, SampleOptions
 from keras_buckets.load.verify import decode_all
+
+_WAY_OUT = "To leave it out of the batches, give the sampler the dataset itself: BucketBatchSampler(dataset)."
 
 
 class ImageDataset:
-    """`dataset[i]` is `(image, label)`, the image as (height, width, channels). For `JaxDataLoader`.
+    """`dataset[i]` is `(image, label)`, the image as (height, width, channels). For `JaxDataLoader` and PyTorch's
+    `DataLoader`.
 
     Args:
         index: A list of paths, a folder, or an index.
@@ -56,39 +65,98 @@ class ImageDataset:
         directory: files.PathLike | None = None,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        if label_mode == "segmentation":
-            raise InputError('label_mode="segmentation" needs BucketSequence.')
-        options = PixelOptions(color_mode, max_side)
-        self._job = ImageJob(Decoder(options, storage_options), SampleOptions(transform))
+        pixels = PixelOptions(color_mode, max_side)
+        image = ImagePixels(pixels.channels, pixels.dtype, pixels.filter)
+        job = SampleJob(Decoder(pixels, storage_options), [image], SampleOptions(transform))
         scan = ScanOptions("skip", storage_options=storage_options)
-        table, _ = open_index(index, x_col="filename", directory=directory, options=scan)
-        if verify and len(table):
-            table = _readable(table, storage_options)
+        table, folder = open_index(index, x_col="filename", directory=directory, options=scan)
+        listed = table["filename"].tolist()
+        readable = _readable(table, storage_options) if verify and len(table) else np.ones(len(table), bool)
+        if verify:
+            table = table[readable].reset_index(drop=True)
         if table.empty:
             raise InputError("There is no readable image in the index.")
         if y_col is None and label_mode is not None:
             y_col = "label"
             if find_column(table, y_col) is None:
-                table[y_col] = [name.partition("::")[0].replace("\\", "/").split("/")[-2] for name in table["filename"]]
-        self.table = table
-        self._targets = Targets(table, LabelOptions(y_col, label_mode=label_mode, class_names=class_names))
-        self.class_names = self._targets.class_names
-        self._sources = Rows(table, "filename", options.max_side)
+                _label_by_folder(table)
+        targets = Targets(Columns(table, folder), FieldOptions(y_col, label_mode=label_mode, class_names=class_names))
+        if any(field.spatial is not None for field in targets.fields.values()):
+            raise InputError(f"label_mode={label_mode!r} needs BucketSequence or BucketLoader.")
+        self.table, self.class_names = table, targets.class_names
+        self._images = Images(Rows(table, sizing=pixels.sizing), targets, ImageFetcher(job), listed, readable)
 
     def __len__(self) -> int:
-        return len(self._sources)
+        return len(self._images.rows)
 
     def __getitem__(self, row: int) -> Any:
-        """One item, augmented as with seed 0 in epoch 0. A loader supplies its own seed and epoch."""
-        rows = np.array([range(len(self))[operator.index(row)]])
-        return self._job.items(self._sources.take(rows), self._targets.take(rows), 0, 0)[0]
+        """One item. Its augmentation is new for each epoch of the loader, or else for each read."""
+        return self._images.item(row)
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        """A batch's items, for PyTorch. A sampler may count rows that this dataset has left out; they are dropped."""
+        return [self[row] for row in self._images.renumbered(rows)]
 
 
-def _readable(table: pd.DataFrame, storage_options: files.StorageOptions) -> pd.DataFrame:
-    sources = Rows(table, "filename", None)
-    verdicts = decode_all(sources, workers=None, storage_options=storage_options)
+def images_of(dataset: ImageDataset) -> "Images":
+    """What a loader or sampler reads in place of the dataset."""
+    return dataset._images
+
+
+class Images:
+    """The rows behind an `ImageDataset`. `listed` has the names before those that are not `readable` were left out."""
+
+    def __init__(self, rows: Rows, targets: Targets, fetcher: ImageFetcher, listed: list[str], readable: Any) -> None:
+        self.rows, self.fetcher, self._targets, self._draws = rows, fetcher, targets, Draws()
+        self._left_out = {row: listed[row] for row in np.flatnonzero(~readable).tolist()}
+        self._new_numbers = np.cumsum(readable) - 1
+
+    def task(self, rows: IntArray, seed: int, epoch: int) -> tuple[Any, ...]:
+        """The arguments of `fetcher.items`."""
+        return self.rows.take(rows), self._targets.take(rows), seed, epoch
+
+    def item(self, key: int) -> Any:
+        if self._counts_left_out(key):
+            names = listing(list(self._left_out.values()))
+            raise ImageError(f"The sampler counts a file that the dataset cannot read:{names}\n{_WAY_OUT}")
+        rows = np.array([range(len(self.rows))[operator.index(key)]])
+        seed, (epoch, _, repeat) = self._draws.place(key, rows.item())
+        labels = {
+            name: field.take(rows).astype(np.int64)
+            if field.holds_class_numbers and not loader_is_reading()
+            else field.take(rows)
+            for name, field in self._targets.fields.items()
+        }  # PyTorch's losses take class numbers only as int64.
+        return self.fetcher.items(self.rows.take(rows), labels.get(None, labels or None), seed, epoch, repeat)[0]
+
+    def renumbered(self, keys: Sequence[Any]) -> Sequence[int]:
+        """A sampler's rows as this dataset numbers them."""
+        if not len(keys) or not self._counts_left_out(keys[0]):
+            return keys
+        kept = [key for key in keys if key not in self._left_out]
+        if not kept:
+            names = listing([self._left_out[key] for key in keys])
+            raise ImageError(f"The sampler made a batch of nothing but what cannot be read:{names}\n{_WAY_OUT}")
+        return [Draw(self._new_numbers[key], key.seed, key.epoch, key.repeat, len(self.rows)) for key in kept]
+
+    def _counts_left_out(self, key: Any) -> bool:
+        return bool(self._left_out) and isinstance(key, Draw) and key.table_length == len(self._new_numbers)
+
+
+def _label_by_folder(table: pd.DataFrame) -> None:
+    if (column := label_column(table)) is not None:
+        warn(
+            f"The table has no column 'label', so each image's folder is taken for its class. "
+            f"If the column {column!r} holds the labels, pass y_col={column!r}."
+        )
+    table["label"] = [name.partition("::")[0].replace("\\", "/").split("/")[-2] for name in table["filename"]]
+
+
+def _readable(table: pd.DataFrame, storage_options: files.StorageOptions) -> Any:
+    """Whether each row's image can be decoded."""
+    rows = Rows(table)
+    verdicts = decode_all(rows, workers=None, storage_options=storage_options)
     faults = [message for kind, message in verdicts if kind != "ok"]
     if faults:
         warn(f"Left out {counted(len(faults), 'image')} that cannot be read:{listing(faults)}")
-    kept: pd.DataFrame = table[np.array([kind == "ok" for kind, _ in verdicts])[sources.images]]
-    return kept.reset_index(drop=True)
+    return np.array([kind == "ok" for kind, _ in verdicts])[rows.images]

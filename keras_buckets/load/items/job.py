@@ -5,12 +5,18 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.load.hidden_pipelines import HiddenPipelines, is_pipeline, reseed_generators, seed_pipeline
+from keras_buckets.load.image_ref import RefBlock
+from keras_buckets.load.items.draws import reading_for
+from keras_buckets.load.nested import mapped, rebuilt
+from keras_buckets.load.pool.job import Buffer, Place
 from keras_buckets.load.pool.pool import ALIGNMENT
-from keras_buckets.load.pool.threads import Buffer
-from keras_buckets.load.transforms import PerThread, is_pipeline, seed_pipeline
+from keras_buckets.load.sample import SampleJob
+from keras_buckets.load.transforms import PerThread
 from keras_buckets.plan.streams import Stream, generator
 
 
@@ -31,7 +37,7 @@ def stack_collate(items: Sequence[Any]) -> Any:
             )
             if not alike:
                 raise InputError(f"Items 0 and {number} of a batch differ in structure, so they cannot be stacked.")
-        return _rebuilt(first, [stack_collate([item[key] for item in items]) for key in keys])
+        return rebuilt(first, [stack_collate([item[key] for item in items]) for key in keys])
     arrays = [np.asarray(item) for item in items]
     shapes = sorted({array.shape for array in arrays})
     if len(shapes) > 1:
@@ -42,17 +48,8 @@ def stack_collate(items: Sequence[Any]) -> Any:
     return np.stack(arrays)
 
 
-def _rebuilt(like: Any, parts: list[Any]) -> Any:
-    if isinstance(like, Mapping):
-        return dict(zip(like, parts, strict=True))
-    return type(like)(*parts) if hasattr(like, "_fields") else type(like)(parts)
-
-
-def as_numpy(batch: Any) -> Any:
-    """A batch with NumPy arrays in place of tensors."""
-    if isinstance(batch, Mapping | tuple | list):
-        return _rebuilt(batch, [as_numpy(part) for part in (batch.values() if isinstance(batch, Mapping) else batch)])
-    return np.asarray(batch) if hasattr(batch, "__array__") else batch
+def _as_array(value: Any) -> Any:
+    return np.asarray(value) if hasattr(value, "__array__") else value
 
 
 def _attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
@@ -72,26 +69,53 @@ def _with_own_pipelines(dataset: Any) -> tuple[Any, list[Any]]:
     return own, pipelines
 
 
+def _prepared(dataset: Any) -> tuple[Any, list[Any], HiddenPipelines]:
+    own, pipelines = _with_own_pipelines(dataset)
+    return own, pipelines, HiddenPipelines(own, known=pipelines)
+
+
 class ItemFetcher:
-    """Reads a user's dataset. The albumentations pipelines among its attributes are seeded for each item:
-    left alone, every worker's copy would draw the same numbers."""
+    """Reads a user's dataset. Its albumentations pipelines are seeded for each item, because every worker's copy
+    would otherwise draw the same numbers."""
 
     def __init__(self, dataset: Any) -> None:
-        self._copies = PerThread(dataset, _with_own_pipelines)
+        self._copies = PerThread(dataset, _prepared)
+
+    def start(self, place: Place) -> None:
+        if place is Place.PROCESS:
+            reseed_generators(self._copies.original)
 
     def items(self, keys: Sequence[Any], rows: Sequence[int], seed: int, epoch: int) -> list[Any]:
         """`dataset[key]` for each key. `rows` names them in messages and random streams."""
-        dataset, pipelines = self._copies.get()
+        dataset, pipelines, hidden = self._copies.get()
         items = []
         for key, row in zip(keys, rows, strict=True):
             for number, pipeline in enumerate(pipelines):
                 seed_pipeline(pipeline, generator(seed, Stream.SAMPLE, epoch, row, number))
             try:
-                items.append(dataset[key])
+                with reading_for(seed, epoch, row), hidden.seeded(seed, (epoch, row)):
+                    items.append(dataset[key])
             except Exception as error:
                 where = f"row {key}" if np.ndim(key) == 0 else f"the batch that begins with row {row}"
                 raise WorkerError(f"{where}: the dataset raised {type(error).__name__}: {error}") from error
         return items
+
+
+class ImageFetcher:
+    """Reads the images of an `ImageDataset`, without the dataset's table."""
+
+    def __init__(self, job: SampleJob) -> None:
+        self._job = job
+
+    def start(self, place: Place) -> None:
+        self._job.start(place)
+
+    def items(self, block: RefBlock, labels: Any, seed: int, epoch: int, repeat: int = 0) -> list[Any]:
+        """Images of any size, each with its part of the `labels` if there are any."""
+        images = [self._job.single(ref, seed, (epoch, ref.row, repeat)) for ref in block.refs()]
+        if isinstance(labels, dict):
+            labels = [dict(zip(labels, row, strict=True)) for row in zip(*labels.values(), strict=True)]
+        return images if labels is None else list(zip(images, labels, strict=True))
 
 
 class DatasetJob:
@@ -100,24 +124,22 @@ class DatasetJob:
     The result is the size of buffer that the batch wanted, and the batch for `unpack`.
     """
 
-    def __init__(self, fetcher: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+    def __init__(self, fetcher: ItemFetcher | ImageFetcher, collate: Callable[[list[Any]], Any] | None) -> None:
         self._fetcher, self._collate = fetcher, collate
         self._remote = False
 
-    def __setstate__(self, values: dict[str, Any]) -> None:
-        vars(self).update(values, _remote=True)
-
-    def start(self, *, own_process: bool) -> None:
-        if hasattr(self._fetcher, "start"):
-            self._fetcher.start(own_process=own_process)
+    def start(self, place: Place) -> None:
+        self._remote = place is Place.PROCESS
+        self._fetcher.start(place)
 
     def __call__(self, task: tuple[Any, ...], buffer: Buffer) -> tuple[int, Any, list[Any] | None]:
         items = self._fetcher.items(*task)
-        batch = as_numpy(items[0]) if self._collate is None else self._collate(items)
+        batch = mapped(_as_array, items[0]) if self._collate is None else self._collate(items)
         if not self._remote:
             return 0, batch, None
         arrays: list[pickle.PickleBuffer] = []
-        skeleton = pickle.dumps(batch, protocol=5, buffer_callback=arrays.append)
+        # cloudpickle, because the items may be of a class from the user's script, which a worker cannot name.
+        skeleton = cloudpickle.dumps(batch, protocol=5, buffer_callback=arrays.append)
         places: list[Any] = []
         end = 0
         for array in map(pickle.PickleBuffer.raw, arrays):

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from keras_buckets.errors import ImageError
-from keras_buckets.load.spec import Pixels
+from keras_buckets.load.pixels.arrays import Pixels
 
 # ITU-R 601 luma, in Pillow's own fixed point, so that every path gives the same grey.
 _LUMA = np.array([19595, 38470, 7471], np.uint64)

@@ -11,9 +11,13 @@ from keras_buckets.formats import pillow
 from keras_buckets.formats import tiff as tiff_format
 from keras_buckets.formats.header import Header
 from keras_buckets.formats.headers import START_BYTES, HeaderReader, identify
+from keras_buckets.load.image_ref import ImageRef
 from keras_buckets.load.pixels import colour, geometry, jpeg, other_formats, pdf, png, tiff
+from keras_buckets.load.pixels.arrays import Decoded, Pixels
+from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pixels.resize import resize, resize_window
-from keras_buckets.load.spec import Box, Decoded, ImageRef, PixelOptions, Pixels
+from keras_buckets.plan.warp import Box, Size, oriented_size
+from keras_buckets.sources import Source, source_for
 
 _READ_WHOLE = 16 * 2**20
 _ROUGH_COLOUR_FROM = 1.4
@@ -29,54 +33,52 @@ class Decoder:
         self._storage = storage_options
         self._headers = HeaderReader()
 
-    def read(self, source: ImageRef, out: Pixels | None = None) -> Pixels:
+    def read(self, ref: ImageRef, out: Pixels | None = None) -> Pixels:
         """The image, before `turn`. It may or may not be decoded into `out`, which must have its shape."""
+        source = source_for(ref.name, self._storage)
         try:
-            decoded = files.retrying(source.name, lambda: self._read(source, out))
+            decoded = source.retrying(lambda: self._read(source, ref, out))
         except ImageChangedError as error:
-            raise ImageChangedError(f"{source} {error}.\n{_REBUILD}") from None
+            raise ImageChangedError(f"{ref} {error}.\n{_REBUILD}") from None
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # Decoders raise many kinds.
             raise ImageError(
-                f"{source} cannot be read: {files.reason(error).rstrip('.')}.\n"
+                f"{ref} cannot be read: {files.reason(error).rstrip('.')}.\n"
                 'List all such files with keras-buckets verify, or train past them with on_error="skip".'
             ) from error
-        return decoded.pixels if decoded.pixels is out else self._finished(decoded, source)
+        return decoded.pixels if decoded.pixels is out else self._finished(decoded, ref)
 
-    def _read(self, source: ImageRef, out: Pixels | None) -> Decoded:
-        with self._open(source) as file:
-            if source.file_size not in (-1, size := file.seek(0, 2)):
-                raise ImageChangedError(f"has {size:,} bytes, but the index says {source.file_size:,}")
+    def _read(self, source: Source, ref: ImageRef, out: Pixels | None) -> Decoded:
+        with _open(source, ref) as file:
+            if ref.file_size not in (-1, size := file.seek(0, 2)):
+                raise ImageChangedError(f"has {size:,} bytes, but the index says {ref.file_size:,}")
             start = _start(file)
             kind = identify(start)
             if kind != "PDF":
-                return self._decode(file, start, kind, source, out)
-            version = source.name, files.stat(source.name, self._storage)
-            grey, fast = self.options.channels == 1, self.options.interpolation == "fast"
-            return pdf.decode(file, version, source, grey=grey, fast=fast)
+                return self._decode(source, file, start, kind, ref, out)
+            version = ref.name, source.stat(ref.name)
+            grey, fast = self.options.channels == 1, self.options.filter == "fast"
+            return pdf.decode(file, version, ref, grey=grey, fast=fast)
 
-    def _open(self, source: ImageRef) -> IO[bytes]:
-        if source.page or source.file_size >= _READ_WHOLE:
-            return files.open_ranges(source.name, self._storage)
-        return io.BytesIO(files.read_bytes(source.name, self._storage, size=source.file_size))
-
-    def _decode(self, file: IO[bytes], start: bytes, kind: str, source: ImageRef, out: Pixels | None) -> Decoded:
+    def _decode(
+        self, source: Source, file: IO[bytes], start: bytes, kind: str, ref: ImageRef, out: Pixels | None
+    ) -> Decoded:
         options = self.options
-        file, header = self._page(file, start, kind, source.name, source.page)
-        orientation = source.orientation or header.orientation
-        height, width = geometry.oriented_size(header[:2], orientation)
-        if (height, width) != (source.height, source.width):
-            raise ImageChangedError(f"is {width}x{height}, but the index says {source.width}x{source.height}")
+        file, header = self._page(source, file, start, kind, ref.name, ref.page)
+        orientation = ref.orientation or header.orientation
+        height, width = oriented_size(header[:2], orientation)
+        if (height, width) != (ref.height, ref.width):
+            raise ImageChangedError(f"is {width}x{height}, but the index says {ref.width}x{ref.height}")
 
         reduction = 1
         if kind == "JPEG":
-            wanted = geometry.oriented_size((source.out_height, source.out_width), orientation)
+            wanted = oriented_size((ref.out_height, ref.out_width), orientation)
             as_it_is = wanted == header[:2]
-            if not as_it_is and options.interpolation != "nearest":
+            if not as_it_is and options.filter != "nearest":
                 reduction = jpeg.reduction_for(header, *wanted)
             grey = options.channels == 1 or (header.channels == 1 and (options.channels == 4 or not as_it_is))
-            rough = options.interpolation == "fast" and header.width >= _ROUGH_COLOUR_FROM * wanted[1]
+            rough = options.filter == "fast" and header.width >= _ROUGH_COLOUR_FROM * wanted[1]
             out = out if as_it_is and orientation == 1 else None
             pixels = jpeg.decode(_all(file), header, grey=grey, reduction=reduction, rough_colour=rough, out=out)
         elif kind == "PNG":
@@ -91,61 +93,57 @@ class Decoder:
             raise ImageError(f"it decodes to {pixels.shape[1]}x{pixels.shape[0]}, against its own header")
         return Decoded(pixels, orientation)
 
-    def _page(self, file: IO[bytes], start: bytes, kind: str, name: str, number: int) -> tuple[IO[bytes], Header]:
+    def _page(
+        self, source: Source, file: IO[bytes], start: bytes, kind: str, name: str, number: int
+    ) -> tuple[IO[bytes], Header]:
         """The file, seeming to begin with one of its pages, and that page's header."""
-        pages = _tiff_pages(file, name, number, self._storage) if kind == "TIFF" else None
+        pages = _tiff_pages(source, file, name, number) if kind == "TIFF" else None
         if number >= (len(pages) if pages else 1):
             raise ImageChangedError(f"has no page {number} (pages count from 0)")
         if pages:
             return tiff_format.from_page(file, pages[number]), self._headers.checked(pages[number].header)
         return file, self._headers.single(file, start, kind)
 
-    def _finished(self, decoded: Decoded, source: ImageRef) -> Pixels:
+    def _finished(self, decoded: Decoded, ref: ImageRef) -> Pixels:
         pixels, orientation, extent = decoded
-        options, size = self.options, (source.out_height, source.out_width)
-        if options.interpolation != "fast":
+        options, size = self.options, (ref.out_height, ref.out_width)
+        if options.filter != "fast":
             pixels = geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)
-            return resize(pixels, size, options.interpolation)
+            return resize(pixels, size, options.filter)
         # Channels are added and the image is turned once it is small.
-        size, window = geometry.oriented_size(size, orientation), Box(0, 0, *(extent or pixels.shape[:2]))
+        size, window = oriented_size(size, orientation), Box(0, 0, *(extent or pixels.shape[:2]))
         if window[2:] != size:
             channels = options.channels if pixels.shape[2] in (2, 4) else min(options.channels, pixels.shape[2])
             pixels = colour.convert(pixels, channels, options.dtype)
             pixels = resize_window(pixels, window, size, "fast", reduced=extent is not None)
         return geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)
 
-    def read_mask(self, source: ImageRef) -> Pixels:
-        """A row's mask after `max_side`: the stored values, which for a palette are its indices."""
-        name = str(source.mask)
-        try:
-            data = files.read_bytes(name, self._storage)
-            kind = identify(data)
-            file, header = self._page(io.BytesIO(data), data, kind, name, 0)
-            height, width = geometry.oriented_size(header[:2], header.orientation)
-            values = _mask_values(file, kind, header) if (height, width) == (source.height, source.width) else None
-        except (ImportError, MemoryError):
-            raise
-        except Exception as error:
-            raise ImageError(
-                f"{source}: its mask {source.mask} cannot be read: {files.reason(error)}. "
-                "Relative names of masks resolve against directory=, or else the index's folder."
-            ) from error
-        if values is None:
-            raise ImageError(
-                f"{source} is {source.width}x{source.height}, but its mask {source.mask} is {width}x{height}. "
-                "A mask must have its image's size as displayed."
-            )
-        if values.shape[2] > 2 and (values[:, :, 1:3] != values[:, :, :1]).any():
-            raise ImageError(f"{source}: its mask {source.mask} is in colour. Save class numbers, as grey or palette.")
-        values = geometry.orient(values[:, :, :1].astype(np.int32), header.orientation)
-        return resize(values, (source.out_height, source.out_width), "nearest")
+    def stored_values(self, name: str, expected: Size) -> tuple[Size, Pixels | None]:
+        """A file's size as displayed, and its numbers as int32; those of a palette image are its indices.
+
+        A file of another size than `expected` is not decoded.
+        """
+        source = source_for(name, self._storage)
+        data = source.read(name)
+        kind = identify(data)
+        file, header = self._page(source, io.BytesIO(data), data, kind, name, 0)
+        size = oriented_size(header[:2], header.orientation)
+        if size != expected:
+            return size, None
+        return size, geometry.orient(_stored_values(file, kind, header)[:, :, :4].astype(np.int32), header.orientation)
 
 
-def _mask_values(file: IO[bytes], kind: str, header: Header) -> Pixels:
+def _stored_values(file: IO[bytes], kind: str, header: Header) -> Pixels:
     if kind == "TIFF":
         return tiff.stored_values(file, header)
     with pillow.opened(file, kind) as image:
         return colour.with_channels(np.asarray(image))
+
+
+def _open(source: Source, ref: ImageRef) -> IO[bytes]:
+    if ref.page or ref.file_size >= _READ_WHOLE:
+        return source.open(ref.name)
+    return io.BytesIO(source.read(ref.name, size=ref.file_size))
 
 
 def _start(file: IO[bytes]) -> bytes:
@@ -159,11 +157,11 @@ def _all(file: IO[bytes]) -> bytes:
     return file.read()
 
 
-def _tiff_pages(file: IO[bytes], name: str, number: int, storage: files.StorageOptions) -> list[tiff_format.Page]:
+def _tiff_pages(source: Source, file: IO[bytes], name: str, number: int) -> list[tiff_format.Page]:
     """The file's pages. Those of long files are remembered, so that a late page costs what an early one does."""
     if not number:
         return tiff_format.pages(file, most=1)
-    key = name, files.stat(name, storage)
+    key = name, source.stat(name)
     pages = _known_pages.get(key)
     if pages is None:
         pages = tiff_format.pages(file)

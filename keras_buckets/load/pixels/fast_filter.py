@@ -9,8 +9,9 @@ import math
 import cv2
 import numpy as np
 
+from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.colour import with_channels
-from keras_buckets.load.spec import Box, Pixels
+from keras_buckets.plan.warp import Box
 
 _HALVE_FROM = 3.0  # At a lower ratio, halving would blur more than the triangle does.
 _EXTRA_BLUR = 1.12  # A little more than the triangle's variance hides what the linear step would alias.

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import imagecodecs
 
 from keras_buckets.errors import ImageError
-from keras_buckets.load.spec import Pixels
+from keras_buckets.load.pixels.arrays import Pixels
 
 GROUP_4 = 4
 COMPRESSIONS = (2, 3, GROUP_4)

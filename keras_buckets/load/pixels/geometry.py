@@ -1,12 +1,12 @@
-"""Turning and placing pixels. Arrays are (height, width, channels)."""
+"""Applying geometry to pixels. Arrays are (height, width, channels)."""
 
 import cv2
 import numpy as np
 
-from keras_buckets.load.spec import Pixels
+from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.load.pixels.resize import resize, resize_window
+from keras_buckets.plan.warp import Warp, oriented_size
 
-# The EXIF orientation that turns an image so many degrees anticlockwise.
-TURNS = {0: 1, 90: 8, 180: 3, 270: 6}
 _ROTATIONS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_COUNTERCLOCKWISE}
 # For the mirrored orientations, the rotation that comes before a flip from left to right.
 _MIRRORED = {2: 1, 4: 3, 5: 6, 7: 8}
@@ -22,32 +22,53 @@ def orient(pixels: Pixels, orientation: int) -> Pixels:
     return turned.reshape(*turned.shape[:2], -1)
 
 
-def oriented_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
-    """(height, width) after an EXIF orientation, or before it."""
-    return (size[1], size[0]) if orientation > 4 else size
-
-
-def covering(size: tuple[int, int], shape: tuple[int, int]) -> tuple[int, int]:
-    """The least size with the same aspect that covers `shape`."""
-    scale = max(shape[0] / size[0], shape[1] / size[1])
-    return max(round(size[0] * scale), shape[0]), max(round(size[1] * scale), shape[1])
-
-
-def centred(inner: tuple[int, ...], outer: tuple[int, ...]) -> tuple[slice, slice]:
-    """The part of `outer` that `inner` covers when both have one centre."""
-    top, left = max(outer[0] - inner[0], 0) // 2, max(outer[1] - inner[1], 0) // 2
-    return slice(top, top + inner[0]), slice(left, left + inner[1])
-
-
-def place(pixels: Pixels, out: Pixels, *, pad_value: float, rescale: float | None) -> None:
-    """Write `pixels` into the centre of `out`, cropping or padding each axis, and rescale."""
+def warped(
+    pixels: Pixels,
+    warp: Warp,
+    interpolation: str,
+    out: Pixels | None = None,
+    *,
+    pad_value: float = 0,
+    rescale: float | None = None,
+) -> Pixels:
+    """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
+    pixels = _window(orient(pixels, warp.orientation), warp, interpolation)
+    if out is None:
+        if pixels.shape[:2] == warp.canvas and rescale is None:
+            return pixels
+        out = np.empty((*warp.canvas, pixels.shape[2]), pixels.dtype if rescale is None else np.float32)
+    inside = out
     if pixels.shape != out.shape:
-        pixels = pixels[centred(out.shape, pixels.shape)]
-        rows, columns = centred(pixels.shape, out.shape)
+        rows, columns = warp.target.slices()
         padding = pad_value if rescale is None else np.float32(pad_value) * np.float32(rescale)
         out[: rows.start] = out[rows.stop :] = out[rows, : columns.start] = out[rows, columns.stop :] = padding
-        out = out[rows, columns]
-    if rescale is None:
+        inside = out[rows, columns]
+    write(pixels, inside, rescale)
+    return out
+
+
+def write(pixels: Pixels, out: Pixels, rescale: float | None = None) -> None:
+    """Copy `pixels` to `out`, which may be a view of a channels-first batch, and rescale them."""
+    if out.shape[2] > 1 and out.strides[2] > out.strides[0]:
+        # OpenCV separates channels several times as fast as NumPy's strided copy.
+        fast = pixels.dtype in (np.uint8, np.uint16, np.float32) and out.shape[2] <= 4
+        for channel, plane in enumerate(cv2.split(pixels) if fast else pixels.transpose(2, 0, 1)):
+            write(plane[:, :, None], out[:, :, channel : channel + 1], rescale)
+    elif rescale is None:
         out[...] = pixels
     else:
         np.multiply(pixels, np.float32(rescale), out=out, dtype=np.float32)
+
+
+def _window(pixels: Pixels, warp: Warp, interpolation: str) -> Pixels:
+    """The window of oriented `pixels`, at the size of the target."""
+    height, width = oriented_size(warp.size, warp.orientation)
+    wanted = warp.target.rounded_size()
+    if pixels.shape[:2] == wanted and warp.window[2:] == (height, width):
+        return pixels
+    down, across = wanted[0] / warp.window.height, wanted[1] / warp.window.width
+    keep, size = warp.window.scaled(down, across), (height * down, width * across)
+    if all(abs(value - round(value)) < 1e-6 for value in (*keep, *size)):  # A part of the whole, resized.
+        return resize(pixels, (round(size[0]), round(size[1])), interpolation, keep=keep)
+    window = warp.window.scaled(pixels.shape[0] / height, pixels.shape[1] / width)
+    return resize_window(pixels, window, wanted, interpolation)

@@ -10,7 +10,7 @@ from keras_buckets.errors import ImageError
 from keras_buckets.formats import jpeg, pillow
 from keras_buckets.formats.header import Header
 from keras_buckets.load.pixels import colour
-from keras_buckets.load.spec import Pixels
+from keras_buckets.load.pixels.arrays import Pixels
 
 # libjpeg only warns of these, and fills the rest of the page with grey. Lesser faults, such as stray bytes, do no harm.
 _LOST_PIXELS = ("premature end", "bad huffman", "instead of rst")

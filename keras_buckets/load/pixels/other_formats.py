@@ -12,7 +12,7 @@ from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import pillow
 from keras_buckets.load.pixels import colour
-from keras_buckets.load.spec import Pixels
+from keras_buckets.load.pixels.arrays import Pixels
 
 _PPM_LARGEST = re.compile(rb"P[36](?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}")
 _AV1_SETTINGS = re.compile(rb"av1C\x81.(.)", re.DOTALL)

@@ -11,23 +11,25 @@ from keras_buckets.checks import limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import pdf, pdf_scans
 from keras_buckets.formats.headers import HeaderReader
-from keras_buckets.load.pixels import colour, fax, geometry, jpeg
-from keras_buckets.load.spec import Decoded, ImageRef
+from keras_buckets.load.image_ref import ImageRef
+from keras_buckets.load.pixels import colour, fax, jpeg
+from keras_buckets.load.pixels.arrays import Decoded
+from keras_buckets.plan.warp import oriented_size
 
 
-def decode(file: IO[bytes], version: Hashable, source: ImageRef, *, grey: bool, fast: bool) -> Decoded:
+def decode(file: IO[bytes], version: Hashable, ref: ImageRef, *, grey: bool, fast: bool) -> Decoded:
     """A page at its indexed size, or with `fast` at whatever size leads to the wanted one soonest."""
-    indexed, wanted = (source.height, source.width), (source.out_height, source.out_width)
+    indexed, wanted = (ref.height, ref.width), (ref.out_height, ref.out_width)
     if fast and wanted != indexed:
-        with pdf.opened(file, version) as document, document.page(source.page, indexed) as page:
-            scan = pdf_scans.find(document, page, source.page, wanted)
+        with pdf.opened(file, version) as document, document.page(ref.page, indexed) as page:
+            scan = pdf_scans.find(document, page, ref.page, wanted)
             if scan is None or scan.height * scan.width > limit("MAX_PIXELS"):
                 return Decoded(document.render(page, wanted, grey=grey))
         with contextlib.suppress(ImageError):  # pdfium shows as much of a damaged image as it can.
             return _scan(scan, wanted, grey)
     else:
         wanted, grey = indexed, False
-    with pdf.opened(file, version) as document, document.page(source.page, indexed) as page:
+    with pdf.opened(file, version) as document, document.page(ref.page, indexed) as page:
         return Decoded(document.render(page, wanted, grey=grey))
 
 
@@ -40,7 +42,7 @@ def _scan(scan: pdf_scans.Scan, wanted: tuple[int, int], grey: bool) -> Decoded:
         header = HeaderReader().single(io.BytesIO(scan.data), scan.data, "JPEG")
         if (*header[:2], header.channels, header.bits) != (*size, scan.channels, 8):
             raise ImageError("the JPEG stream is not what its dictionary says")
-        reduction = jpeg.reduction_for(header, *(geometry.oriented_size(wanted, scan.orientation)))
+        reduction = jpeg.reduction_for(header, *(oriented_size(wanted, scan.orientation)))
         pixels = jpeg.decode(scan.data, header, grey=grey or scan.channels == 1, reduction=reduction)
         return Decoded(
             pixels, scan.orientation, (scan.height / reduction, scan.width / reduction) if reduction > 1 else None

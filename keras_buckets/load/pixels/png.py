@@ -12,7 +12,7 @@ from keras_buckets.errors import ImageError
 from keras_buckets.formats import pillow, png
 from keras_buckets.formats.header import Header
 from keras_buckets.load.pixels import colour
-from keras_buckets.load.spec import Pixels
+from keras_buckets.load.pixels.arrays import Pixels
 
 
 def decode(data: bytes, header: Header, dtype: str, *, may_hold_gil: bool) -> Pixels:

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 
 from keras_buckets.load.pixels import fast_filter
-from keras_buckets.load.spec import Box, Pixels
+from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.plan.warp import Box
 
 # An enlarged image is made whole and then cut, unless it is both this large and this many times the part that is kept.
 _LARGE, _WASTEFUL = 4_000_000, 4
@@ -26,8 +27,7 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str, *, keep: B
     kept = keep.rounded_size()
     if interpolation != "fast" and math.prod(size) <= max(_LARGE, _WASTEFUL * math.prod(kept)):
         return _with_pillow(pixels, None, size, interpolation)[rows, columns]
-    down, across = pixels.shape[0] / size[0], pixels.shape[1] / size[1]
-    window = Box(keep.top * down, keep.left * across, keep.height * down, keep.width * across)
+    window = keep.scaled(pixels.shape[0] / size[0], pixels.shape[1] / size[1])
     return resize_window(pixels, window, kept, interpolation)
 
 
@@ -35,6 +35,11 @@ def resize_window(
     pixels: Pixels, window: Box, size: tuple[int, int], interpolation: str, *, reduced: bool = False
 ) -> Pixels:
     """The `window` of `pixels`, whose edges need not be whole numbers, at (height, width)."""
+    if interpolation == "nearest":
+        for axis, (start, length) in enumerate(zip(window[:2], window[2:], strict=True)):
+            centres = start + (np.arange(size[axis]) + 0.5) * length / size[axis]
+            pixels = pixels.take(centres.astype(np.int64), axis=axis, mode="clip")
+        return pixels
     if interpolation != "fast":
         return _with_pillow(pixels, window, size, interpolation)
     if fast_filter.suits(pixels, window, size):

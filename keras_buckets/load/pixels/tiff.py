@@ -14,8 +14,8 @@ from keras_buckets.checks import within_limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats.header import Header
 from keras_buckets.load.pixels import fax
+from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.colour import from_flags, stretched
-from keras_buckets.load.spec import Pixels
 
 # Values of the tags Photometric, Compression and ExtraSamples.
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB, _ICC_LAB = 0, 1, 2, 3, 5, 6, 8, 9

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import math
 import os
 import queue
@@ -13,24 +14,27 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from keras_buckets.checks import one_of, whole_number
+from keras_buckets.checks import one_of, option, whole_number
 from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.load.pool.job import Buffer, Job, Place
 from keras_buckets.load.pool.memory import Arena
 from keras_buckets.load.pool.process import Process
-from keras_buckets.load.pool.threads import Buffer, Job, Slot, Ticket, WorkerThreads
+from keras_buckets.load.pool.threads import Slot, Ticket, WorkerThreads
 
 ALIGNMENT = 64  # TensorFlow and JAX take an aligned array without copying it.
 _MOST_WORKERS = 16
 _HELD = 4  # Buffers that callers may hold before further batches are copied out.
+_MOST_LEFT_TO_CHILDREN = 16  # Buffers given up to forked children before the pool is replaced, which frees them.
+_with_processes: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
     """As Keras means them; `None` leaves the choice to the loader, and `workers=0` loads in the caller."""
 
-    workers: int | None = None
-    use_multiprocessing: bool | None = None
-    max_queue_size: int = 10
+    workers: int | None = option(None, kept=True)
+    use_multiprocessing: bool | None = option(None, kept=True)
+    max_queue_size: int = option(10, kept=True)
 
     def __post_init__(self) -> None:
         if self.workers is not None:
@@ -59,16 +63,25 @@ class Pool:
         job: What each worker runs.
         options: The user's wishes.
         prefer_processes: What `use_multiprocessing=None` means, if the job can be pickled.
-        arena: The shared memory that the processes inherit, if the job uses some of its own.
+        inherited: File descriptors that the processes inherit, if the job uses shared memory of its own.
     """
 
-    def __init__(self, job: Job, options: WorkerOptions, *, prefer_processes: bool, arena: Arena | None = None) -> None:
+    def __init__(
+        self, job: Job, options: WorkerOptions, *, prefer_processes: bool, inherited: Sequence[int] = ()
+    ) -> None:
         self.workers = options.count()
         self.depth = options.max_queue_size if self.workers else 0
         self.pid = os.getpid()
         pickled = _pickled(job, options, prefer_processes) if self.workers else None
         self.processes = pickled is not None
-        self._arena = (arena or Arena()) if self.processes else None
+        self._arena = None
+        if self.processes:
+            if sum(pool.usable for pool in _with_processes) > 1:
+                gc.collect()  # TensorFlow leaves each sequence that it has read in a cycle, with its workers running.
+            self._arena = Arena()
+        # False while the lists below are being changed. If Ctrl-C leaves it so, they cannot be trusted.
+        self._settled = True
+        self._left_to_children = 0
         self._slot_size = 0  # The least size of a new buffer. Pages that are never written cost nothing.
         self._slots = 0
         self._free: list[Slot] = []
@@ -76,14 +89,19 @@ class Pool:
         self._cancelled: list[Ticket] = []
         self._threads = WorkerThreads(job)
         self._stop = weakref.finalize(self, self._threads.stop)
-        job.start(own_process=not self.workers)
+        if self.processes:
+            _with_processes.add(self)
+        job.start(Place.THREAD if self.workers else Place.CALLER)
         for _ in range(self.workers):
-            self._threads.start(None if self._arena is None else Process(self._arena.descriptors), pickled)
+            self._threads.start(
+                None if self._arena is None else Process([*self._arena.descriptors, *inherited]), pickled
+            )
 
     @property
     def usable(self) -> bool:
-        """Not closed, and not inherited through a fork, which leaves the threads behind."""
-        return self._stop.alive and self.pid == os.getpid()
+        """Not closed, not interrupted, and not inherited through a fork, which leaves the threads behind."""
+        healthy = self._settled and self._left_to_children <= _MOST_LEFT_TO_CHILDREN
+        return healthy and self._stop.alive and self.pid == os.getpid()
 
     def close(self) -> None:
         """End the workers and let go of the buffers. Those that callers hold stay valid."""
@@ -92,18 +110,21 @@ class Pool:
 
     def submit(self, tasks: Sequence[Any], size: int, *, run_in_parent: bool = False) -> Ticket:
         """Start tasks that share a buffer of `size` bytes. `run_in_parent` ones are not worth sending to a process."""
+        self._settled = False
         ticket = Ticket(self._acquire(size), size, len(tasks))
         for part, task in enumerate(tasks):
             if self.workers:
                 self._threads.tasks.put((ticket, part, task, run_in_parent))
             else:
                 self._threads.run(ticket, part, task)
+        self._settled = True
         return ticket
 
     def cancel(self, ticket: Ticket) -> None:
         """Give up a ticket. Its buffer is reused once no worker can still write to it."""
-        ticket.cancelled = True
-        self._cancelled.append(ticket)
+        if not ticket.cancelled:
+            ticket.cancelled = True
+            self._cancelled.append(ticket)
 
     def result(self, ticket: Ticket) -> tuple[list[Any], Buffer]:
         """The tasks' results, and the buffer, which is not written again while any view of it is alive."""
@@ -119,7 +140,7 @@ class Pool:
             if not succeeded:
                 self.close()
                 raise value
-        slot = ticket.slot
+        slot, self._settled = ticket.slot, False
         buffer = np.frombuffer(slot.view, np.uint8, ticket.size)
         if len(self._leased) >= _HELD:
             self._reclaim()
@@ -129,6 +150,7 @@ class Pool:
         else:
             slot.lease = weakref.ref(buffer)
             self._leased.append(slot)
+        self._settled = True
         return [value for _, _, value in outcomes], buffer
 
     def _wait(self, ticket: Ticket) -> tuple[int, bool, Any]:
@@ -164,7 +186,14 @@ class Pool:
     def _reclaim(self) -> None:
         held: list[Slot] = []
         for slot in self._leased:
-            (held if slot.lease is not None and slot.lease() is not None else self._free).append(slot)
+            if slot.lease is not None and slot.lease() is not None:
+                held.append(slot)
+            elif slot.forked and self._arena is not None and slot.handle is not None:
+                self._arena.abandon(slot.handle)
+                self._left_to_children += 1
+                self._free.append(self._new_slot(slot.number, len(slot.view)))
+            else:
+                self._free.append(slot)
         self._leased = held
         if self._cancelled:
             running = []
@@ -211,6 +240,17 @@ class Pool:
             return Slot(number, *self._arena.allocate(size))
         memory = np.empty(size + ALIGNMENT, np.uint8)
         return Slot(number, None, memory[-memory.ctypes.data % ALIGNMENT :][:size].data)
+
+
+def _note_fork() -> None:
+    """Shared memory is not copied by a fork, so the batches that are held now must never be written again."""
+    for pool in list(_with_processes):
+        for slot in pool._leased:
+            slot.forked |= slot.lease is not None and slot.lease() is not None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_note_fork)
 
 
 def _pickled(job: Job, options: WorkerOptions, prefer_processes: bool) -> bytes | None:

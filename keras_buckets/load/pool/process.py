@@ -28,7 +28,10 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
     "NO_ALBUMENTATIONS_UPDATE": "1",
+    # A framework that a transform imports must not claim the GPU.
     "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
     "PYTHONUNBUFFERED": "1",
 }
 

@@ -6,26 +6,14 @@ import os
 import queue
 import threading
 import weakref
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_buckets.errors import WorkerError
+from keras_buckets.load.pool.job import Buffer, Job
 from keras_buckets.load.pool.memory import Handle
 from keras_buckets.load.pool.process import Process
-
-Buffer = NDArray[np.uint8]
-
-
-class Job(Protocol):
-    """The work. It is pickled once for each process, and shared by threads."""
-
-    def start(self, *, own_process: bool) -> None:
-        """Called before the first task; `own_process` means that no other thread needs the interpreter."""
-
-    def __call__(self, task: Any, buffer: Buffer, /) -> Any:
-        """Do one task. Bulk goes into `buffer`; the result is pickled."""
 
 
 class Ticket:
@@ -40,13 +28,17 @@ class Ticket:
 
 
 class Slot:
-    """A reusable buffer. It is in use while a ticket is open, or while any view of its `lease` is alive."""
+    """A reusable buffer. It is in use while a ticket is open, or while any view of its `lease` is alive.
 
-    __slots__ = ("handle", "lease", "number", "view")
+    `forked` means that the process forked during the lease, so that a child may hold the buffer for any length of time.
+    """
+
+    __slots__ = ("forked", "handle", "lease", "number", "view")
 
     def __init__(self, number: int, handle: Handle | None, view: memoryview) -> None:
         self.number, self.handle, self.view = number, handle, view
         self.lease: weakref.ref[Buffer] | None = None
+        self.forked = False
 
 
 _Item = tuple[Ticket, int, Any, bool]

@@ -13,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from keras_buckets.errors import WorkerError
+from keras_buckets.load.pool.job import Place
 from keras_buckets.load.pool.memory import Handle, attach
 
 READY = b"keras_buckets worker ready\n"
@@ -104,7 +105,7 @@ def main() -> None:
         try:
             if job is None:
                 job, pickled_job = pickle.loads(pickled_job), b""
-                job.start(own_process=True)
+                job.start(Place.PROCESS)
             task, slot, handle = pickle.loads(message)
             if slot not in blocks or blocks[slot][0] != handle:
                 blocks[slot] = handle, attach(handle)

@@ -11,8 +11,9 @@ import numpy as np
 
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.load.image_ref import FILE, WANTED, ImageRef
+from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pool.memory import Arena, Handle, attach
-from keras_buckets.load.spec import FILE, WANTED, ImageRef, Pixels
 from keras_buckets.load.store import codec
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*", re.IGNORECASE)
@@ -44,8 +45,8 @@ class CacheReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheReader, (self._handle,)
 
-    def read(self, source: ImageRef, out: Pixels) -> None:
-        codec.decode(source.codec, self.data[source.offset : source.offset + source.length], out)
+    def read(self, ref: ImageRef, out: Pixels) -> None:
+        codec.decode(ref.codec, self.data[ref.offset : ref.offset + ref.length], out)
 
 
 class Cache:
@@ -63,9 +64,11 @@ class Cache:
         if self.places[image, 0] != WANTED:
             return
         if self.used + len(data) <= len(self.reader.data):
-            self.reader.data[self.used : self.used + len(data)] = np.frombuffer(data, np.uint8)
-            self.places[image] = kind, self.used, len(data)
-            self.used, self.held, self._refused = self.used + len(data), self.held + 1, 0
+            # In this order, Ctrl-C between two lines wastes some room but never lets two images share it.
+            start, self.used, self._refused = self.used, self.used + len(data), 0
+            self.reader.data[start : self.used] = np.frombuffer(data, np.uint8)
+            self.places[image] = kind, start, len(data)
+            self.held += 1
             return
         self.places[image, 0] = FILE
         self._refused += 1

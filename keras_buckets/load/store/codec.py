@@ -6,7 +6,8 @@ import cramjam
 import numpy as np
 import xxhash
 
-from keras_buckets.load.spec import LZ4, RAW, Pixels
+from keras_buckets.load.image_ref import LZ4, RAW
+from keras_buckets.load.pixels.arrays import Pixels
 
 _WORTHWHILE = 0.85
 _ACCELERATION = 8  # Fewer, longer matches: scans take 7% more bytes, and a fifth less time to read.

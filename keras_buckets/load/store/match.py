@@ -1,20 +1,23 @@
 """Finding an index's images in a pack, and refusing a pack that was built from something else."""
 
 import os
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets import files
-from keras_buckets.errors import PackError, counted, listing
+from keras_buckets.errors import PackError, counted, listing, warn
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.file_jobs import file_checksum
+from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.rows import Rows
-from keras_buckets.load.spec import PixelOptions
-from keras_buckets.load.store.pack import REBUILD, Pack
+from keras_buckets.load.store.checksums import file_checksum
+from keras_buckets.load.store.pack import REBUILD, Directory, Pack, folder_digest, stored_options
 from keras_buckets.progress import map_files
+
+_SAME_TIME = 1e-5  # A time in an index may have been through text.
+_SAMPLED_FILES = 256
 
 
 def portable(name: str) -> str:
@@ -24,39 +27,59 @@ def portable(name: str) -> str:
     return name.replace(os.sep, "/")
 
 
-def match(pack: Pack, sources: Rows, options: PixelOptions) -> IntArray:
-    """The codec, offset, length and checksum of each image of `sources`."""
-    entries, stored_names, built = pack.directory()
-    if options.max_side is None:
-        built = replace(built, interpolation=options.interpolation)
-    if built != options:
-        had, wanted = (
-            ", ".join(f"{key}={value!r}" for key, value in asdict(one).items() if value != getattr(other, key))
-            for one, other in ((built, options), (options, built))
-        )
-        raise PackError(
-            f"The pack {pack.path} was built with {had}, not {wanted}. Pass the same options. Or: {REBUILD}"
-        )
+class MatchedPack(NamedTuple):
+    """A pack that holds all images of an index. `places` has each image's codec, offset, length and checksum."""
 
-    rows = sources.first_rows
-    names = sources.names[rows].tolist()
-    found = _locate(stored_names, entries, [portable(name) for name in names], sources, rows)
+    pack: Pack
+    places: IntArray
+    filter: str
+
+
+def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
+    """Where the images of `table_rows` lie in the pack. Options with no `interpolation` take the pack's."""
+    directory = pack.directory()
+    options = replace(options, interpolation=options.interpolation or directory.options.filter)
+    built, wanted = stored_options(directory.options), stored_options(options)
+    # Without max_side, the filter plays no part in the stored pixels.
+    if keys := [key for key in built if built[key] != wanted[key] and (key != "interpolation" or options.max_side)]:
+        had, asked = (", ".join(f"{key}={values[key]!r}" for key in keys) for values in (built, wanted))
+        raise PackError(f"The pack {pack.path} was built with {had}, not {asked}. Pass the same options. Or: {REBUILD}")
+
+    rows = table_rows.first_rows
+    names = table_rows.names[rows].tolist()
+    candidates = _candidates(directory, [portable(name) for name in names], table_rows.column("page")[rows].tolist())
+
+    def agreement(candidate: tuple[str, IntArray]) -> tuple[int, int, bool, int]:
+        folder, found = candidate
+        entries = directory.entries[found]
+        alike = ~_differs_from_index(entries, table_rows) & (found >= 0)
+        same_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) <= _SAME_TIME
+        return (found >= 0).sum(), alike.sum(), folder_digest(folder) == directory.folder, same_time.sum()
+
+    folder, found = candidates[0] if len(candidates) == 1 else max(candidates, key=agreement)
     _refuse(pack, "lacks", [names[image] for image in np.flatnonzero(found < 0)])
-    entries = entries[found]
-    differs = np.zeros(len(rows), bool)
-    for field, unknown in (
-        ("height", 0),
-        ("width", 0),
-        ("out_height", 0),
-        ("out_width", 0),
-        ("orientation", 0),
-        ("file_size", -1),
-    ):
-        indexed = sources.column(field)[rows]
-        differs |= (indexed != entries[field]) & (indexed != unknown)
-    differs |= _changed_on_disk(names, entries, sources.mtimes()[rows])
+    entries, moved = directory.entries[found], folder_digest(folder) != directory.folder
+    on_disk = _changed_on_disk(names, entries, moved=moved)
+    absent = np.isnan(on_disk)
+    by_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) > _SAME_TIME
+    differs = _differs_from_index(entries, table_rows) | np.where(absent, by_time, on_disk == 1)
     _refuse(pack, "holds other versions of", [names[image] for image in np.flatnonzero(differs)])
-    return np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
+    # Files that were unpacked from one archive can agree in name, size and time, which is then in whole seconds.
+    if moved and directory.folder is not None and absent.all() and not (entries["file_mtime"] % 1).any():
+        warn(
+            f"The pack {pack.path} was built from another folder than {folder}, whose files are not here to compare. "
+            "Their names and sizes agree, so it is used. Make sure that it is the pack of these images."
+        )
+    places = np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
+    return MatchedPack(pack, places, options.filter)
+
+
+def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[np.bool_]:
+    differs = np.zeros(len(entries), bool)
+    for field in ("height", "width", "out_height", "out_width", "orientation", "file_size"):
+        indexed = table_rows.column(field)[table_rows.first_rows]
+        differs |= (indexed != entries[field]) & (indexed != (-1 if field == "file_size" else 0))
+    return differs
 
 
 def _refuse(pack: Pack, verb: str, names: list[str]) -> None:
@@ -67,46 +90,40 @@ def _refuse(pack: Pack, verb: str, names: list[str]) -> None:
         )
 
 
-def _locate(stored: list[str], entries: NDArray[np.void], names: list[str], sources: Rows, rows: IntArray) -> IntArray:
-    """A pack's names are relative to its files' common folder, which may have moved since.
+def _candidates(directory: Directory, names: list[str], pages: list[int]) -> list[tuple[str, IntArray]]:
+    """Folders that the pack's names may be relative to, each with the entry that every image then has, or -1.
 
-    Each folder above the first image is tried as that folder.
+    The files may have moved since the pack was built, so each folder above the first image is tried.
     """
-    keys: Any = zip(stored, entries["page"].tolist(), strict=True)
+    keys: Any = zip(directory.names, directory.entries["page"].tolist(), strict=True)
     numbers = {key: number for number, key in enumerate(keys)}
-    pages = sources.column("page")[rows].tolist()
-    best = np.full(len(names), -1)
     cuts = [0, *(position + 1 for position, letter in enumerate(names[0]) if letter == "/")]
+    candidates = []
     for cut in [cut for cut in cuts if (names[0][cut:], pages[0]) in numbers] or cuts:
-        root = names[0][:cut]
-        found = np.array(
-            [
-                numbers.get((name[cut:], page), -1) if name.startswith(root) else -1
-                for name, page in zip(names, pages, strict=True)
-            ]
-        )
-        if (found >= 0).sum() > (best >= 0).sum():
-            best = found
-    return best
+        folder, images = names[0][:cut], zip(names, pages, strict=True)
+        found = [numbers.get((name[cut:], page), -1) if name.startswith(folder) else -1 for name, page in images]
+        candidates.append((folder, np.array(found)))
+    return candidates
 
 
-def _changed_on_disk(
-    names: list[str], entries: NDArray[np.void], indexed_times: NDArray[np.float64]
-) -> NDArray[np.bool_]:
-    """A file that is there is judged by its size and time, and by its bytes if only the time differs.
-    One that is absent or remote is judged by the time in the index."""
-    changed: NDArray[np.bool_] = np.abs(indexed_times - entries["file_mtime"]) > 1e-5
+def _changed_on_disk(names: list[str], entries: NDArray[np.void], *, moved: bool) -> NDArray[np.float64]:
+    """For each image, 1 if its file has changed, 0 if not, and NaN if it is absent or remote.
+
+    A file is judged by its size and time, and by its bytes if only the time differs. In a folder that the pack was
+    not built from, equal times prove little, so a sample of files is judged by its bytes as well.
+    """
     stamps = dict(zip(names, entries[["file_size", "file_mtime", "file_checksum"]].tolist(), strict=True))
+    local = [name for name in stamps if not files.is_url(name)]
+    sample = set(local[:: len(local) // _SAMPLED_FILES + 1]) if moved else set()
 
     def has_changed(name: str) -> bool | None:
         size, mtime, checksum = stamps[name]
         try:
             status = os.stat(name)
-            return bool(status.st_size != size or (status.st_mtime != mtime and file_checksum(name) != checksum))
+            doubtful = status.st_mtime != mtime or (name in sample and checksum != 0)
+            return bool(status.st_size != size or (doubtful and file_checksum(name) != checksum))
         except OSError:
             return None
 
-    local = [name for name in stamps if not files.is_url(name)]
     verdicts = dict(zip(local, map_files(has_changed, local, "Checking the pack"), strict=True))
-    seen = np.array([verdicts.get(name) for name in names], np.float64)
-    return np.where(np.isnan(seen), changed, seen == 1)
+    return np.array([verdicts.get(name) for name in names], np.float64)

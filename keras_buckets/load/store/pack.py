@@ -1,4 +1,4 @@
-"""The pack file: its layout (see docs/speed.md), opening it, and matching it to an index."""
+"""The pack file: its layout (see docs/speed.md), and reading it."""
 
 import io
 import json
@@ -7,15 +7,17 @@ import os
 import struct
 import threading
 import weakref
-from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_buckets import files
 from keras_buckets.checks import limit
-from keras_buckets.errors import PackError
-from keras_buckets.load.spec import LZ4, RAW, ImageRef, PixelOptions, Pixels
+from keras_buckets.errors import InputError, PackError
+from keras_buckets.load.image_ref import LZ4, RAW, ImageRef
+from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.store import codec
 
 MAGIC = b"KBPACK\r\n"
@@ -34,9 +36,41 @@ ENTRY = np.dtype(
 REBUILD = "Build it again: keras-buckets pack"
 
 
-def directory_bytes(entries: NDArray[np.void], names: list[str], options: PixelOptions) -> bytes:
-    """The end of a pack: the entries, then options and names as JSON."""
-    return entries.tobytes() + json.dumps({"options": asdict(options), "names": names}).encode()
+class Directory(NamedTuple):
+    """What a pack holds. `folder` is a digest of the folder that the `names` were relative to, if the pack says."""
+
+    entries: NDArray[np.void]
+    names: list[str]
+    options: PixelOptions
+    folder: int | None
+
+    def to_bytes(self) -> bytes:
+        """The end of a pack: the entries, then the rest as JSON."""
+        described = {"options": stored_options(self.options), "names": self.names, "folder": self.folder}
+        return self.entries.tobytes() + json.dumps(described).encode()
+
+
+def stored_options(options: PixelOptions) -> dict[str, Any]:
+    """The options as format version 1 names them."""
+    return {
+        "color_mode": options.color_mode,
+        "max_side": options.max_side,
+        "interpolation": options.filter,
+        "dtype": options.dtype,
+    }
+
+
+def folder_digest(folder: str) -> int:
+    """Tells one folder from another, without putting a user's paths into the pack."""
+    return codec.checksum(folder.encode("utf-8", "surrogatepass"))
+
+
+def local_pack_path(path: files.PathLike) -> str:
+    """The absolute path of a pack."""
+    name = files.absolute(path)
+    if files.is_url(name):
+        raise InputError(f"A pack is read in many small parts, so it must be a local file, not {name}.")
+    return name
 
 
 class Pack:
@@ -69,6 +103,7 @@ class Pack:
 
     def map(self) -> None:
         """Read through a memory mapping from now on."""
+        self.check_unchanged()
         self._map = memoryview(mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ))
 
     def check_unchanged(self) -> None:
@@ -99,8 +134,8 @@ class Pack:
             raise self._damaged("its header points outside the file")
         return count, directory, checksum
 
-    def directory(self) -> tuple[NDArray[np.void], list[str], PixelOptions]:
-        """The entries, their names, and the options that the pack was built with."""
+    def directory(self) -> Directory:
+        """The directory, checked."""
         data = self._filled(np.empty(self._size - self._directory, np.uint8), self._directory)
         if codec.checksum(data) != self._checksum:
             raise self._damaged("the checksum of its directory is wrong")
@@ -122,7 +157,7 @@ class Pack:
                 f"The pack {self.path} declares an image of {pixels:,.0f} pixels, over the limit of "
                 f"{limit('MAX_PIXELS'):,}. To raise it, set the environment variable KERAS_BUCKETS_MAX_PIXELS."
             )
-        return entries, names, options
+        return Directory(entries, names, options, described.get("folder"))
 
     def _filled(self, buffer: Pixels, offset: int) -> Pixels:
         done = 0
@@ -138,21 +173,21 @@ class Pack:
             done += count
         return buffer
 
-    def read(self, source: ImageRef, out: Pixels) -> None:
+    def read(self, ref: ImageRef, out: Pixels) -> None:
         """Fill `out` with one image."""
-        bare = source.codec == RAW and source.length == out.nbytes
+        bare = ref.codec == RAW and ref.length == out.nbytes
         data: Any
         if bare:
-            data = self._filled(out.reshape(-1).view(np.uint8), source.offset)
+            data = self._filled(out.reshape(-1).view(np.uint8), ref.offset)
         elif self._map is not None:
-            data = self._map[source.offset : source.offset + source.length]
+            data = self._map[ref.offset : ref.offset + ref.length]
         else:
-            data = self._filled(np.empty(source.length, np.uint8), source.offset)
-        if codec.checksum(data) != source.checksum:
-            raise self._damaged(f"the checksum of {source} is wrong")
+            data = self._filled(np.empty(ref.length, np.uint8), ref.offset)
+        if codec.checksum(data) != ref.checksum:
+            raise self._damaged(f"the checksum of {ref} is wrong")
         if bare:
             return
         try:
-            codec.decode(source.codec, data, out)
+            codec.decode(ref.codec, data, out)
         except ValueError as error:
-            raise self._damaged(f"{source}: {error}") from None
+            raise self._damaged(f"{ref}: {error}") from None

@@ -17,15 +17,25 @@ from keras_buckets.index.build import IndexLike
 from keras_buckets.index.numbering import IntArray, first_true
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.file_jobs import PackJob
+from keras_buckets.load.decode_jobs import DecodeJob, encoded
 from keras_buckets.load.pixels.decode import Decoder
+from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import Pool, WorkerOptions
 from keras_buckets.load.rows import Rows
-from keras_buckets.load.spec import PixelOptions
 from keras_buckets.load.store import codec
 from keras_buckets.load.store.match import portable
-from keras_buckets.load.store.pack import ENTRY, HEADER, MAGIC, VERSION, Pack, directory_bytes
+from keras_buckets.load.store.pack import (
+    ENTRY,
+    HEADER,
+    MAGIC,
+    VERSION,
+    Directory,
+    folder_digest,
+    local_pack_path,
+    stored_options,
+)
 from keras_buckets.progress import map_files, progress_bar
+from keras_buckets.sources import source_for
 
 # Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
 _RECORD = struct.Struct("<qqqqq")
@@ -51,26 +61,26 @@ def build_pack(
     The pack serves any table of those images, whatever its labels, split, turns or batches, under the same
     `color_mode`, `max_side`, `interpolation` and `dtype`. A run that was stopped is resumed by calling again.
     """
-    options = PixelOptions(color_mode, max_side, chosen_filter(interpolation, None), dtype)
+    options = PixelOptions(color_mode, max_side, interpolation, dtype)
     worker_options = WorkerOptions(workers)
     target = local_pack_path(path)
     table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
     if table.empty:
         raise InputError("The index has no rows, so there is nothing to pack.")
-    sources = Rows(table, x_col, options.max_side)
+    table_rows = Rows(table, x_col, options.sizing)
     _refuse_to_overwrite_other_files(target)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
         with filelock.FileLock(target + ".lock", timeout=0):
-            entries = _entries(sources, storage_options)
-            job = PackJob(Decoder(options, storage_options))
-            pool = Pool(job, worker_options, prefer_processes=sources.worth_processes())
+            entries = _entries(table_rows, storage_options)
+            job = DecodeJob(encoded, Decoder(options, storage_options))
+            pool = Pool(job, worker_options, prefer_processes=table_rows.worth_processes())
             try:
                 with open(
                     os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666),
                     "r+b",
                 ) as file:
-                    _Writer(file, target, sources, entries, options, pool).write()
+                    _Writer(file, target, table_rows, entries, options, pool).write()
             finally:
                 pool.close()
             os.replace(target + ".partial", target)
@@ -84,21 +94,6 @@ def build_pack(
         raise
 
 
-def local_pack_path(path: files.PathLike) -> str:
-    """The absolute path of a pack."""
-    name = files.absolute(path)
-    if files.is_url(name):
-        raise InputError(f"A pack is read in many small parts, so it must be a local file, not {name}.")
-    return name
-
-
-def chosen_filter(interpolation: str | None, pack: files.PathLike | None) -> str:
-    """The filter that was named, or else that of the pack, or else the default."""
-    if interpolation is not None:
-        return interpolation
-    return "fast" if pack is None else Pack(local_pack_path(pack)).directory()[2].interpolation
-
-
 def _refuse_to_overwrite_other_files(target: str) -> None:
     if os.path.isdir(target):
         raise InputError(f"{target} is a folder. A pack is one file; give a name such as training.pack.")
@@ -108,23 +103,23 @@ def _refuse_to_overwrite_other_files(target: str) -> None:
                 raise InputError(f"{target} exists and is not a pack. Choose another path.")
 
 
-def _entries(sources: Rows, storage: files.StorageOptions) -> NDArray[np.void]:
-    rows = sources.first_rows
+def _entries(table_rows: Rows, storage: files.StorageOptions) -> NDArray[np.void]:
+    rows = table_rows.first_rows
     entries = np.zeros(len(rows), ENTRY)
     for field in ("height", "width", "out_height", "out_width", "orientation", "page"):
-        entries[field] = sources.column(field)[rows]
-    names = sources.names[rows].tolist()
+        entries[field] = table_rows.column(field)[rows]
+    names = table_rows.names[rows].tolist()
     if len(set(zip(names, entries["page"].tolist(), strict=True))) < len(names):
         raise InputError("The index lists one page at two sizes or orientations. Build a pack for each.")
 
     def stat(name: str) -> tuple[int, float]:
         try:
-            return files.stat(name, storage)
+            return source_for(name, storage).stat(name)
         except OSError as error:
             raise ImageError(f"{name} cannot be packed: {files.reason(error)}. Update the index.") from error
 
     entries["file_size"], entries["file_mtime"] = zip(*map_files(stat, names, "Checking files"), strict=True)
-    indexed = sources.column("file_size")[rows]
+    indexed = table_rows.column("file_size")[rows]
     if (image := first_true((indexed >= 0) & (indexed != entries["file_size"]))) is not None:
         raise ImageChangedError(f"{names[image]} has changed. Rebuild the index: keras-buckets index --update")
     return entries
@@ -132,11 +127,11 @@ def _entries(sources: Rows, storage: files.StorageOptions) -> NDArray[np.void]:
 
 class _Writer:
     def __init__(
-        self, file: IO[bytes], target: str, sources: Rows, entries: Any, options: PixelOptions, pool: Pool
+        self, file: IO[bytes], target: str, table_rows: Rows, entries: Any, options: PixelOptions, pool: Pool
     ) -> None:
-        self._file, self._target, self._sources, self._entries = file, target, sources, entries
+        self._file, self._target, self._table_rows, self._entries = file, target, table_rows, entries
         self._options, self._pool = options, pool
-        self._names = [portable(name) for name in sources.names[sources.first_rows]]
+        self._names = [portable(name) for name in table_rows.names[table_rows.first_rows]]
         self._origins = entries[["height", "width", "orientation", "page", "file_size", "file_mtime"]].tolist()
         self._pixels = entries["out_height"] * entries["out_width"]
 
@@ -149,15 +144,15 @@ class _Writer:
         self._check_space(todo)
         with progress_bar(len(entries), "Packing", unit="image") as bar:
             bar.update(done)
-            for image, (kind, data, file_checksum) in enumerate(self._encoded(todo), done):
-                fields = (kind, len(data), codec.checksum(data), file_checksum)
+            for image, (kind, data, of_file) in enumerate(self._encoded(todo), done):
+                fields = (kind, len(data), codec.checksum(data), of_file)
                 file.write(_RECORD.pack(self._seal(image, fields), *fields))
                 self._note(image, fields)
                 file.write(data)
                 bar.update()
         root = os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071  (names may be URLs)
-        start = file.tell()
-        directory = directory_bytes(entries, [name[root:] for name in self._names], self._options)
+        start, names = file.tell(), [name[root:] for name in self._names]
+        directory = Directory(entries, names, self._options, folder_digest(self._names[0][:root])).to_bytes()
         file.write(directory)
         file.seek(0)
         file.write(HEADER.pack(MAGIC, VERSION, len(entries), start, start + len(directory), codec.checksum(directory)))
@@ -165,7 +160,10 @@ class _Writer:
         os.fsync(file.fileno())
 
     def _seal(self, image: int, fields: tuple[int, ...]) -> int:
-        return codec.checksum(ascii((self._names[image], self._origins[image], self._options, fields)).encode())
+        """What a record's checksum covers is part of the format, so that an unfinished pack can be resumed."""
+        options = ", ".join(f"{key}={value!a}" for key, value in stored_options(self._options).items())
+        text = f"({self._names[image]!a}, {self._origins[image]!a}, ImageOptions({options}), {fields!a})"
+        return codec.checksum(text.encode())
 
     def _note(self, image: int, fields: tuple[int, ...]) -> None:
         """Enter an image whose bytes begin at the file's position."""
@@ -188,8 +186,8 @@ class _Writer:
 
     def _encoded(self, images: IntArray) -> Iterator[tuple[int, bytes, int]]:
         cost = np.cumsum(np.maximum(self._pixels[images], _TASK_PIXELS // 64)) // _TASK_PIXELS
-        chunks = np.split(self._sources.first_rows[images], np.flatnonzero(np.diff(cost)) + 1)
-        for results, _ in self._pool.map(self._sources.take(rows) for rows in chunks):
+        chunks = np.split(self._table_rows.first_rows[images], np.flatnonzero(np.diff(cost)) + 1)
+        for results, _ in self._pool.map(self._table_rows.take(rows) for rows in chunks):
             yield from results
 
     def _check_space(self, todo: IntArray) -> None:

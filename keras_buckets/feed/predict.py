@@ -3,53 +3,52 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 
 from keras_buckets.errors import InputError
-from keras_buckets.feed.batches import Batches
-from keras_buckets.feed.ranks import Engine, keras_engine
+from keras_buckets.load.loader import Loader
+from keras_buckets.load.nested import leaves, mapped, to_numpy
+from keras_buckets.plan.warp import Size
 from keras_buckets.progress import progress_bar
 
 
-def engine_of(model: Any) -> Engine:
-    """The engine that `model` predicts on, unless it cannot give one process all the outputs."""
-    engine = keras_engine(getattr(model, "distribute_strategy", None))
-    if engine.world_size > 1 and engine.name != "torch":
-        raise InputError(
-            "Keras cannot fetch predictions that span several processes on this backend. "
-            "Save the model, and predict in one process."
-        )
-    return engine
+def needs_full_batches(model: Any) -> bool:
+    """Whether this is a Keras model whose input fixes the batch size."""
+    inputs = getattr(model, "inputs", None) if hasattr(model, "predict_on_batch") else None
+    return any(each.shape[0] is not None for each in leaves(inputs or []))
 
 
-def predict(sequence: Any, batches: Batches, model: Any) -> Any:
-    """Run `model` over a `sequence` that gives each row of `batches` once."""
-    count = len(batches.table)
+def in_table_order(face: Any, loader: Loader, run: Callable[[Any], Any]) -> Any:
+    """`run(x)` over a `face` that gives each row of its `loader` once."""
+    count, channels_first = len(loader.table), loader.options.batch.channels_first
     structure: Any = None
     columns: list[list[Any]] = []
     with progress_bar(count, "Predicting", unit="image") as bar:
-        for index in range(len(sequence)):
-            batch = sequence[index]
-            x = batch[0] if isinstance(batch, tuple) else batch
-            rows = sequence.rows(index).tolist()
-            shape = batches.plan.batch(sequence._clock.epoch, index).shape
-            outputs = model.predict_on_batch(x)
-            if structure is None:
-                structure, columns = outputs, [[None] * count for _ in keras.tree.flatten(outputs)]
-            for column, output in zip(columns, keras.tree.flatten(outputs), strict=True):
-                output = np.array(output)  # It may be a view of the batch's buffer.
-                if output.ndim == 0 or len(output) % len(rows):
+        for index in range(len(face)):
+            batch = face[index]
+            outputs, rows = run(batch[0] if isinstance(batch, tuple) else batch), face.rows(index).tolist()
+            if not columns:
+                structure, columns = mapped(lambda _: None, outputs), [[None] * count for _ in leaves(outputs)]
+            for column, output in zip(columns, leaves(outputs), strict=True):
+                output = np.array(to_numpy(output))  # It may be a view of the batch's buffer.
+                if output.ndim == 0 or len(output) < len(rows) or len(output) % len(rows):
                     raise InputError(f"The model gave an output of shape {output.shape} for {len(rows)} images.")
-                per_pixel = output.shape[1:3] == shape
-                for position, row in enumerate(rows):
+                for row, value in zip(rows, output, strict=False):
                     if row >= 0:
-                        column[row] = (
-                            output[position][batches.assembly.region(row, shape)] if per_pixel else output[position]
-                        )
+                        warp = loader.plan.warp(row)
+                        before = _axes_before_pixels(value.shape, warp.canvas, channels_first)
+                        column[row] = value if before is None else value[(*before, *warp.target.slices())]
             bar.update(sum(row >= 0 for row in rows))
-    return keras.tree.pack_sequence_as(structure, [_stacked(column) for column in columns])
+    stacked = map(_stacked, columns)
+    return mapped(lambda _: next(stacked), structure)
+
+
+def _axes_before_pixels(shape: tuple[int, ...], canvas: Size, channels_first: bool) -> tuple[slice, ...] | None:
+    """A slice for each axis before the height and width, or `None` if the output does not lie on the pixels."""
+    if channels_first and shape[1:] == canvas:
+        return (slice(None),)
+    return () if shape[:2] == canvas else None
 
 
 def _stacked(column: list[Any]) -> Any:
@@ -62,11 +61,11 @@ def _stacked(column: list[Any]) -> Any:
 
 
 def as_table(table: pd.DataFrame, class_names: Any, predict_all: Callable[[], Any]) -> pd.DataFrame:
-    """See `BucketSequence.predict_table`."""
+    """See `Face.predict_table`."""
     if class_names is None or isinstance(class_names, dict):
         raise InputError("predict_table needs one output with classes. Pass class_names, or use predict.")
-    for column in {"predicted", "confidence"} & set(table.columns):
-        raise InputError(f"The table has a column {column!r} already. Rename or drop it first.")
+    if taken := [column for column in ("predicted", "confidence") if column in table.columns]:
+        raise InputError(f"The table has a column {taken[0]!r} already. Rename or drop it first.")
     scores = predict_all()
     widths = {len(class_names), 1} if len(class_names) == 2 else {len(class_names)}
     if not isinstance(scores, np.ndarray) or scores.ndim != 2 or scores.shape[1] not in widths:

@@ -1,0 +1,48 @@
+"""`keras-buckets predict`: classify new images with a saved model."""
+
+import json
+import os
+from argparse import Namespace
+
+from keras_buckets import files
+from keras_buckets.cli.common import Result, open_source, output_name
+from keras_buckets.errors import InputError, counted
+from keras_buckets.index import columns, tables
+
+
+def run(options: Namespace) -> Result:
+    config = options.config or os.path.splitext(options.model)[0] + ".buckets.json"
+    if not os.path.isfile(options.model):
+        raise InputError(f"There is no model {options.model}.")
+    if not os.path.isfile(config):
+        raise InputError(f"There is no config {config}. Save seq.get_config() there as JSON, or pass --config.")
+    if options.output is not None:
+        tables.check_writable(output_name(options, options.source, config))
+    table = open_source(options.source, options, options.on_error)
+    table = table[[column for column in ("filename", *columns.RESERVED) if column in table.columns]]
+
+    import keras
+
+    import keras_buckets.layers  # noqa: F401  (it registers the layers that a model may hold)
+    from keras_buckets.feed.keras.buckets import BucketSequence
+
+    overrides = {name: getattr(options, name) for name in ("on_error", "workers", "storage_options")}
+    overrides.update({"batch_size": options.batch_size} if options.batch_size is not None else {})
+    overrides.update({"transform": None, "batch_transform": None} if options.no_transform else {})
+    with BucketSequence.from_config(config, table, x_col="filename", **overrides) as sequence:
+        try:
+            model = keras.saving.load_model(options.model, compile=False)
+        except (ValueError, TypeError, OSError) as error:
+            raise InputError(f"The model {options.model} cannot be loaded: {error}") from error
+        result = sequence.predict_table(model)
+    result = result[
+        [column for column in ("filename", "page", "turn", "predicted", "confidence") if column in result.columns]
+    ]
+    if options.output is None:
+        text = tables.as_csv(result).replace("\r\n", "\n").rstrip("\n")
+        return Result(text, {"rows": len(result), "predictions": json.loads(result.to_json(orient="records"))})
+    tables.write_table(result, files.absolute(options.output), storage_options=options.storage_options)
+    return Result(
+        f"Wrote {options.output}: {counted(len(result), 'row')}.",
+        {"output": options.output, "rows": len(result)},
+    )

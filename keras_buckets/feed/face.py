@@ -1,0 +1,179 @@
+"""What `BucketSequence` and `BucketLoader` share: opening a table, the config, `like`, and predictions as a table."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.feed import predict, subclasses
+from keras_buckets.feed.ranks import Engine
+from keras_buckets.index.build import IndexLike
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.store import open_index
+from keras_buckets.load.config import keywords_from, make_config
+from keras_buckets.load.loader import Loader
+from keras_buckets.load.options import Options
+from keras_buckets.plan.summary import Summary
+
+
+class _Table:
+    """The index, with a row for each page. `rows(i)` gives positions in it. Changing it changes no batch.
+
+    This is not a property, so that a subclass can keep an attribute of the same name.
+    """
+
+    def __get__(self, face: "Face | None", kind: Any = None) -> Any:
+        if face is None:
+            return self
+        if face._table_copy is None:
+            face._table_copy = face._bucket_loader.table.copy()
+        return face._table_copy
+
+
+class Face:
+    """A `Loader` as one framework needs it. `_options` are as the user gave them; the loader has them resolved."""
+
+    _options: Options
+    _bucket_loader: Loader
+    _engine: Engine
+    _table_copy: pd.DataFrame | None = None
+    # A face that is made from a config may have a table without labels, and then it serves new images.
+    _from_config = _labels_optional = _fill_was_asked = False
+    # While `like` runs a subclass's constructor again, the table and options that it must end with.
+    _imposed: tuple[pd.DataFrame, str, Options] | None = None
+    table = _Table()
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        subclasses.remember_construction(cls)
+
+    def _find_engine(self) -> Engine:
+        raise NotImplementedError
+
+    def _default_data_format(self) -> str:
+        raise NotImplementedError
+
+    def _begin_at_epoch(self, epoch: int) -> None:
+        """Start the position at `epoch`, for a new loader."""
+        raise NotImplementedError
+
+    def _advise(self) -> None:
+        raise NotImplementedError
+
+    def predict(self, model: Any) -> Any:
+        raise NotImplementedError
+
+    def _open(self, index: IndexLike, options: Options) -> None:
+        subclasses.note_index(self, index)
+        self._start_with_table(*(self._imposed or (*open_table(index, options), options)), epoch=0)
+
+    def _start_with_table(self, table: pd.DataFrame, folder: str, options: Options, *, epoch: int) -> None:
+        self._options = options
+        self._build_loader(table, folder, self._own_engine(self._find_engine()), epoch)
+        self._advise()
+
+    def _own_engine(self, found: Engine) -> Engine:
+        return found.overridden(self._options.ranks.rank, self._options.ranks.world_size)
+
+    def _build_loader(self, table: pd.DataFrame, folder: str, engine: Engine, epoch: int) -> None:
+        options = self._options_for(table)
+        serving = self._from_config and not options.fields.has_targets()
+        fill_rare = self._fill_was_asked or not serving
+        self._use(Loader(table, folder, options, engine.ranks, fill_rare=fill_rare), engine, epoch)
+
+    def _use(self, loader: Loader, engine: Engine, epoch: int) -> None:
+        self._bucket_loader, self._plan, self._engine, self._table_copy = loader, loader.plan, engine, None
+        self._begin_at_epoch(epoch)
+
+    def _options_for(self, table: pd.DataFrame) -> Options:
+        """The options that apply to this table."""
+        options = self._options.override(data_format=self._options.batch.data_format or self._default_data_format())
+        if self._labels_optional and not options.fields.present_in(table):
+            return options.override(y_col=None, label_mode=None, weight_col=None, class_weight=None)
+        return options
+
+    def _predicting(self, engine: Engine, model: Any, epoch: int) -> Self:
+        """A copy that gives each row once, on this process alone. A subclass takes part, so it is a copy of `self`."""
+        engine, other = engine.alone(), copy.copy(self)
+        plan = self._bucket_loader.plan.every_row_once(engine.ranks, fill_rare=predict.needs_full_batches(model))
+        other._use(self._bucket_loader.with_plan(plan), engine, epoch)
+        return other
+
+    @property
+    def class_names(self) -> Any:
+        """The classes, in the order of their numbers; a dict of them for several outputs; or `None`."""
+        return copy.copy(self._bucket_loader.targets.class_names)
+
+    def summary(self) -> Summary:
+        """Shapes, batches, fill and padding, with attributes for each figure. It prints as a table."""
+        return self._bucket_loader.summary()
+
+    def predict_table(self, model: Any) -> pd.DataFrame:
+        """A copy of the table with `predicted`, a class name, and `confidence`, that class's probability."""
+        return predict.as_table(self._bucket_loader.table, self.class_names, lambda: self.predict(model))
+
+    def get_config(self) -> dict[str, Any]:
+        """Classes, colour, scale, sizes and shapes as versioned JSON values, for `from_config`."""
+        resolved, plan = self._bucket_loader.options, self._bucket_loader.plan
+        options = self._options.override(
+            class_names=self.class_names,
+            batch_size=plan.batch_size,
+            shapes=plan.chosen,
+            max_shapes=None,
+            interpolation=resolved.pixels.filter,
+            data_format=resolved.batch.data_format,
+        )
+        return make_config(options)
+
+    def _inherits(self, overrides: Mapping[str, Any]) -> None:
+        self._from_config, self._labels_optional = True, "y_col" not in overrides
+        self._fill_was_asked = "remainder" in overrides
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any] | files.PathLike, index: IndexLike, **overrides: Any) -> Self:
+        """`like`, from the result of `get_config` or a JSON file that holds it."""
+        face = cls.__new__(cls)
+        face._inherits(overrides)
+        face.__init__(index, **keywords_from(config, overrides))  # type: ignore[misc]
+        return face
+
+    def like(self, index: IndexLike, **overrides: Any) -> Self:
+        """Batches for validation or serving, which show the images of `index` as this object shows its own.
+
+        It keeps classes, colour, scale, sizes and shapes. It drops shuffling, `balance`, `class_weight`,
+        `remainder="drop"` and the pack. If there is a transform, say which to use, `None` included. `index`
+        need not have labels. A subclass's constructor runs again with the new index and its other arguments.
+        """
+        kept = self._options.keywords("kept")
+        if isinstance(index, str | os.PathLike) and os.path.isdir(index):
+            del kept["directory"]
+        other = copy.copy(self)
+        other._inherits(overrides)
+        options = Options.from_keywords(**{**kept, **keywords_from(self.get_config(), overrides)})
+        table, folder = open_table(index, options)
+        other._imposed = table, folder, options
+        try:
+            if not subclasses.construct_again(other, index, table, old_rows=len(self._bucket_loader.table)):
+                other._start_with_table(table, folder, options, epoch=0)
+        finally:
+            other._imposed = None
+        return other
+
+    def close(self) -> None:
+        """End the workers and free the cache. Reading again starts them anew."""
+        self._bucket_loader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def open_table(index: IndexLike, options: Options) -> tuple[pd.DataFrame, str]:
+    """The index with absolute names, and the folder that the names in its other columns resolve against."""
+    scan = ScanOptions(options.sample.on_error, storage_options=options.table.storage_options, keep_rows=True)
+    return open_index(index, x_col=options.table.x_col, directory=options.table.directory, options=scan)

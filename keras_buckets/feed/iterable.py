@@ -1,0 +1,168 @@
+"""The loader without Keras."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Protocol, Self
+
+from keras_buckets.checks import batch_index, one_of
+from keras_buckets.errors import InputError
+from keras_buckets.feed import predict
+from keras_buckets.feed.face import Face
+from keras_buckets.feed.ranks import Engine, running_engine
+from keras_buckets.index.build import IndexLike
+from keras_buckets.index.numbering import IntArray
+from keras_buckets.load.assemble import Batch
+from keras_buckets.load.cursor import Cursor
+from keras_buckets.load.fields.targets import Targets
+from keras_buckets.load.options import Options
+from keras_buckets.plan.advice import advise
+
+
+class Framework(Protocol):
+    """What differs between NumPy, JAX and PyTorch."""
+
+    data_format: str
+    compiles_each_shape: bool
+
+    def engine(self) -> Engine:
+        """This process's share of each step."""
+
+    def convert(self, batch: Batch, targets: Targets) -> Any:
+        """The batch as a tuple of the framework's arrays."""
+
+    def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
+        """The same converted batches, with the next one on its way while one is in use."""
+
+    def alone(self) -> "Framework":
+        """The same, for batches that stay within this process."""
+
+    def call(self, function: Any, x: Any) -> Any:
+        """The outputs of `function` for a converted `x`."""
+
+
+class _NumPy:
+    data_format, compiles_each_shape = "channels_last", False
+
+    def engine(self) -> Engine:
+        return running_engine()
+
+    def convert(self, batch: Batch, targets: Targets) -> Any:
+        return batch.as_tuple()
+
+    def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
+        return batches
+
+    def alone(self) -> Framework:
+        return self
+
+    def call(self, function: Any, x: Any) -> Any:
+        return function(x)
+
+
+def _framework(name: str, sharding: Any) -> Framework:
+    one_of("framework", name, ("numpy", "jax", "torch"))
+    if name == "jax":
+        from keras_buckets.feed.jax.device import DeviceArrays
+
+        return DeviceArrays(sharding)
+    if sharding is not None:
+        raise InputError(f'sharding places JAX arrays, so it needs framework="jax", not {name!r}.')
+    if name == "torch":
+        from keras_buckets.feed.torch.tensors import Tensors
+
+        return Tensors()
+    return _NumPy()
+
+
+class BucketLoader(Face):
+    """Batches in which all images have one shape, for your own loop. It imports neither Keras nor TensorFlow.
+
+    Each pass over it is the next epoch. Batches are `(x, y)`; with weights `(x, y, weights)`; without labels `x`.
+    They hold the same values as those of a `BucketSequence` with the same options.
+
+    Args:
+        index: An index file or DataFrame; also any table of file names, a folder, or a list of paths.
+        framework: `"numpy"`; `"jax"` for arrays that are put on the device ahead of the step; or `"torch"` for
+            tensors with channels first and int64 classes, in pinned memory if there is CUDA.
+        sharding: For JAX, a device or a sharding whose first axis splits the rows. Ranks follow from it.
+        **options: Any option of `BucketSequence`.
+    """
+
+    def __init__(self, index: IndexLike, *, framework: str = "numpy", sharding: Any = None, **options: Any) -> None:
+        if self._imposed is None:
+            self._choose(framework, sharding)
+        self._open(index, Options.from_keywords(**options))
+
+    def _choose(self, framework: str, sharding: Any) -> None:
+        self._chosen, self._framework = (framework, sharding), _framework(framework, sharding)
+
+    def _find_engine(self) -> Engine:
+        return self._framework.engine()
+
+    def _default_data_format(self) -> str:
+        return self._framework.data_format
+
+    def _begin_at_epoch(self, epoch: int) -> None:
+        self._cursor, self._agreed = Cursor(epoch), False
+
+    def _advise(self) -> None:
+        advise(self._plan, compiling=self._framework.compiles_each_shape)
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __getitem__(self, index: int) -> Any:
+        """Batch `index` of the current epoch. It does not move the loader."""
+        return self._converted(self._cursor.epoch, batch_index(index, len(self)))
+
+    def _converted(self, epoch: int, index: int) -> Any:
+        upcoming = range(index + 1, len(self._plan))
+        return self._framework.convert(
+            self._bucket_loader.batch(epoch, index, upcoming=upcoming), self._bucket_loader.targets
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        """The next epoch's batches, or after `load_state_dict` the rest of the saved epoch."""
+        if not self._agreed and self._engine.gather is not None:
+            self._engine.check_agreement(self._bucket_loader.fingerprints[0], self._cursor.epoch)
+        self._agreed = True
+        this = self._cursor.begin_pass(advances=True)
+        batches = (self._converted(this.epoch, index) for index in range(this.start, len(self)))
+        return this.counted(self._framework.ahead(batches))
+
+    def rows(self, index: int) -> IntArray:
+        """The positions in the table of batch `index`'s rows in the current epoch; -1 marks a filler row."""
+        return self._bucket_loader.rows(self._cursor.epoch, batch_index(index, len(self)))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`. A place within it, from `load_state_dict`, is kept."""
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
+        return self._cursor.state(self._bucket_loader.fingerprints[0])
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, without reading the batches before it."""
+        self._cursor.load(state, self._bucket_loader.fingerprints, len(self))
+
+    def predict(self, model: Any) -> Any:
+        """`model(x)` for each row of the table, in its order, as NumPy. See `BucketSequence.predict`.
+
+        `model` is any callable. A PyTorch module runs in evaluation mode, on its own device, without gradients.
+        """
+        framework = self._framework.alone()
+        view = self._predicting(framework.engine(), model, self._cursor.epoch)
+        view._framework = framework
+        return predict.in_table_order(
+            view, view._bucket_loader, getattr(model, "predict_on_batch", None) or partial(framework.call, model)
+        )
+
+    def like(self, index: IndexLike, **overrides: Any) -> Self:
+        """See `BucketSequence.like`. `framework` and `sharding` are kept, unless they are given again."""
+        name, sharding = self._chosen
+        other = copy.copy(self)
+        framework = overrides.pop("framework", name)
+        other._choose(framework, overrides.pop("sharding", sharding if framework == name else None))
+        return Face.like(other, index, **overrides)

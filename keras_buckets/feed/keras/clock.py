@@ -1,0 +1,173 @@
+"""When the epoch of a Keras sequence ends.
+
+Keras reads a sequence like this, where W is a read of `workers`, B and E are the hooks `on_epoch_begin` and
+`on_epoch_end`, and digits are calls of `__getitem__`:
+
+    fit, evaluate    W  [probes: 0 1 on TensorFlow, 0 on JAX, B 0 on PyTorch]  E   then B ... E for each pass
+    predict          W  [probes]  B ... E
+    validation       W once, then  E B ... E  for each pass
+
+So the hooks do not count epochs, and the batches between W and the first E are not trained on. With
+`steps_per_epoch` the hooks fire while the indices run on, and `stop_training` gives no closing E.
+
+The epoch therefore advances at an E, but only once every batch has been handed out. While `fit` trains on a
+sequence, every other reader is a guest: it gets the batches of the current epoch, and what it does is not counted.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from keras_buckets.feed.keras import callers
+from keras_buckets.feed.keras.order import OrderGuess
+from keras_buckets.load.cursor import Cursor
+
+# The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
+_lock = threading.RLock()
+_thread = threading.local()
+
+
+class Reader:
+    """One party that reads a sequence: a Keras call, a loop, or the user's own `seq[i]`.
+
+    Attributes:
+        epoch: The epoch of its pass, or `None` if it follows the sequence.
+        guest: What it reads is not counted.
+        probing: Keras is looking at batches before its first real pass.
+        is_keras: Keras is reading, and not the user's code.
+    """
+
+    def __init__(self, batches: int, *, epoch: int | None = None, guest: bool = False, is_keras: bool = False) -> None:
+        self.order = OrderGuess(batches)
+        self.epoch, self.guest, self.is_keras, self.probing = epoch, guest, is_keras, is_keras
+        self.in_pass = self.has_read = False
+
+
+class EpochClock:
+    """Tells each reader its epoch, and moves the `cursor`."""
+
+    def __init__(self, batches: int, epoch: int = 0) -> None:
+        self.cursor = Cursor(epoch)
+        self._batches, self._user = batches, Reader(batches)
+        self._keras_readers: weakref.WeakKeyDictionary[Any, Reader] = weakref.WeakKeyDictionary()
+        self._training: weakref.ref[Any] | None = None  # The adapter of the latest `fit`.
+        self._sync()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_keras_readers": None, "_training": None}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        vars(self).update(values, _keras_readers=weakref.WeakKeyDictionary())
+
+    def _sync(self) -> None:
+        """After the cursor has jumped, the batches before it count as handed out."""
+        done = self.cursor.next_batch
+        self._handed_out = bytearray(b"\1" * done + b"\0" * (self._batches - done))
+        self._half_read = False
+
+    def set_epoch(self, epoch: int) -> None:
+        with _lock:
+            self.cursor.set_epoch(epoch)
+            self._sync()
+
+    def load(self, state: Mapping[str, Any], marks: Sequence[str]) -> None:
+        with _lock:
+            self.cursor.load(state, marks, self._batches)
+            self._sync()
+
+    def fit_is_running(self) -> bool:
+        """Whether a `fit` is training on this sequence now."""
+        if self._training is not None and not callers.is_training(self._training()):
+            self._training = None
+        return self._training is not None
+
+    def keras_starts(self, adapter: Any) -> None:
+        """A Keras call begins. Unless it is a guest, an epoch that an earlier call left half read is over."""
+        with _lock:
+            guest = self.fit_is_running()
+            self._keras_readers[adapter] = Reader(self._batches, guest=guest, is_keras=True)
+            if not guest:
+                self.cursor.resuming = False
+                self.set_epoch(self.cursor.epoch + self._half_read)
+
+    def pass_begins(self) -> None:
+        with _lock:
+            reader = self._reader()
+            reader.in_pass = True
+            if reader.is_keras and reader.guest:
+                reader.epoch = self.cursor.epoch
+
+    def pass_ends(self) -> None:
+        with _lock:
+            reader = self._reader()
+            if reader.is_keras and reader.probing and callers.is_training(adapter := callers.calling_adapter()):
+                self._training = weakref.ref(adapter)
+            if not reader.guest and 0 not in self._handed_out:
+                self.set_epoch(self.cursor.epoch + 1)
+            reader.probing = reader.in_pass = False
+            reader.order.passes_ended += 1
+
+    def loop(self) -> tuple[Reader, int]:
+        """A reader for a loop over the batches in order, and its first batch."""
+        with _lock:
+            guest, start = self.fit_is_running(), 0
+            if not guest:
+                start = self.cursor.begin_pass(advances=False).start
+                self._sync()
+            reader = Reader(self._batches, epoch=self.cursor.epoch, guest=guest)
+            reader.order.expect(start)
+            return reader, start
+
+    def loop_ends(self, reader: Reader) -> None:
+        """A loop has had its last batch, so its epoch is whole, even if another loop began meanwhile."""
+        with _lock:
+            if not reader.guest and reader.epoch == self.cursor.epoch:
+                self.cursor.next_batch, self._handed_out = self._batches, bytearray(b"\1" * self._batches)
+
+    @contextlib.contextmanager
+    def reading_as(self, reader: Reader) -> Iterator[None]:
+        """Within this, `seq[i]` is a read by `reader`, also when it passes through a subclass."""
+        before, _thread.reading = getattr(_thread, "reading", None), (self, reader)
+        try:
+            yield
+        finally:
+            _thread.reading = before
+
+    def request(self, index: int, ahead: int = 0) -> tuple[Reader, int, Sequence[int]]:
+        """Who is asking for a batch, its epoch, and up to `ahead` indices that are likely to follow."""
+        with _lock:
+            reader = self._reader()
+            reader.has_read = True
+            epoch = self.cursor.epoch if reader.epoch is None else reader.epoch
+            only_looks = reader.probing and not reader.in_pass
+            return reader, epoch, reader.order.after(index, ahead) if ahead and not only_looks else ()
+
+    def epoch_of_caller(self) -> int:
+        """The epoch that `request` would give."""
+        with _lock:
+            epoch = self._reader().epoch
+            return self.cursor.epoch if epoch is None else epoch
+
+    def handed_out(self, reader: Reader, epoch: int, index: int) -> None:
+        """The batch has been loaded."""
+        with _lock:
+            if reader.guest or reader.probing or epoch != self.cursor.epoch:
+                return
+            self._handed_out[index] = 1
+            self._half_read |= reader.in_pass
+            if index == self.cursor.next_batch:
+                self.cursor.next_batch = self._handed_out.find(0, index) % (self._batches + 1)
+
+    def _reader(self) -> Reader:
+        clock, reader = getattr(_thread, "reading", None) or (None, self._user)
+        if clock is self:
+            return reader
+        adapter = callers.calling_adapter()
+        if adapter is not None and adapter in self._keras_readers:
+            return self._keras_readers[adapter]
+        # A subclass may fetch `fit`'s batches in threads of its own, and those must count.
+        training = self._keras_readers.get(self._training()) if self.fit_is_running() and self._training else None
+        self._user.guest = training is not None and training.has_read
+        return self._user

@@ -1,0 +1,60 @@
+"""Batches as PyTorch tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from keras_buckets.checks import optional_module
+from keras_buckets.feed.ranks import Engine, torch_engine
+from keras_buckets.load.assemble import Batch
+from keras_buckets.load.fields.targets import Targets
+from keras_buckets.load.nested import mapped
+
+torch = optional_module("torch", extra="torch")
+
+
+class Tensors:
+    """`framework="torch"`. See `Framework`."""
+
+    data_format, compiles_each_shape = "channels_first", False
+
+    def __init__(self) -> None:
+        self._pinned = torch.cuda.is_available()
+
+    def engine(self) -> Engine:
+        return torch_engine()
+
+    def convert(self, batch: Batch, targets: Targets) -> Any:
+        widened = {
+            key: y.astype(np.int64) if targets.fields[key].holds_class_numbers else y
+            for key, y in batch.targets.items()
+        }
+        return mapped(self._tensor, batch._replace(targets=widened).as_tuple())
+
+    def _tensor(self, array: Any) -> Any:
+        """The tensor shares the array's memory and keeps it alive, so the loader does not write there again."""
+        if not (array.flags.c_contiguous and array.flags.writeable):  # As a batch_transform may give.
+            array = array.copy()
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self._pinned else tensor
+
+    def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
+        return batches
+
+    def alone(self) -> "Tensors":
+        return self
+
+    def call(self, function: Any, x: Any) -> Any:
+        modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
+        modes = [module.training for module in modules]
+        if modules:
+            function.eval()
+            if (weight := next(function.parameters(), None)) is not None:
+                x = mapped(lambda tensor: tensor.to(weight.device, non_blocking=True), x)
+        try:
+            with torch.no_grad():
+                return function(x)
+        finally:
+            for module, mode in zip(modules, modes, strict=True):
+                module.training = mode

@@ -1,0 +1,100 @@
+"""Finding the sources of chance inside a user's function or object.
+
+Each worker process gets a copy of such a source in the same state, so all workers would draw the same numbers.
+"""
+
+import collections
+import contextlib
+import functools
+import random
+import threading
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_buckets.plan.streams import Stream, generator
+
+_DEPTH, _MOST_OBJECTS, _LONGEST_CONTAINER = 6, 2000, 64
+# A hidden pipeline cannot be copied for each thread, so threads take turns in the code that uses it.
+_turns = threading.RLock()
+
+
+def is_pipeline(value: object) -> bool:
+    """Whether this is an albumentations transform, which owns its generators."""
+    return callable(value) and hasattr(type(value), "set_random_state")
+
+
+def seed_pipeline(pipeline: Any, rng: np.random.Generator) -> None:
+    """Its own `set_random_seed` gives every step the same seed, so that all their coin flips agree."""
+    pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
+
+
+class HiddenPipelines:
+    """The pipelines that `holder` reaches through closures, globals, partials and attributes, except `known` ones."""
+
+    def __init__(self, holder: Any, known: Sequence[Any] = ()) -> None:
+        self._pipelines = [
+            each for each in _reachable(holder) if is_pipeline(each) and all(each is not k for k in known)
+        ]
+        self._first = len(known)
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int, place: tuple[int, ...]) -> Iterator[None]:
+        """Within this, each pipeline draws from a stream of its own for `place`."""
+        with _turns if self._pipelines else contextlib.nullcontext():
+            for number, pipeline in enumerate(self._pipelines, self._first):
+                seed_pipeline(pipeline, generator(seed, Stream.SAMPLE, *place, number))
+            yield
+
+
+def reseed_generators(holder: Any) -> None:
+    """In a new worker process, give the global generators, and those that `holder` reaches, states of their own."""
+    random.seed()
+    np.random.seed()
+    for each in _reachable(holder):
+        if isinstance(each, np.random.Generator):
+            each.bit_generator.state = type(each.bit_generator)().state
+        elif isinstance(each, np.random.RandomState | random.Random):
+            each.seed()
+
+
+def _reachable(root: Any) -> list[Any]:
+    found, queue = {id(root): root}, collections.deque([(root, 0)])
+    while queue and len(found) < _MOST_OBJECTS:
+        value, depth = queue.popleft()
+        for part in _parts(value) if depth < _DEPTH and not is_pipeline(value) else ():
+            if id(part) not in found:
+                found[id(part)] = part
+                queue.append((part, depth + 1))
+    return list(found.values())
+
+
+def _parts(value: Any) -> list[Any]:
+    """What code that is given `value` can reach in one step."""
+    if isinstance(value, types.FunctionType):
+        parts = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # A variable that has no value yet.
+                parts.append(cell.cell_contents)
+        return parts + [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
+    if isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, dict | list | tuple):
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST_CONTAINER else []
+    if isinstance(value, type | types.ModuleType):
+        return []
+    # The package's own objects seed their pipelines themselves, but a user's subclass may hold more.
+    kinds = [
+        kind for kind in type(value).__mro__ if not str(kind.__module__).startswith(("keras_buckets.", "builtins"))
+    ]
+    methods = [vars(kind)[name] for kind in kinds for name in ("__call__", "__getitem__") if name in vars(kind)]
+    return [*getattr(value, "__dict__", {}).values(), *methods] if kinds else []
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]

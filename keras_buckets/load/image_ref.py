@@ -1,0 +1,46 @@
+"""What a worker is told about one row."""
+
+from typing import NamedTuple
+
+# Where a row's pixels are: in its file (and wanted by the cache, or not), or in a cache or pack.
+FILE, WANTED, RAW, LZ4 = 0, -1, 1, 2
+
+
+class ImageRef(NamedTuple):
+    """All that is needed to load one row, so that no worker holds the table.
+
+    `height` and `width` are as displayed, and `out_height` and `out_width` as stored; both are before `turn`.
+    A `file_size` of -1 is unknown, and an `orientation` of 0 is the file's own.
+    """
+
+    row: int
+    name: str
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+    file_size: int
+    orientation: int
+    page: int
+    turn: int
+    codec: int = FILE
+    offset: int = 0
+    length: int = 0
+    checksum: int = 0
+
+    def __str__(self) -> str:
+        return f"row {self.row}, {self.name}" + (f", page {self.page}" if self.page else "")
+
+
+class RefBlock(NamedTuple):
+    """The `ImageRef`s of some rows, as plain lists, which are quick to make and to pickle."""
+
+    rows: list[int]
+    names: list[str]
+    numbers: list[list[int]]
+    places: list[list[int]] | None
+
+    def refs(self) -> list[ImageRef]:
+        places = self.places or [[]] * len(self.rows)
+        columns = zip(self.rows, self.names, self.numbers, places, strict=True)
+        return [ImageRef(row, name, *numbers, *place) for row, name, numbers, place in columns]

@@ -1,0 +1,43 @@
+"""Arrays in any nesting of tuples, lists and dicts, as batches and model outputs hold them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def rebuilt(like: Any, parts: list[Any]) -> Any:
+    """A container of the same kind and keys as `like`, which holds `parts`."""
+    if isinstance(like, Mapping):
+        return dict(zip(like, parts, strict=True))
+    return type(like)(*parts) if hasattr(like, "_fields") else type(like)(parts)
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nesting, with `function` of each leaf.
+
+    >>> mapped(abs, (-1, {"a": [-2]}))
+    (1, {'a': [2]})
+    """
+    if isinstance(tree, Mapping | tuple | list):
+        return rebuilt(
+            tree, [mapped(function, part) for part in (tree.values() if isinstance(tree, Mapping) else tree)]
+        )
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves, in the order in which `mapped` visits them."""
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return found
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    """Any framework's array. NumPy has no bfloat16, so that becomes float32, which holds it exactly."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

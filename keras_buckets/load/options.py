@@ -1,0 +1,120 @@
+"""All options of a loader. Each one belongs to one small dataclass, which checks it."""
+
+from dataclasses import Field, dataclass, fields, replace
+from typing import Any
+
+from keras_buckets import files
+from keras_buckets.checks import one_of, option
+from keras_buckets.errors import InputError
+from keras_buckets.load.fields.targets import FieldOptions
+from keras_buckets.load.pixels.options import PixelOptions
+from keras_buckets.load.pool.pool import WorkerOptions
+from keras_buckets.load.sample import SampleOptions
+from keras_buckets.load.store.cache import parse_budget
+from keras_buckets.load.transforms import takes_rng
+from keras_buckets.plan.step import PlanOptions
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """How the table's names lead to files."""
+
+    directory: files.PathLike | None = option(None, kept=True)
+    x_col: Any = option("filename", saved=True)
+    storage_options: files.StorageOptions = option(None, kept=True)
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """What happens to a whole batch. A `data_format` of `None` is left to the face."""
+
+    batch_transform: Any = None
+    return_mask: bool = option(False, saved=True)
+    data_format: str | None = option(None, saved=True)
+
+    def __post_init__(self) -> None:
+        one_of("return_mask", self.return_mask, (True, False))
+        one_of("data_format", self.data_format, ("channels_first", "channels_last", None))
+        if self.batch_transform is not None:
+            takes_rng("batch_transform", self.batch_transform)
+
+    @property
+    def channels_first(self) -> bool:
+        return self.data_format == "channels_first"
+
+
+@dataclass(frozen=True)
+class StoreOptions:
+    """Where decoded images are kept. It never changes the bytes of a batch."""
+
+    cache: int | str | None = option(None, kept=True)
+    pack: files.PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.cache is not None and self.pack is not None:
+            raise InputError("A pack is already decoded, and the system keeps it in memory. Leave out cache.")
+        if self.cache is not None:
+            parse_budget(self.cache)
+
+
+@dataclass(frozen=True)
+class RankOptions:
+    """The user's word on the rank, in place of the running engine's."""
+
+    rank: int | None = option(None, kept=True)
+    world_size: int | None = option(None, kept=True)
+
+    def __post_init__(self) -> None:
+        if (self.rank is None) != (self.world_size is None):
+            raise InputError("Give both rank and world_size, or neither to have them found from the running engine.")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `BucketSequence` and `BucketLoader`, by the step that uses them."""
+
+    table: TableOptions
+    fields: FieldOptions
+    pixels: PixelOptions
+    sample: SampleOptions
+    batch: BatchOptions
+    plan: PlanOptions
+    store: StoreOptions
+    workers: WorkerOptions
+    ranks: RankOptions
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "Options":
+        """From the keywords of the constructors."""
+        grouped = _grouped(keywords)
+        return cls(**{part.name: part.type(**grouped.get(part.name, {})) for part in fields(cls)})  # type: ignore[operator]
+
+    def override(self, **keywords: Any) -> "Options":
+        """A copy with some of the constructors' keywords changed."""
+        changed = {part: replace(getattr(self, part), **values) for part, values in _grouped(keywords).items()}
+        return replace(self, **changed)
+
+    def keywords(self, mark: str) -> dict[str, Any]:
+        """The options that are marked `"saved"` or `"kept"`; see `checks.option`."""
+        return {name: getattr(getattr(self, _OWNERS[name][0]), name) for name in marked(mark)}
+
+
+_OWNERS: dict[str, tuple[str, Field[Any]]] = {
+    each.name: (part.name, each)
+    for part in fields(Options)
+    for each in fields(part.type)  # type: ignore[arg-type]
+}
+
+
+def marked(mark: str) -> list[str]:
+    """The names of the options that are marked `"saved"` or `"kept"`."""
+    return [name for name, (_, each) in _OWNERS.items() if each.metadata.get(mark)]
+
+
+def _grouped(keywords: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    grouped: dict[str, dict[str, Any]] = {}
+    for name, value in keywords.items():
+        if name not in _OWNERS:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+        grouped.setdefault(_OWNERS[name][0], {})[name] = value
+    return grouped

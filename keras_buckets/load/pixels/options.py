@@ -1,0 +1,44 @@
+"""The options that decide an image's stored pixels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from keras_buckets.checks import one_of, option, whole_number
+from keras_buckets.plan.sizing.base import Sizing
+from keras_buckets.plan.sizing.max_side import MaxSide
+
+_CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
+_INTERPOLATIONS = ("fast", "nearest", "box", "bilinear", "bicubic", "lanczos")
+
+
+@dataclass(frozen=True)
+class PixelOptions:
+    """All that a cache or pack depends on. An `interpolation` of `None` has not been chosen."""
+
+    color_mode: str = option("rgb", saved=True)
+    max_side: int | None = option(None, saved=True)
+    interpolation: str | None = option(None, saved=True)
+    dtype: str = option("uint8", saved=True)
+
+    def __post_init__(self) -> None:
+        one_of("color_mode", self.color_mode, _CHANNELS)
+        one_of("interpolation", self.interpolation, (*_INTERPOLATIONS, None))
+        one_of("dtype", self.dtype, ("uint8", "uint16"))
+        object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        if self.max_side is not None:
+            object.__setattr__(self, "max_side", whole_number("max_side", self.max_side))
+
+    @property
+    def channels(self) -> int:
+        return _CHANNELS[self.color_mode]
+
+    @property
+    def filter(self) -> str:
+        """The filter that is used."""
+        return self.interpolation or "fast"
+
+    @property
+    def sizing(self) -> Sizing:
+        """The sizing rule that these options ask for."""
+        return MaxSide(self.max_side)

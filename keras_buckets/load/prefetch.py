@@ -1,0 +1,206 @@
+"""The parent's side of loading: steps become tasks for the pool, ahead of their use."""
+
+import itertools
+import math
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_buckets import files
+from keras_buckets.errors import WorkerError
+from keras_buckets.index.numbering import IntArray
+from keras_buckets.load.fields.base import Field, Spatial
+from keras_buckets.load.fields.image import ImagePixels
+from keras_buckets.load.image_ref import FILE
+from keras_buckets.load.layout import ArraySpec, Layout
+from keras_buckets.load.options import Options
+from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.load.pixels.decode import Decoder
+from keras_buckets.load.pool.pool import ALIGNMENT, Pool, WorkerOptions
+from keras_buckets.load.pool.threads import Ticket
+from keras_buckets.load.rows import Rows
+from keras_buckets.load.sample import Fill, Probe, Probed, SampleJob
+from keras_buckets.load.store.cache import Cache, parse_budget
+from keras_buckets.load.store.match import MatchedPack
+from keras_buckets.plan.step import Plan, Step
+from keras_buckets.plan.warp import Size
+
+_PROBE_ROWS = 64
+_FEW_WORKERS = 4
+_TASKS_PER_WORKER = 3
+_ROWS_WORTH_PROCESSES = 1000
+_PACK_BYTES_WORTH_PROCESSES = 10**9
+
+
+class Loaded(NamedTuple):
+    """A step's spatial arrays, the image first, and the positions that could not be read, each with the reason."""
+
+    step: Step
+    arrays: list[Pixels]
+    failed: list[tuple[int, str]]
+
+
+class _Started(NamedTuple):
+    step: Step
+    ticket: Ticket
+    layout: Layout
+
+
+class Prefetcher:
+    """Loads the steps of any plan over one table. Workers and cache begin with the first step.
+
+    Attributes:
+        probed: What the transform gives, once that is known.
+    """
+
+    def __init__(self, rows: Rows, fields: Sequence[Field], options: Options, pack: MatchedPack | None) -> None:
+        self._rows, self._pack, self._workers = rows, pack, options.workers
+        self._fields = [field for field in fields if field.spatial is not None]
+        if options.batch.batch_transform is not None:  # Rescaling comes after it.
+            options = options.override(rescale=None)
+        self._options, pixels, sample = options, options.pixels, options.sample
+        self._image = ImagePixels(
+            pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, sample.rescale, options.batch.channels_first
+        )
+        self.spatials: list[Spatial] = [self._image, *(field.spatial for field in fields if field.spatial is not None)]
+        self.probed: Probed | None = None
+        self.cache: Cache | None = None
+        self._largest_step, self._mean_rows = 0, 0.0
+        self._pool: Pool | None = None
+        self._pending: dict[tuple[Plan, int, int], _Started] = {}
+        self._layouts: dict[tuple[int, Size], Layout] = {}
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pool": None, "cache": None, "_pending": {}, "_lock": None}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        vars(self).update(values, _lock=threading.RLock())
+
+    def specs(self, canvas: Size) -> tuple[ArraySpec, ...]:
+        """One row's arrays. Before the first step, a transform is taken to keep channels and dtype."""
+        return tuple(spatial.spec(canvas) for spatial in self.spatials)
+
+    def expect(self, *, largest_pixels: int, mean_rows: float) -> None:
+        """Say how large steps will be, so that buffers are made large enough at once and work is split well."""
+        self._largest_step, self._mean_rows = max(self._largest_step, largest_pixels), mean_rows
+
+    def set_workers(self, workers: WorkerOptions) -> None:
+        """The next step starts new workers. The cache stays."""
+        with self._lock:
+            self._workers = workers
+            if self._pool is not None:
+                self._pool.close()
+
+    def close(self) -> None:
+        """End the workers and free the cache."""
+        with self._lock:
+            self.set_workers(self._workers)
+            self._pool, self.cache, self._pending = None, None, {}
+
+    def load(self, plan: Plan, epoch: int, index: int, upcoming: Sequence[int]) -> Loaded:
+        """One step. The `upcoming` ones are started meanwhile, and all others that were started are given up."""
+        with self._lock:
+            pool, pending = self._running_pool(), self._pending
+            current = pending.pop((plan, epoch, index), None)
+            wanted = [(plan, epoch, each) for each in upcoming[: pool.depth]]
+            for key in pending.keys() - wanted:
+                pool.cancel(pending.pop(key).ticket)
+            step, ticket, layout = current or self._start(pool, plan.step(epoch, index), urgent=True)
+            for key in wanted:
+                if key not in pending:
+                    pending[key] = self._start(pool, plan.step(epoch, key[2]), urgent=False)
+            try:
+                reports, buffer = pool.result(ticket)
+            except WorkerError:
+                if self._pack is not None:  # A worker dies if the pack that it has mapped is cut short.
+                    self._pack.pack.check_unchanged()
+                raise
+            failed = []
+            for faults, offers in reports:
+                failed += faults
+                for row, codec, data in offers:
+                    if self.cache is not None:
+                        self.cache.offer(self._rows.images.item(row), codec, data)
+        return Loaded(step, layout.arrays(buffer), failed)
+
+    def _running_pool(self) -> Pool:
+        if self._pool is not None and self._pool.usable:
+            return self._pool
+        options, forked = self._options, self._pool is not None and self._pool.pid != os.getpid()
+        self._pending = {}
+        if self._pool is not None:
+            self._pool.close()
+        if options.store.cache is not None and (self.cache is None or forked):
+            images = self._rows.first_rows
+            raw_bytes = int(self._rows.stored_pixels()[images].sum()) * self._stored_bytes_per_pixel()
+            self.cache = Cache(parse_budget(options.store.cache), len(images), raw_bytes)
+        job = SampleJob(
+            Decoder(options.pixels, options.table.storage_options),
+            self.spatials,
+            options.sample,
+            store=self.cache.reader if self.cache else self._pack.pack if self._pack else None,
+            shape_mode=options.plan.shape_mode,
+            seed=options.plan.seed,
+        )
+        inherited = self.cache.arena.descriptors if self.cache else []
+        pool = Pool(job, self._workers, prefer_processes=self._worth_processes(), inherited=inherited)
+        if options.sample.transform is not None and self.probed is None:
+            self._probe(pool)
+        pool.reserve(
+            self._largest_step * sum(spec.size() for spec in self.specs((1, 1))) + ALIGNMENT * len(self.spatials)
+        )
+        self._pool = pool
+        return pool
+
+    def _stored_bytes_per_pixel(self) -> int:
+        return self._options.pixels.channels * np.dtype(self._options.pixels.dtype).itemsize
+
+    def _worth_processes(self) -> bool:
+        rows = self._rows
+        if self._options.sample.transform is not None:
+            return len(rows) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
+        if self._pack is not None:
+            return int(rows.stored_pixels().sum()) * self._stored_bytes_per_pixel() > _PACK_BYTES_WORTH_PROCESSES
+        # The JPEG decoder runs free of the interpreter, so a few threads beat as many processes.
+        jpeg = all(files.suffix(name) in (".jpg", ".jpeg") for name in rows.names[:: len(rows) // 100 + 1])
+        return rows.worth_processes() and not (jpeg and self._workers.count() <= _FEW_WORKERS)
+
+    def _probe(self, pool: Pool) -> None:
+        """Learn the transform's channels and dtype from the first image that can be read."""
+        for start in range(0, len(self._rows), _PROBE_ROWS):
+            rows = np.arange(start, min(start + _PROBE_ROWS, len(self._rows)))
+            task = Probe(self._rows.take(rows, self._pack and self._pack.places), self._cells(rows))
+            (probed,), _ = pool.result(pool.submit([task], 0))
+            if probed is not None:
+                self._image.channels, self._image.dtype, self._layouts = probed.channels, probed.dtype, {}
+                self.probed = probed
+                return
+
+    def _cells(self, rows: IntArray) -> list[list[Any]]:
+        return [field.take(rows) for field in self._fields]
+
+    def _start(self, pool: Pool, step: Step, *, urgent: bool) -> _Started:
+        """An `urgent` step is split over all workers."""
+        rows, length = step.rows[: step.real or 1], len(step.rows)  # Filler is copied from these rows.
+        layout = self._layouts.get((length, step.canvas))
+        if layout is None:
+            layout = self._layouts[length, step.canvas] = Layout(length, self.specs(step.canvas))
+        places = self.cache.places if self.cache else self._pack.places if self._pack else None
+        # While one worker is on a large step, the others would finish the rest of the queue and then idle.
+        share = self._mean_rows * pool.depth / (_TASKS_PER_WORKER * pool.workers or 1)
+        parts = max(
+            min(len(rows), pool.workers, pool.workers if urgent or not share else math.ceil(len(rows) / share)), 1
+        )
+        tasks = []
+        for start, end in itertools.pairwise(len(rows) * part // parts for part in range(parts + 1)):
+            copies = None if step.copies is None else step.copies[start:end].tolist()
+            refs, cells = self._rows.take(rows[start:end], places), self._cells(rows[start:end])
+            tasks.append(Fill(refs, cells, copies, step.epoch, start, length, step.canvas, layout.specs))
+        # Copying from the cache takes less time than a message to a process.
+        only_copies = self.cache is not None and self._options.sample.transform is None and not self._fields
+        run_in_parent = only_copies and all(place[0] > FILE for task in tasks for place in task.refs.places or ())
+        return _Started(step, pool.submit(tasks, layout.size, run_in_parent=run_in_parent), layout)

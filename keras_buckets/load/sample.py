@@ -1,0 +1,201 @@
+"""One row's path through a worker: read, size, transform, and fit into the batch."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_buckets.checks import finite_number, height_and_width, one_of, option
+from keras_buckets.errors import ImageError, InputError
+from keras_buckets.load.fields.base import SizeChangedError, Spatial
+from keras_buckets.load.image_ref import ImageRef, RefBlock
+from keras_buckets.load.layout import ArraySpec, Layout
+from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.load.pixels.decode import Decoder
+from keras_buckets.load.pixels.geometry import write
+from keras_buckets.load.pixels.reader import Offer, Reader, Store
+from keras_buckets.load.pool.job import Buffer, Place
+from keras_buckets.load.store.pack import Pack
+from keras_buckets.load.transforms import SampleTransform, takes_rng
+from keras_buckets.plan.streams import Stream, generator
+from keras_buckets.plan.warp import Size, fit
+
+_SMALL = 8  # Pixels that are scaled to [0, 1], or normalised, stay below this.
+
+
+@dataclass(frozen=True)
+class SampleOptions:
+    """What happens to each image after a cache or pack."""
+
+    transform: Any = None
+    output_size: Size | None = option(None, saved=True)
+    pad_value: float = option(0, saved=True)
+    rescale: float | None = option(None, saved=True)
+    on_error: str = option("raise", saved=True)
+
+    def __post_init__(self) -> None:
+        one_of("on_error", self.on_error, ("raise", "skip"))
+        finite_number("pad_value", self.pad_value)
+        if self.rescale is not None and finite_number("rescale", self.rescale) <= 0:
+            raise InputError(f"rescale is a factor above 0, such as 1 / 255, not {self.rescale!r}.")
+        if self.transform is not None:
+            takes_rng("transform", self.transform)
+        if self.output_size is not None:
+            object.__setattr__(self, "output_size", height_and_width("output_size", self.output_size))
+            if self.transform is None:
+                raise InputError(
+                    "output_size declares the size that a transform gives, but there is no transform. "
+                    'To resize, pass shapes=[(height, width)] and shape_mode="resize".'
+                )
+
+
+class Fill(NamedTuple):
+    """The task to load some rows into a batch of `length` rows, from position `start` on.
+
+    `cells` has a list for each spatial field but the image. `copies` says which repeat of its row each one is.
+    """
+
+    refs: RefBlock
+    cells: list[list[Any]]
+    copies: list[int] | None
+    epoch: int
+    start: int
+    length: int
+    canvas: Size
+    specs: tuple[ArraySpec, ...]
+
+
+class Probe(NamedTuple):
+    """The task to find out what the transform gives, from the first of these rows that can be read."""
+
+    refs: RefBlock
+    cells: list[list[Any]]
+
+
+class Probed(NamedTuple):
+    """What a transform gives. `small_floats` means that it takes pixels to a range such as [0, 1]."""
+
+    channels: int
+    dtype: str
+    small_floats: bool
+
+
+# The positions that could not be read, each with the reason, and what was decoded for the cache.
+Report = tuple[list[tuple[int, str]], list[Offer]]
+
+
+class SampleJob:
+    """Loads rows. It knows the options but no row, so it is small. The first of the `spatials` is the image."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        spatials: Sequence[Spatial],
+        options: SampleOptions,
+        *,
+        store: Store | None = None,
+        shape_mode: str = "pad",
+        seed: int = 0,
+    ) -> None:
+        self._decoder, self._store, self._sizing = decoder, store, decoder.options.sizing
+        self._spatials, self._options, self._shape_mode, self._seed = spatials, options, shape_mode, seed
+        self._transform = None if options.transform is None else SampleTransform(options.transform)
+
+    def start(self, place: Place) -> None:
+        self._decoder.may_hold_gil = place is not Place.THREAD
+        if place is Place.PROCESS and isinstance(self._store, Pack):
+            self._store.map()
+        if place is Place.PROCESS and self._transform is not None:
+            self._transform.enter_worker_process()
+
+    def __call__(self, task: Fill | Probe, buffer: Buffer) -> Report | Probed | None:
+        reader = Reader(self._decoder, self._store)
+        if isinstance(task, Probe):
+            return self._probe(task, reader)
+        arrays = Layout(task.length, task.specs).rows_to_fill(buffer)
+        images, failed = arrays[0], []
+        only_reads = self._transform is None and len(arrays) == 1 and not self._sizing.changes_stored
+        as_stored = images.dtype == self._decoder.options.dtype and images[0].flags.c_contiguous
+        for number, ref in enumerate(task.refs.refs()):
+            position = task.start + number
+            try:
+                if only_reads and not ref.turn and (ref.out_height, ref.out_width) == task.canvas:
+                    out = images[position]
+                    if (pixels := reader.image(ref, out if as_stored else None)) is not out:
+                        write(pixels, out, self._options.rescale)
+                else:
+                    place = (task.epoch, ref.row, task.copies[number] if task.copies else 0)
+                    values = self.sample(ref, [cells[number] for cells in task.cells], reader, self._seed, place)
+                    self._fit(ref, values, [array[position] for array in arrays], task.canvas)
+            except ImageError as error:
+                if self._options.on_error == "raise":
+                    raise
+                failed.append((position, str(error).partition("\n")[0]))
+        return failed, reader.offers
+
+    def single(self, ref: ImageRef, seed: int, place: tuple[int, ...]) -> Pixels:
+        """One image outside any batch, so that the transform may give it any size."""
+        return self.sample(ref, [], Reader(self._decoder), seed, place, any_size=True)[0]
+
+    def sample(
+        self,
+        ref: ImageRef,
+        cells: list[Any],
+        reader: Reader,
+        seed: int,
+        place: tuple[int, ...],
+        *,
+        any_size: bool = False,
+    ) -> list[Pixels]:
+        """Each spatial field of one row, sized and transformed."""
+        rng = functools.partial(generator, seed, Stream.SIZING, *place)
+        warp = self._sizing.warp((ref.height, ref.width), (ref.out_height, ref.out_width), ref.turn, rng)
+        fields = zip(self._spatials, [None, *cells], strict=True)
+        values = [spatial.warp(spatial.read(cell, ref, reader), warp) for spatial, cell in fields]
+        if self._transform is None:
+            return values
+        given = {each.keyword: each.to_transform(value) for each, value in zip(self._spatials, values, strict=True)}
+        planned = None if any_size else self._options.output_size or warp.canvas
+        values = []
+        for spatial, result in zip(self._spatials, self._transform(given, ref, seed, place), strict=True):
+            try:
+                values.append(spatial.from_transform(result, planned))
+            except SizeChangedError as error:
+                raise InputError(
+                    f"{ref}: the transform turned (height, width) {warp.canvas} into {error.args[0]} for the "
+                    f"{spatial.keyword}, but the batch was planned for {planned}. A transform must keep each image's "
+                    "size, or give all images one size, declared as output_size=(height, width). To shrink images, "
+                    "use max_side."
+                ) from None
+        return values
+
+    def _fit(self, ref: ImageRef, values: list[Pixels], outs: list[Pixels], canvas: Size) -> None:
+        image, out = values[0], outs[0]
+        if image.shape[2] != out.shape[2] or (self._options.rescale is None and image.dtype != out.dtype):
+            raise InputError(
+                f"{ref}: the transform gave {image.shape[2]} channels of {image.dtype}, but for another image "
+                f"{out.shape[2]} of {out.dtype}. Give the steps that change them a probability of 1."
+            )
+        warp = fit(image.shape[:2], canvas, self._shape_mode)
+        for spatial, value, out in zip(self._spatials, values, outs, strict=True):
+            spatial.warp(value, warp, out)
+
+    def _probe(self, task: Probe, reader: Reader) -> Probed | None:
+        found = None
+        for number, ref in enumerate(task.refs.refs()):
+            try:
+                image = self.sample(ref, [cells[number] for cells in task.cells], reader, self._seed, (0, ref.row, 0))[
+                    0
+                ]
+                found = Probed(image.shape[2], image.dtype.name, False)
+                if image.dtype.kind != "f" or abs(self._options.pad_value) <= _SMALL:
+                    return found
+                brightest = float(reader.image(ref).max())
+            except ImageError:
+                continue  # It is reported when its batch comes.
+            if brightest:  # A black image shows nothing about the scale.
+                largest = float(np.abs(image).max())
+                return found._replace(small_floats=largest <= _SMALL and (largest < brightest / 20 or image.min() < 0))
+        return found

@@ -1,0 +1,112 @@
+"""What a plan is made from, and what it gives: the rows of each step."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_buckets.checks import height_and_width, one_of, option, whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index.numbering import IntArray
+from keras_buckets.plan.shapes import SHAPE_MODES
+from keras_buckets.plan.warp import Size
+
+_LONGEST_SIDE = 2**30
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """How rows become batches. `batch_size` and `pixels_per_batch` are for each rank."""
+
+    batch_size: int | None = option(None, saved=True)
+    shuffle: bool = True
+    seed: int = option(0, saved=True)
+    max_shapes: int | None = None
+    shapes: Any = option(None, saved=True)
+    shape_mode: str = option("pad", saved=True)
+    multiple_of: int = option(1, saved=True)
+    pixels_per_batch: int | None = option(None, saved=True)
+    remainder: str = option("keep", saved=True)
+    balance: Any = None
+
+    def __post_init__(self) -> None:
+        for name, value in (
+            ("batch_size", self.batch_size),
+            ("max_shapes", self.max_shapes),
+            ("pixels_per_batch", self.pixels_per_batch),
+        ):
+            if value is not None:
+                whole_number(name, value)
+        whole_number("seed", self.seed, minimum=0)
+        whole_number("multiple_of", self.multiple_of, maximum=_LONGEST_SIDE)
+        one_of("shuffle", self.shuffle, (True, False))
+        one_of("shape_mode", self.shape_mode, SHAPE_MODES)
+        one_of("remainder", self.remainder, ("keep", "drop", "fill"))
+        if self.shapes is not None:
+            self._check_shapes()
+
+    def _check_shapes(self) -> None:
+        if self.max_shapes is not None:
+            raise InputError("Give max_shapes to have shapes chosen, or shapes to give them by hand; not both.")
+        if not hasattr(self.shapes, "__len__") or not len(self.shapes):
+            raise InputError(f"shapes must be a list of (height, width), not {self.shapes!r}.")
+        for shape in self.shapes:
+            sides = height_and_width("each of shapes", shape)
+            whole_number("Each side in shapes", max(sides), maximum=_LONGEST_SIDE)
+            if any(side % self.multiple_of for side in sides):
+                raise InputError(f"The shape {tuple(shape)} is not a multiple of multiple_of={self.multiple_of}.")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's share of each step. Its batches are split further over its `devices`."""
+
+    rank: int = 0
+    world_size: int = 1
+    devices: int = 1
+
+    def __post_init__(self) -> None:
+        if whole_number("rank", self.rank, minimum=0) >= whole_number("world_size", self.world_size):
+            raise InputError(f"rank counts from 0, so it must be below world_size={self.world_size}, not {self.rank}.")
+
+
+ALONE = Ranks()
+
+
+class Step(NamedTuple):
+    """One rank's part of one step. `rows[real:]` are filler: repeats that carry no weight.
+
+    Under `balance`, `copies` tells apart the draws of one row, so that each gets its own augmentation.
+    """
+
+    epoch: int
+    rows: IntArray
+    real: int
+    copies: IntArray | None
+    canvas: Size
+
+
+class Plan(Protocol):
+    """The steps of every epoch, as a pure function of the epoch's number.
+
+    Attributes:
+        may_fill: Whether any step can hold filler, so that all batches need weights.
+    """
+
+    may_fill: bool
+
+    def __len__(self) -> int:
+        """Steps in an epoch. It is the same in every epoch and on every rank."""
+
+    def step(self, epoch: int, index: int) -> Step:
+        """This rank's part of one step."""
+
+    def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
+        """The weights of a batch in which only the `real` rows count, or all if that is `None`."""
+
+    def every_row_once(self, ranks: Ranks, *, fill_rare: bool) -> "Plan":
+        """The same shapes, with no row dropped, repeated or shuffled."""
+
+    def identity(self) -> tuple[Any, ...]:
+        """All that the steps depend on, except the rank. Saved states hash it, so its bytes must never change."""

@@ -1,0 +1,78 @@
+"""Files that the operating system opens."""
+
+import io
+import os
+from collections.abc import Callable
+from typing import IO, TypeVar, cast
+
+from keras_buckets import files
+from keras_buckets.errors import InputError
+from keras_buckets.sources.base import is_litter
+
+_T = TypeVar("_T")
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
+class LocalSource:
+    """See `Source`."""
+
+    def __init__(self, options: files.StorageOptions) -> None:
+        pass
+
+    @staticmethod
+    def serves(name: str) -> bool:
+        return not files.is_url(name)
+
+    def is_folder(self, name: str) -> bool:
+        return os.path.isdir(name)
+
+    def names(self, folder: str) -> list[str]:
+        """Links are followed, except into a folder that the walk is already inside."""
+        names: list[str] = []
+        _collect(folder, "", frozenset(), names)
+        return names
+
+    def stat(self, name: str, opened: IO[bytes] | None = None) -> tuple[int, float]:
+        status = os.stat(name) if opened is None else os.fstat(opened.fileno())
+        return status.st_size, status.st_mtime
+
+    def read(self, name: str, *, size: int = -1) -> bytes:
+        """A `size` that proves right halves the system calls."""
+        if size >= 0:
+            descriptor = os.open(name, _READ_FLAGS)
+            try:
+                data = os.read(descriptor, size + 1)
+            finally:
+                os.close(descriptor)
+            if len(data) == size:
+                return data
+        with open(name, "rb", buffering=0) as file:
+            return file.readall()
+
+    def open(self, name: str) -> IO[bytes]:
+        return cast(IO[bytes], io.FileIO(name))
+
+    def write(self, name: str, data: bytes) -> None:
+        files.write_bytes(name, data)
+
+    def retrying(self, action: Callable[[], _T]) -> _T:
+        return action()
+
+
+def _collect(folder: str, prefix: str, inside: frozenset[str], names: list[str]) -> None:
+    real = os.path.realpath(folder)
+    if any(os.path.join(outer, "").startswith(os.path.join(real, "")) for outer in inside):
+        return
+    try:
+        entries = [entry for entry in os.scandir(folder) if not is_litter(entry.name)]
+    except OSError as error:
+        raise InputError(f"The folder {folder} cannot be listed: {files.reason(error)}.") from error
+    for entry in entries:
+        try:
+            is_folder, is_file = entry.is_dir(), entry.is_file()
+        except OSError:  # A link to itself.
+            is_folder = is_file = False
+        if is_folder:
+            _collect(entry.path, f"{prefix}{entry.name}/", inside | {real}, names)
+        elif is_file or entry.is_symlink():  # A broken link is reported; a pipe would block.
+            names.append(prefix + entry.name)
