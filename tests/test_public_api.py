@@ -79,6 +79,11 @@ def test_data_of_format_version_1_opens(suffix):
     assert (seq.class_names, [list(batch[0].shape) for batch in seq]) == ([0, 90, 180, 270], expected["batches"])
 
 
+def test_a_config_of_format_version_2_opens():
+    config, table = FIXTURES.parent / "version_2" / "model.buckets.json", kb.read_index(FIXTURES / "index.csv")
+    assert [batch[0].shape for batch in kb.BucketLoader.from_config(config, table)] == [(32, 1, 80, 60), (32, 1, 60, 80)]
+
+
 def test_indexing_packing_and_planning_load_no_framework(tmp_path):
     program = f"""
 import sys, keras_buckets as kb

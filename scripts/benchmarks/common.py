@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import keras_buckets as kb
+from keras_buckets.plan.sizing.max_side import MaxSide
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
@@ -60,6 +62,11 @@ def reduced(pages: Path, work: Path, suffix: str) -> pd.DataFrame:
         for row, name in enumerate(names):
             Image.fromarray(dataset[row][:, :, 0]).save(name)
     return kb.build_index(names)
+
+
+def shrunk_sizes(table: pd.DataFrame, max_side: int) -> np.ndarray:
+    """Each image's (height, width) after `max_side`."""
+    return MaxSide(max_side).stored(table[["height", "width"]].to_numpy())
 
 
 def race(

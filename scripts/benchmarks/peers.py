@@ -207,18 +207,23 @@ def tf_data(table: pd.DataFrame, *, cache: bool = False) -> Epoch:
     return lambda: ((memoryview(images), rows.numpy()) for images, rows, _ in ready)  # A view, not a copy.
 
 
+class Shuffled:
+    """The same batches in a new order for each pass."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self.batches, self.rng = batches, np.random.default_rng(0)
+
+    def __iter__(self) -> Any:
+        return (self.batches[number] for number in self.rng.permutation(len(self.batches)))
+
+
 def pytorch(table: pd.DataFrame) -> Epoch:
     """A batch sampler, OpenCV, uint8 and persistent workers."""
     import torch
 
-    batches, rng = [rows.tolist() for rows in batches_of(table)], np.random.default_rng(0)
-
-    class Shuffled:
-        def __iter__(self) -> Any:
-            return (batches[number] for number in rng.permutation(len(batches)))
-
+    batches = Shuffled([rows.tolist() for rows in batches_of(table)])
     return torch.utils.data.DataLoader(
-        OpenCVPages(table), batch_sampler=Shuffled(), num_workers=WORKERS, persistent_workers=True, prefetch_factor=5
+        OpenCVPages(table), batch_sampler=batches, num_workers=WORKERS, persistent_workers=True, prefetch_factor=5
     ).__iter__
 
 

@@ -47,9 +47,7 @@ class Work(NamedTuple):
 
 def work_for(table: pd.DataFrame, color_mode: str, max_side: int) -> Work:
     table = table.assign(label=range(len(table)))
-    sizes = table[["height", "width"]].to_numpy()
-    long = np.maximum(sizes.max(axis=1, keepdims=True), max_side)
-    sizes = (sizes * max_side + long // 2) // long
+    sizes = common.shrunk_sizes(table, max_side)
     batches = peers.batches_of(kb.assign_batches(pd.DataFrame(sizes, columns=["height", "width"])))
     return Work(table, {"color_mode": color_mode, "max_side": max_side}, sizes, batches)
 

@@ -100,6 +100,8 @@ def test_the_filter_is_resolved_once_and_carried(tmp_path):
         kb.BucketSequence.from_config(config, table),
     ):
         assert epoch_bytes(twin) == expected != epoch_bytes(plain.like(table))
+    dataset = kb.ImageDataset(table, color_mode="grayscale", max_side=30, interpolation="lanczos")
+    assert dataset[1][0].tobytes() == packed.like(table)[0][0][1].tobytes()
     with pytest.raises(kb.PackError, match="interpolation='lanczos', not interpolation='fast'"):
         plain.like(table, pack=tmp_path / "a.pack")
 

@@ -11,6 +11,7 @@ from helpers import ROOT, python
         ("shapes.py --steps 20 --rows 30", "| random | 32 |"),
         ("loaders.py --forms 6 --formats png", "| keras_buckets, pack |"),
         ("real_files.py --forms 2 --copies 1 --seconds 0.01", "| fit, keras_buckets |"),
+        ("frameworks.py --forms 3 --copies 1 --only torch", "| BucketLoader, pack |"),
         ("scale.py --forms 4 --rows 40 --only epoch ranks", "| 40 |"),
     ],
 )

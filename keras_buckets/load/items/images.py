@@ -45,6 +45,7 @@ class ImageDataset:
             with unreadable headers are. Those left out are listed in a warning.
         directory: What relative names resolve against.
         storage_options: Passed to fsspec for URLs.
+        interpolation: The filter for `max_side`, as in `BucketSequence`.
 
     Attributes:
         table: The index of the images that were kept.
@@ -64,8 +65,9 @@ class ImageDataset:
         verify: bool = True,
         directory: files.PathLike | None = None,
         storage_options: files.StorageOptions = None,
+        interpolation: str | None = None,
     ) -> None:
-        pixels = PixelOptions(color_mode, max_side)
+        pixels = PixelOptions(color_mode, max_side, interpolation)
         image = ImagePixels(pixels.channels, pixels.dtype, pixels.filter)
         job = SampleJob(Decoder(pixels, storage_options), [image], SampleOptions(transform))
         scan = ScanOptions("skip", storage_options=storage_options)
