@@ -112,7 +112,7 @@ def ranks(rows: str) -> dict[str, float]:
     before, start = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
     plan = BucketPlan(heights, widths, PlanOptions(batch_size=32), Ranks(255, 256))
     planned = time.perf_counter()
-    plan.batch(0, 0)
+    plan.step(0, 0)
     return {
         "seconds to plan": planned - start,
         "seconds for each epoch": time.perf_counter() - planned,

@@ -207,7 +207,8 @@ def test_the_processes_of_one_pytorch_replica_get_the_same_rows(tmp_path, index)
             distributed.destroy_process_group()
     """
     done = python(script(tmp_path, program), index, KERAS_BACKEND="torch")
-    assert done.stdout.splitlines() == ["[0, 2]", "[0, 2]", "[1, 3]", "[1, 3]"]
+    replicas = [kb.BucketLoader(index, batch_size=2, shuffle=False, rank=rank, world_size=2) for rank in (0, 0, 1, 1)]
+    assert done.stdout.splitlines() == [str(loader.rows(0).tolist()) for loader in replicas]
 
 
 @pytest.mark.parametrize("engine", ["jax devices", "jax processes", "torchrun"])

@@ -44,6 +44,7 @@ def corner_model(tmp_path):
     (tmp_path / "model.buckets.json").write_text(json.dumps(config))
 
 
+@pytest.mark.filterwarnings("ignore:The pixels of 2 files are not square")  # It shows that each dpi is turned too.
 def test_fixing_rotation(tmp_path, corner_model):
     page = Image.new("L", (80, 120), 255)
     page.paste(0, (0, 0, 40, 56))
