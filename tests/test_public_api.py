@@ -81,7 +81,10 @@ def test_data_of_format_version_1_opens(suffix):
 
 def test_a_config_of_format_version_2_opens():
     config, table = FIXTURES.parent / "version_2" / "model.buckets.json", kb.read_index(FIXTURES / "index.csv")
-    assert [batch[0].shape for batch in kb.BucketLoader.from_config(config, table)] == [(32, 1, 80, 60), (32, 1, 60, 80)]
+    assert [batch[0].shape for batch in kb.BucketLoader.from_config(config, table)] == [
+        (32, 1, 80, 60),
+        (32, 1, 60, 80),
+    ]
 
 
 def test_indexing_packing_and_planning_load_no_framework(tmp_path):

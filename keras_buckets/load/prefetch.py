@@ -31,6 +31,7 @@ from keras_buckets.plan.warp import Size
 _PROBE_ROWS = 64
 _FEW_WORKERS = 4
 _TASKS_PER_WORKER = 3
+_PIXELS_PER_TASK = 25_000_000  # Of the files, so a few tens of milliseconds of decoding.
 _ROWS_WORTH_PROCESSES = 1000
 _PACK_BYTES_WORTH_PROCESSES = 10**9
 
@@ -69,6 +70,7 @@ class Prefetcher:
         self.probed: Probed | None = None
         self.cache: Cache | None = None
         self._largest_step, self._mean_rows = 0, 0.0
+        self._mean_pixels = float((rows.column("height") * rows.column("width")).mean())
         self._pool: Pool | None = None
         self._pending: dict[tuple[Plan, int, int], _Started] = {}
         self._layouts: dict[tuple[int, Size], Layout] = {}
@@ -183,18 +185,24 @@ class Prefetcher:
     def _cells(self, rows: IntArray) -> list[list[Any]]:
         return [field.take(rows) for field in self._fields]
 
+    def _parts(self, pool: Pool, rows: IntArray, *, urgent: bool) -> int:
+        """Into how many tasks a step is split. An `urgent` one goes to all workers."""
+        if not pool.workers:
+            return 1
+        # While one worker is on a large step, the others would finish the rest of the queue and then idle.
+        share = self._mean_rows * pool.depth / (_TASKS_PER_WORKER * pool.workers)
+        parts = pool.workers if urgent else min(math.ceil(len(rows) / share), pool.workers)
+        if self._pack is None and self.cache is None:  # Short tasks let the workers end an epoch together.
+            parts = max(parts, int(len(rows) * self._mean_pixels / _PIXELS_PER_TASK))
+        return min(parts, len(rows))
+
     def _start(self, pool: Pool, step: Step, *, urgent: bool) -> _Started:
-        """An `urgent` step is split over all workers."""
         rows, length = step.rows[: step.real or 1], len(step.rows)  # Filler is copied from these rows.
         layout = self._layouts.get((length, step.canvas))
         if layout is None:
             layout = self._layouts[length, step.canvas] = Layout(length, self.specs(step.canvas))
         places = self.cache.places if self.cache else self._pack.places if self._pack else None
-        # While one worker is on a large step, the others would finish the rest of the queue and then idle.
-        share = self._mean_rows * pool.depth / (_TASKS_PER_WORKER * pool.workers or 1)
-        parts = max(
-            min(len(rows), pool.workers, pool.workers if urgent or not share else math.ceil(len(rows) / share)), 1
-        )
+        parts = self._parts(pool, rows, urgent=urgent)
         tasks = []
         for start, end in itertools.pairwise(len(rows) * part // parts for part in range(parts + 1)):
             copies = None if step.copies is None else step.copies[start:end].tolist()

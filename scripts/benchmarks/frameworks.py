@@ -40,11 +40,15 @@ class Batches:
 
             return resize(decode_image(self.names[row], "RGB"), [height, width]).permute(1, 2, 0).numpy()
         cv2.setNumThreads(0)
-        return cv2.resize(cv2.imread(self.names[row], cv2.IMREAD_COLOR_RGB), (width, height), interpolation=cv2.INTER_AREA)
+        return cv2.resize(
+            cv2.imread(self.names[row], cv2.IMREAD_COLOR_RGB), (width, height), interpolation=cv2.INTER_AREA
+        )
 
     def __getitem__(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         height, width = self.shapes[rows[0]].tolist()
-        batch = np.zeros((len(rows), 3, height, width) if self.channels_first else (len(rows), height, width, 3), np.uint8)
+        batch = np.zeros(
+            (len(rows), 3, height, width) if self.channels_first else (len(rows), height, width, 3), np.uint8
+        )
         for out, row in zip(batch.transpose(0, 2, 3, 1) if self.channels_first else batch, rows, strict=True):
             image = self.image(row)
             top, left = (height - len(image)) // 2, (width - image.shape[1]) // 2
@@ -65,7 +69,10 @@ def contenders(framework: str, table: pd.DataFrame, pack: Path, stack: contextli
     def converted(epoch: peers.Epoch) -> peers.Epoch:
         def run() -> Iterable[Any]:
             for batch in epoch():
-                yield [torch.as_tensor(part) if framework == "torch" else jax.device_put(np.asarray(part)) for part in batch]
+                yield [
+                    torch.as_tensor(part) if framework == "torch" else jax.device_put(np.asarray(part))
+                    for part in batch
+                ]
 
         return run
 
@@ -74,7 +81,12 @@ def contenders(framework: str, table: pd.DataFrame, pack: Path, stack: contextli
         source = Batches(table, shapes, channels_first=framework == "torch", torchvision=decoder == "torchvision")
         found[f"DataLoader, {decoder}"] = converted(
             torch.utils.data.DataLoader(
-                source, None, sampler=peers.Shuffled(batches), num_workers=WORKERS, persistent_workers=True, prefetch_factor=5
+                source,
+                None,
+                sampler=peers.Shuffled(batches),
+                num_workers=WORKERS,
+                persistent_workers=True,
+                prefetch_factor=5,
             ).__iter__
         )
         dataset = grain.MapDataset.source(batches).shuffle(0).repeat().map(source.__getitem__)

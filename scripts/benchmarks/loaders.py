@@ -31,7 +31,8 @@ def contenders(
         if "pack" in options:
             kb.build_pack(table, pack, color_mode="grayscale")
         given = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": WORKERS, **options}
-        return peers.as_fit_reads(stack.enter_context(kind(table, **given)))
+        batches = stack.enter_context(kind(table, **given))
+        return batches.__iter__ if kind is kb.BucketLoader else peers.as_fit_reads(batches)
 
     batches, sizes = peers.batches_of(table), table[["height", "width"]].to_numpy()
     found = {
@@ -54,6 +55,7 @@ def contenders(
         found["tf.data, .cache()"] = lambda: peers.tf_data(table, cache=True)
         found["keras_buckets, cache"] = lambda: ours(cache="8GB")
         found["keras_buckets, pack"] = lambda: ours(pack=pack)
+        found["keras_buckets, pack, BucketLoader"] = lambda: ours(kb.BucketLoader, pack=pack)
     return found
 
 
