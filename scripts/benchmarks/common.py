@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import psutil
 
 import keras_buckets as kb
 from keras_buckets.plan.sizing.max_side import MaxSide
@@ -44,6 +45,8 @@ def linked(names: Sequence[str], count: int, folder: Path) -> list[str]:
         link = f"{folder}/{number // 1000:03}/{number:06}{os.path.splitext(source)[1]}"
         if number % 1000 == 0:
             os.makedirs(os.path.dirname(link), exist_ok=True)
+        if os.path.exists(link) and not os.path.samefile(source, link):
+            os.unlink(link)
         if not os.path.exists(link):
             os.link(source, link)
         links.append(os.path.abspath(link))
@@ -78,7 +81,9 @@ def race(
     """
 
     def turn(name: str, seconds: float) -> tuple[float, int]:
-        time.sleep(0.1)  # Whatever the last one reads ahead must not run in this one's time.
+        for _ in range(15):  # Whatever the last one reads ahead must not run in this one's time.
+            if psutil.cpu_percent(0.1) < 25:
+                break
         start, runs = time.perf_counter(), []
         while not runs or time.perf_counter() - start < seconds:
             runs.append(contenders[name]())
