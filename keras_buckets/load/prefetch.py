@@ -162,14 +162,19 @@ class Prefetcher:
         return self._options.pixels.channels * np.dtype(self._options.pixels.dtype).itemsize
 
     def _worth_processes(self) -> bool:
-        rows = self._rows
-        if self._options.sample.transform is not None:
+        """Threads start at once, and are as fast wherever the work for an image is one call into a library."""
+        rows, options = self._rows, self._options
+        if options.sample.transform is not None:
             return len(rows) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
+        plan, planar = options.plan, options.batch.channels_first and options.pixels.channels > 1
+        rearranged = planar or plan.shapes is not None or plan.max_shapes is not None or plan.multiple_of > 1
         if self._pack is not None:
-            return int(rows.stored_pixels().sum()) * self._stored_bytes_per_pixel() > _PACK_BYTES_WORTH_PROCESSES
+            large = int(rows.stored_pixels().sum()) * self._stored_bytes_per_pixel() > _PACK_BYTES_WORTH_PROCESSES
+            return large or (rearranged and len(rows) >= _ROWS_WORTH_PROCESSES)
         # The JPEG decoder runs free of the interpreter, so a few threads beat as many processes.
         jpeg = all(files.suffix(name) in (".jpg", ".jpeg") for name in rows.names[:: len(rows) // 100 + 1])
-        return rows.worth_processes() and not (jpeg and self._workers.count() <= _FEW_WORKERS)
+        one_call = jpeg and not rearranged and not rows.resized
+        return rows.worth_processes() and not (one_call and self._workers.count() <= _FEW_WORKERS)
 
     def _probe(self, pool: Pool) -> None:
         """Learn the transform's channels and dtype from the first image that can be read."""

@@ -44,14 +44,15 @@ class Rows:
         stored = sizing.stored(displayed)
         self._numbers[:, :2], self._numbers[:, 2:4] = displayed, stored
         self.sizes = sizing.planned(turned(stored))
-        self._resized = sizing != _OWN_SIZE
+        self.resized = sizing != _OWN_SIZE
 
     def __len__(self) -> int:
         return len(self.names)
 
     def worth_processes(self) -> bool:
         """Whether decoding all rows once takes about as long as starting processes, or longer."""
-        return bool((self.column("height") * self.column("width") + _PIXELS_PER_FILE).sum() > _WORTH_PROCESSES)
+        pixels = int((self.column("height") * self.column("width") + _PIXELS_PER_FILE).sum())
+        return pixels * (2 if self.resized else 1) > _WORTH_PROCESSES  # Resizing costs about as much as decoding.
 
     def column(self, field: str) -> IntArray:
         """One of `ImageRef`'s integer fields, for every row."""
@@ -107,7 +108,7 @@ class Rows:
             raise InputError("The table has no rows, so there is no batch to give.")
         heights, widths = (self.sizes if one_size is None else np.broadcast_to(one_size, self.sizes.shape)).T
         stored = columns.stored_batches(self._table) if options.batch_size is None else None
-        if stored is not None and (self._resized or one_size):
+        if stored is not None and (self.resized or one_size):
             # The stored batches are of the original sizes. Where those merge, fuller ones can be had.
             _, sizes = group_sizes(columns.integers(self._table, "height"), columns.integers(self._table, "width"))
             if len(sizes) != len(group_sizes(heights, widths)[1]):

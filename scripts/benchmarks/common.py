@@ -21,6 +21,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 WORKERS = 2
+READS_AHEAD = ("Grain",)  # Contenders that begin the next epoch before it is asked for.
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -84,6 +85,8 @@ def race(
         for _ in range(15):  # Whatever the last one reads ahead must not run in this one's time.
             if psutil.cpu_percent(0.1) < 25:
                 break
+        if any(word in name for word in READS_AHEAD):  # It has filled its queue while the others were timed.
+            contenders[name]()
         start, runs = time.perf_counter(), []
         while not runs or time.perf_counter() - start < seconds:
             runs.append(contenders[name]())

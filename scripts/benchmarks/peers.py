@@ -78,6 +78,7 @@ def spdl_load(table: pd.DataFrame, sizes: np.ndarray, *, grey: bool) -> Callable
         images = spdl.io.load_image_batch(names[rows].tolist(), width=None, height=None, filter_desc=steps)
         return spdl.io.to_numpy(images).reshape(len(rows), height, width, -1), rows
 
+    load(np.arange(1))  # SPDL aborts if two threads make its first call at once.
     return load
 
 

@@ -216,7 +216,7 @@ def main() -> None:
     )
     large = arguments.large or stand_ins(arguments, "large", 4, "RGB", ".jpg")
     names = kb.build_index(large)["filename"].tolist()
-    links = common.linked(names, len(names) * arguments.copies, arguments.work / f"{large.name}_links")
+    links = common.linked(names, len(names) * arguments.copies, arguments.work / "large_links")
     works["large"] = work_for(kb.build_index(links), "rgb", 512)
 
     results = {}
