@@ -6,6 +6,7 @@ import pytest
 from pinned import FOLDER, LOADERS, STATES_ONLY, digest, epochs, stopped
 
 PINS = json.loads((FOLDER / "pins.json").read_text())
+pytestmark = pytest.mark.filterwarnings("ignore:shape_mode=.resize. cuts")
 
 
 @pytest.mark.parametrize("name", LOADERS)

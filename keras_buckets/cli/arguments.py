@@ -31,11 +31,15 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--workers": {"type": int, "help": "by default, as many as pay"},
     "--color-mode": {"choices": ["grayscale", "rgb", "rgba"], "default": "rgb", "help": "(rgb)"},
     "--max-side": {"type": int, "help": "shrink larger images to this long side"},
+    "--height": {"type": int, "help": "scale each image to this height"},
+    "--min-side": {"type": int, "help": "scale each image to this short side"},
+    "--area": {"type": int, "help": "scale each image to about this many pixels"},
     "--max-shapes": {"type": int, "help": "use at most this many shapes"},
     "--shape-mode": {"choices": ["pad", "crop", "resize"], "default": "pad", "help": "(pad)"},
     "--multiple-of": {"type": int, "default": 1, "help": "make both sides multiples of this"},
     "--y-col": {"help": "the label column (label or rotation, or the only other one)"},
 }
+_MEASURES = ("--height", "--min-side", "--area")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -74,13 +78,15 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="read only files that are new or changed since the output was written",
     )
+    add("--annotations", help="boxes: a COCO file, a folder of VOC or YOLO files, or a table with a row for each box")
+    add("--text-col", action="append", default=[], help="a column to keep as it is written; may be given several times")
 
     command("info", "describe an index", "index", "--y-col")
 
     add = command("verify", "decode everything; list unreadable, changed, duplicate and shared images", "--workers")
     add("indexes", nargs="+", metavar="index", help="index files or folders")
 
-    shapes = ("index", "--max-side", "--max-shapes", "--shape-mode", "--multiple-of")
+    shapes = ("index", "--max-side", "--max-shapes", "--shape-mode", "--multiple-of", *_MEASURES)
     add = command(
         "plan",
         "show what batching would cost, for several numbers of shapes",
@@ -96,18 +102,22 @@ def make_parser() -> argparse.ArgumentParser:
         default="keep",
         help="what becomes of short batches (keep)",
     )
+    add("--scales", type=float, nargs="+", metavar="FACTOR", help="resize each batch by one of these factors")
+    add("--crop", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="take a random window of each image")
 
     add = command("plot", "draw the sizes, with the chosen shapes over them", *shapes)
     add("-o", "--output", required=True, help="the picture to write: .png, .svg or .pdf")
 
-    add = command("pack", "decode every image once into one file", "index", "--color-mode", "--max-side", "--workers")
+    add = command(
+        "pack", "decode every image once into one file", "index", "--color-mode", "--max-side", "--workers", *_MEASURES
+    )
     add("-o", "--output", required=True, help="the pack to write")
-    add("--interpolation", help="the filter for --max-side (fast)")
+    add("--interpolation", help="the filter for shrinking (fast)")
     add("--dtype", choices=["uint8", "uint16"], default="uint8", help="(uint8)")
 
     add = command(
         "predict",
-        "classify new images with a saved model",
+        "predict classes, numbers or text for new images with a saved model",
         "--batch-size",
         "--on-error",
         "--exif",
@@ -123,4 +133,5 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="the model's transforms only augmented; predict without them",
     )
+    add("--top-k", type=int, default=1, help="give this many of the best classes (1)")
     return parser

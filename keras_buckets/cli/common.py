@@ -13,7 +13,7 @@ from keras_buckets.index.classes import encode, label_column
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.pixels.options import PixelOptions
+from keras_buckets.load.pixels.options import MEASURES, PixelOptions
 from keras_buckets.load.rows import Rows
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import PlanOptions
@@ -50,15 +50,20 @@ def output_name(options: Namespace, *inputs: str | None) -> str:
 
 def classes_of(table: pd.DataFrame, y_col: str | None) -> tuple[Any, IntArray | None, list[Any]]:
     column = label_column(table) if y_col is None else columns.require_column(table, y_col, "--y-col")
+    if y_col is None and column is not None and (table[column].isna() | table[column].eq("")).any():
+        column = None  # It holds something else than classes, such as transcripts.
     return (None, None, []) if column is None else (column, *encode(table, column, None))
 
 
 def plan_for(table: pd.DataFrame, options: Namespace, max_shapes: int | None) -> BucketPlan:
     given = {
-        name: getattr(options, name) for name in ("batch_size", "pixels_per_batch", "remainder") if name in options
+        name: getattr(options, name)
+        for name in ("batch_size", "pixels_per_batch", "remainder", "scales", "crop")
+        if name in options
     }
     if given.get("batch_size") is None:
         given["batch_size"] = columns.stored_batch_size(table)
-    rows = Rows(table, sizing=PixelOptions(max_side=options.max_side).sizing)
+    pixels = PixelOptions(**{name: getattr(options, name) for name in ("max_side", *MEASURES)})
+    rows = Rows(table, sizing=pixels.sizing)
     wanted = PlanOptions(max_shapes=max_shapes, shape_mode=options.shape_mode, multiple_of=options.multiple_of, **given)
     return rows.make_plan(wanted)

@@ -21,10 +21,11 @@ def _exists(name: str, options: Namespace) -> bool:
 
 
 def run(options: Namespace) -> Result:
-    output = output_name(options, options.source, options.labels)
+    output = output_name(options, options.source, options.labels, options.annotations)
     tables.check_writable(output)
     scan = ScanOptions(options.on_error, options.exif, options.dpi, options.workers, options.storage_options)
-    how = {"directory": options.directory, "x_col": options.x_col, "page_col": options.page_col}
+    how = {name: getattr(options, name) for name in ("directory", "x_col", "page_col", "annotations")}
+    how["text_cols"] = options.text_col
     changes: dict[str, list[str]] = {}
     if options.update and _exists(output, options):
         old = read_index(output, storage_options=options.storage_options)

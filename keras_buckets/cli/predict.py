@@ -1,4 +1,4 @@
-"""`keras-buckets predict`: classify new images with a saved model."""
+"""`keras-buckets predict`: predict classes, numbers or text for new images with a saved model."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from keras_buckets import files
 from keras_buckets.cli.common import Result, open_source, output_name
 from keras_buckets.errors import InputError, counted
 from keras_buckets.index import columns, tables
+from keras_buckets.load.config import TRANSFORMS, keywords_from
 
 
 def run(options: Namespace) -> Result:
@@ -19,25 +20,25 @@ def run(options: Namespace) -> Result:
     if options.output is not None:
         tables.check_writable(output_name(options, options.source, config))
     table = open_source(options.source, options, options.on_error)
-    table = table[[column for column in ("filename", *columns.RESERVED) if column in table.columns]]
+    overrides = {name: getattr(options, name) for name in ("on_error", "workers", "storage_options")}
+    overrides.update({"batch_size": options.batch_size} if options.batch_size is not None else {})
+    overrides.update(dict.fromkeys(TRANSFORMS) if options.no_transform else {})
+    inputs = [columns.find_column(table, name) for name in keywords_from(config, overrides)["inputs"] or ()]
+    table = table[[column for column in table.columns if column in ("filename", *columns.RESERVED, *inputs)]]
 
     import keras
 
     import keras_buckets.layers  # noqa: F401  (it registers the layers that a model may hold)
     from keras_buckets.feed.keras.buckets import BucketSequence
 
-    overrides = {name: getattr(options, name) for name in ("on_error", "workers", "storage_options")}
-    overrides.update({"batch_size": options.batch_size} if options.batch_size is not None else {})
-    overrides.update({"transform": None, "batch_transform": None} if options.no_transform else {})
     with BucketSequence.from_config(config, table, x_col="filename", **overrides) as sequence:
         try:
             model = keras.saving.load_model(options.model, compile=False)
         except (ValueError, TypeError, OSError) as error:
             raise InputError(f"The model {options.model} cannot be loaded: {error}") from error
-        result = sequence.predict_table(model)
-    result = result[
-        [column for column in ("filename", "page", "turn", "predicted", "confidence") if column in result.columns]
-    ]
+        result = sequence.predict_table(model, top_k=options.top_k)
+    naming = [column for column in ("filename", "page", "turn") if column in result.columns]
+    result = result[naming + [column for column in result.columns if column not in sequence.table.columns]]
     if options.output is None:
         text = tables.as_csv(result).replace("\r\n", "\n").rstrip("\n")
         return Result(text, {"rows": len(result), "predictions": json.loads(result.to_json(orient="records"))})

@@ -2,19 +2,23 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import pandas as pd
 
 from keras_buckets import files
-from keras_buckets.feed import predict, subclasses
+from keras_buckets.errors import InputError
+from keras_buckets.feed import predict, results, subclasses
+from keras_buckets.feed.outputs import OutputGeometry
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.config import keywords_from, make_config
+from keras_buckets.load.fields import text
 from keras_buckets.load.loader import Loader
+from keras_buckets.load.nested import to_numpy
 from keras_buckets.load.options import Options
 from keras_buckets.plan.summary import Summary
 
@@ -63,7 +67,7 @@ class Face:
     def _advise(self) -> None:
         raise NotImplementedError
 
-    def predict(self, model: Any) -> Any:
+    def predict(self, model: Any, *, original_size: bool = False) -> Any:
         raise NotImplementedError
 
     def _open(self, index: IndexLike, options: Options) -> None:
@@ -102,6 +106,11 @@ class Face:
         other._use(self._bucket_loader.with_plan(plan), engine, epoch)
         return other
 
+    def _outputs(self, run: Callable[[Any], Any], original_size: bool, epoch: int) -> Any:
+        """`run(x)` over a face from `_predicting`, in the table's order."""
+        geometry = OutputGeometry(self._options.fields, self._bucket_loader.options, original_size=original_size)
+        return predict.in_table_order(self, self._bucket_loader, epoch, run, geometry)
+
     @property
     def class_names(self) -> Any:
         """The classes, in the order of their numbers; a dict of them for several outputs; or `None`."""
@@ -111,9 +120,27 @@ class Face:
         """Shapes, batches, fill and padding, with attributes for each figure. It prints as a table."""
         return self._bucket_loader.summary()
 
-    def predict_table(self, model: Any) -> pd.DataFrame:
-        """A copy of the table with `predicted`, a class name, and `confidence`, that class's probability."""
-        return predict.as_table(self._bucket_loader.table, self.class_names, lambda: self.predict(model))
+    def predict_table(self, model: Any, *, top_k: int = 1) -> pd.DataFrame:
+        """A copy of the table with the columns `predicted` and, except for numbers, `confidence`.
+
+        `predicted` is a class name, a list of them, a number or a text, by `label_mode`. With several outputs or
+        columns, each has its own, such as `predicted_age`. `top_k` adds the next best classes, as `predicted_2` and
+        `confidence_2` and so on.
+        """
+        outputs = self._options.fields.outputs()
+        names = self.class_names if isinstance(self.class_names, dict) else dict.fromkeys(outputs, self.class_names)
+        wanted = {key: results.Output(column, mode, names.get(key)) for key, (column, mode, _) in outputs.items()}
+        order = getattr(model, "output_names", None)
+        return results.as_table(self._bucket_loader.table, wanted, lambda: self.predict(model), top_k, order)
+
+    def decode_text(self, outputs: Any) -> list[str]:
+        """Strings from a batch's `y`, or from a model's scores of shape (lines, steps, classes) by their best path."""
+        names = self.class_names
+        if isinstance(names, dict):
+            names = next((each for each in names.values() if each and each[0] == ""), None)
+        if not names or names[0] != "":
+            raise InputError('decode_text needs a sequence with label_mode="text", or one made from it with like.')
+        return text.decode(list(map(to_numpy, outputs)) if isinstance(outputs, list) else to_numpy(outputs), names)
 
     def get_config(self) -> dict[str, Any]:
         """Classes, colour, scale, sizes and shapes as versioned JSON values, for `from_config`."""
@@ -144,8 +171,9 @@ class Face:
         """Batches for validation or serving, which show the images of `index` as this object shows its own.
 
         It keeps classes, colour, scale, sizes and shapes. It drops shuffling, `balance`, `class_weight`,
-        `remainder="drop"` and the pack. If there is a transform, say which to use, `None` included. `index`
-        need not have labels. A subclass's constructor runs again with the new index and its other arguments.
+        `remainder="drop"`, `scales`, `crop`, `align="random"` and the pack. If there is a transform or a `map_batch`,
+        say which to use, `None` included. `index` need not have labels. A subclass's constructor runs again with the
+        new index and its other arguments.
         """
         kept = self._options.keywords("kept")
         if isinstance(index, str | os.PathLike) and os.path.isdir(index):
@@ -176,4 +204,7 @@ class Face:
 def open_table(index: IndexLike, options: Options) -> tuple[pd.DataFrame, str]:
     """The index with absolute names, and the folder that the names in its other columns resolve against."""
     scan = ScanOptions(options.sample.on_error, storage_options=options.table.storage_options, keep_rows=True)
-    return open_index(index, x_col=options.table.x_col, directory=options.table.directory, options=scan)
+    x_col, directory = options.table.x_col, options.table.directory
+    return open_index(
+        index, x_col=x_col, directory=directory, options=scan, text_cols=options.fields.verbatim_columns()
+    )

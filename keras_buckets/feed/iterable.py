@@ -7,7 +7,6 @@ from typing import Any, Protocol, Self
 
 from keras_buckets.checks import batch_index, one_of
 from keras_buckets.errors import InputError
-from keras_buckets.feed import predict
 from keras_buckets.feed.face import Face
 from keras_buckets.feed.ranks import Engine, running_engine
 from keras_buckets.index.build import IndexLike
@@ -147,7 +146,7 @@ class BucketLoader(Face):
         """Make the next pass go on from `state`, without reading the batches before it."""
         self._cursor.load(state, self._bucket_loader.fingerprints, len(self))
 
-    def predict(self, model: Any) -> Any:
+    def predict(self, model: Any, *, original_size: bool = False) -> Any:
         """`model(x)` for each row of the table, in its order, as NumPy. See `BucketSequence.predict`.
 
         `model` is any callable. A PyTorch module runs in evaluation mode, on its own device, without gradients.
@@ -155,9 +154,8 @@ class BucketLoader(Face):
         framework = self._framework.alone()
         view = self._predicting(framework.engine(), model, self._cursor.epoch)
         view._framework = framework
-        return predict.in_table_order(
-            view, view._bucket_loader, getattr(model, "predict_on_batch", None) or partial(framework.call, model)
-        )
+        run = getattr(model, "predict_on_batch", None) or partial(framework.call, model)
+        return view._outputs(run, original_size, self._cursor.epoch)
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
         """See `BucketSequence.like`. `framework` and `sharding` are kept, unless they are given again."""

@@ -1,7 +1,7 @@
 """Making an index from a folder, a table or a list of paths."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.formats.header import NotAnImageError, RawPhotoError
 from keras_buckets.index import columns
+from keras_buckets.index.annotations.attach import annotated_table
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions, scan
@@ -35,6 +36,8 @@ def build_index(
     dpi: float = DEFAULT_DPI,
     workers: int | None = None,
     storage_options: files.StorageOptions = None,
+    annotations: files.PathLike | pd.DataFrame | None = None,
+    text_cols: Sequence[str] = (),
 ) -> pd.DataFrame:
     """Read the size of every image from its header, and group the images into batches of one size.
 
@@ -51,12 +54,26 @@ def build_index(
         dpi: The resolution of PDF pages.
         workers: Threads that read headers. By default many, as soon as the storage proves slow.
         storage_options: Passed to fsspec for URLs.
+        annotations: For a folder, its images' boxes: a COCO file, a folder of Pascal VOC or YOLO files, YOLO's
+            `data.yaml`, or a table with a row for each box. They become the columns `boxes`, `label` and, if there are
+            any, `keypoints`.
+        text_cols: Columns that are kept as they are written, such as transcripts, in which `007` is not a number.
 
     Returns:
         A new DataFrame with absolute names, one row for each page, in the order given.
     """
     options = ScanOptions(on_error, exif, dpi, workers, storage_options)
-    return build(source, labels, options, batch_size=batch_size, directory=directory, x_col=x_col, page_col=page_col)
+    return build(
+        source,
+        labels,
+        options,
+        batch_size=batch_size,
+        directory=directory,
+        x_col=x_col,
+        page_col=page_col,
+        annotations=annotations,
+        text_cols=text_cols,
+    )
 
 
 def build(
@@ -68,6 +85,8 @@ def build(
     directory: files.PathLike | None = None,
     x_col: str = "filename",
     page_col: str | None = None,
+    annotations: files.PathLike | pd.DataFrame | None = None,
+    text_cols: Sequence[str] = (),
     known: Mapping[str, Scanned] | None = None,
 ) -> pd.DataFrame:
     """`build_index`, which need not open the `known` files unless they have changed."""
@@ -86,14 +105,22 @@ def build(
             "is not a folder. To index the files that a table lists, pass that table as the source."
         )
 
+    text_cols = columns.column_names("text_cols", text_cols)
+    if annotations is not None:
+        if folder is None or labels is not None or page_col is not None or text_cols:
+            raise InputError("annotations go with a folder of images, and without labels, page_col or text_cols.")
+        return finish(annotated_table(folder, annotations, options, x_col=x_col, known=known), batch_size)
+
     scanned = None
     if folder is not None and sheet is None:
         scanned = _images_in(folder, options, known or {})
         table = pd.DataFrame({"filename": pd.Series(list(scanned), dtype=object)})
     else:
-        table = _listed(source if sheet is None else sheet, x_col, directory, folder, storage)
+        table = _listed(source if sheet is None else sheet, x_col, directory, folder, storage, text_cols)
     if table.empty:
         raise InputError(f"There is no image in {folder or 'the source'}.")
+    for column in text_cols:
+        columns.require_column(table, column, "text_cols")
     if inferred:
         _infer_labels(table, folder)
     if page_col is not None:
@@ -103,7 +130,7 @@ def build(
     listed = table["filename"].tolist()
     table = measure(table, "filename", options, page_col=page_col, known=known, scanned=scanned)
     if scanned is None:
-        check_labels(table)
+        check_labels(table, text_cols=text_cols)
     if folder is not None and sheet is not None:
         _report_unlisted(folder, {*listed, *table["filename"]}, storage)
     return finish(table, batch_size)
@@ -136,6 +163,7 @@ def _listed(
     directory: files.PathLike | None,
     folder: str | None,
     storage: files.StorageOptions,
+    text_cols: Sequence[str],
 ) -> pd.DataFrame:
     """The user's table or list, as a new table with absolute names in `filename`."""
     base = os.getcwd()
@@ -144,7 +172,7 @@ def _listed(
     elif not isinstance(source, str | os.PathLike):
         table = pd.DataFrame({x_col: pd.Series(list(source), dtype=object)})
     elif files.suffix(path := files.absolute(source)) in TABLE_SUFFIXES or folder is not None:
-        table, base = read_table(path, x_col=x_col, storage_options=storage), files.parent(path)
+        table, base = read_table(path, x_col=x_col, storage_options=storage, text_cols=text_cols), files.parent(path)
     elif files.is_url(path) or os.path.exists(path):
         table = pd.DataFrame({x_col: [path]})
     else:

@@ -2,14 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.index.columns import RESERVED, find_column, image_ids, place
+from keras_buckets.index.columns import RESERVED, box_columns, find_column, image_ids, place
 from keras_buckets.index.numbering import IntArray
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
@@ -36,17 +36,18 @@ def class_key(label: Any) -> Any:
     return name
 
 
-def _factorize(table: pd.DataFrame, column: Any) -> tuple[IntArray, list[Any]]:
+def _factorize(cells: "pd.Series[Any]", column: Any, where: Callable[[int], str]) -> tuple[IntArray, list[Any]]:
     try:
-        codes, distinct = pd.factorize(table[column])
+        codes, distinct = pd.factorize(cells)
     except TypeError:
         raise InputError(
-            f'The column {column!r} holds lists or arrays, not classes. Pass label_mode="raw" to use them as they are.'
+            f'The column {column!r} holds lists or arrays, not classes. Pass label_mode="multi" for several classes, '
+            '"boxes" for those of boxes, or "raw" to use numbers as they are.'
         ) from None
     labels = [class_name(label) for label in distinct]
     empty = np.array([label == "" for label in labels] + [True])[codes]
     if empty.any():
-        rows = [place(table, int(row)) for row in np.flatnonzero(empty)]
+        rows = [where(int(row)) for row in np.flatnonzero(empty)]
         raise InputError(
             f"The column {column!r} is empty in {counted(len(rows), 'row')}:{listing(rows)}\n"
             "Fill it in, or remove those rows."
@@ -56,7 +57,14 @@ def _factorize(table: pd.DataFrame, column: Any) -> tuple[IntArray, list[Any]]:
 
 def encode(table: pd.DataFrame, column: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
     """Each row's class number, and the classes: those given, in their order, or else the sorted labels."""
-    codes, labels = _factorize(table, column)
+    return encode_cells(table[column], column, class_names, lambda row: place(table, row))
+
+
+def encode_cells(
+    cells: "pd.Series[Any]", column: Any, class_names: Sequence[Any] | None, where: Callable[[int], str]
+) -> tuple[IntArray, list[Any]]:
+    """As `encode`, for any cells. `where` names the place of one in a message."""
+    codes, labels = _factorize(cells, column, where)
     keys = [class_key(label) for label in labels]
     if class_names is None:
         names = list(dict(zip(reversed(keys), reversed(labels), strict=True)).values())
@@ -70,7 +78,7 @@ def encode(table: pd.DataFrame, column: Any, class_names: Sequence[Any] | None) 
     for code, key in enumerate(keys):
         if key not in numbers:
             raise InputError(
-                f"{place(table, int(np.argmax(codes == code)))}: the {column} {labels[code]!r} is not among the "
+                f"{where(int(np.argmax(codes == code)))}: the {column} {labels[code]!r} is not among the "
                 f"classes {names}. Correct the row, or add the class to class_names."
             )
     return np.array([numbers[key] for key in keys], np.int64)[codes], names
@@ -86,10 +94,17 @@ def label_column(table: pd.DataFrame, x_col: Any = "filename") -> Any:
     return column
 
 
-def check_labels(table: pd.DataFrame, x_col: Any = "filename") -> None:
-    """Refuse empty labels and an image with two labels; warn of an image that is listed twice."""
-    column = label_column(table, x_col)
-    classes = None if column is None else encode(table, column, None)[0]
+def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collection[Any] = ()) -> None:
+    """Refuse empty labels and an image with two labels; warn of an image that is listed twice.
+
+    A column of another name than `label` or `rotation` may have empty cells, since it need not hold classes.
+    """
+    column, classes = label_column(table, x_col), None
+    if column is not None and column not in [find_column(table, name) for name in text_cols]:
+        named = column in (find_column(table, "label"), find_column(table, "rotation"))
+        filled = table[column] if named else table[column].astype(object).where(table[column].notna(), "(empty)")
+        if named or not table[x_col].is_unique:
+            classes = encode_cells(filled, column, None, lambda row: place(table, row))[0]
     if table[x_col].is_unique:
         return
     images = image_ids(table, x_col, "page", "turn")
@@ -99,6 +114,8 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename") -> None:
     def pair(row: int) -> str:
         return f"{table[x_col].iloc[row]}: {place(table, int(first[row]))} and {place(table, row)}"
 
+    # Each row of a table of boxes names its image again.
+    hint = "" if box_columns(table) is None else "\nIf each row is a box, pass the table as annotations=."
     if classes is not None:
         cells = table[column].tolist()
         clashes = [
@@ -106,9 +123,9 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename") -> None:
             for row in np.flatnonzero(classes != classes[first]).tolist()
         ]
         if clashes:
-            raise InputError(f"Some files are listed with two labels:{listing(clashes)}\nKeep one row of each.")
+            raise InputError(f"Some files are listed with two labels:{listing(clashes)}\nKeep one row of each.{hint}")
     if len(repeats):
         warn(
             f"{counted(len(repeats), 'row')} repeat an image, which will come that much more often:"
-            f"{listing([pair(row) for row in repeats[:20].tolist()])}"
+            f"{listing([pair(row) for row in repeats[:20].tolist()])}{hint}"
         )

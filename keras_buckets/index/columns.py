@@ -25,6 +25,18 @@ _INTEGERS: dict[str, tuple[int, int, int | None]] = {
     "turn": (-360, 360, 0),
     "page": (0, 2**31, 0),
 }
+_BOX_COLUMNS = (
+    "xmin ymin xmax ymax",
+    "x1 y1 x2 y2",
+    "x0 y0 x1 y1",
+    "left top right bottom",
+    "bbox_x bbox_y bbox_width bbox_height",
+    "x y w h",
+    "x y width height",
+    "left top width height",
+    "xmin ymin w h",
+    "xmin ymin width height",
+)
 
 
 def normalise_column_name(name: object) -> str:
@@ -44,6 +56,15 @@ def find_column(table: pd.DataFrame, name: Any) -> Any:
     return alike[0] if len(alike) == 1 else None
 
 
+def box_columns(table: pd.DataFrame) -> tuple[list[Any], bool] | None:
+    """The four columns of a table that has a row for each box, and whether the last two are its width and height."""
+    for names in _BOX_COLUMNS:
+        found = [find_column(table, name) for name in names.split()]
+        if None not in found:
+            return found, names.endswith(("h", "height"))
+    return None
+
+
 def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
     """As `find_column`, but an absent column is an error that names `argument`."""
     column = find_column(table, name)
@@ -55,6 +76,14 @@ def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
     if not isinstance(table[column], pd.Series):
         raise InputError(f"The table has several columns named {column!r}. Rename all but one.")
     return column
+
+
+def column_names(argument: str, value: Any) -> list[str]:
+    """One name, several or `None`, as a list."""
+    names = [] if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{argument} must be a list of column names, not {value!r}.")
+    return list(names)
 
 
 def place(table: pd.DataFrame, position: int) -> str:
@@ -121,7 +150,7 @@ def absolute_names(table: pd.DataFrame, column: Any, folder: str) -> list[str]:
     """A column of file names, the relative ones resolved against `folder`."""
     names = table[column].tolist()
     if set(map(type, names)) - {str} or not all(names):
-        names = [_name(table, column, position, name) for position, name in enumerate(names)]
+        names = [file_name(table, column, position, name) for position, name in enumerate(names)]
     before, after = files.affixes(folder)
     # Joining by concatenation is ten times faster, and right unless some name needs normalising.
     joined = "\n/" + "\n/".join(names) + "\n"
@@ -130,7 +159,8 @@ def absolute_names(table: pd.DataFrame, column: Any, folder: str) -> list[str]:
     return [name if name[0] == "/" else before + name + after for name in names]
 
 
-def _name(table: pd.DataFrame, column: Any, position: int, cell: object) -> str:
+def file_name(table: pd.DataFrame, column: Any, position: int, cell: object) -> str:
+    """One cell of a column of file names, as text."""
     if isinstance(cell, int) and not isinstance(cell, bool):
         return str(cell)
     if isinstance(cell, str | os.PathLike) and cell != "":

@@ -1,6 +1,7 @@
 """Writing an index, and opening one from whatever the user has."""
 
 import os
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import pandas as pd
@@ -61,6 +62,7 @@ def read_index(
     directory: files.PathLike | None = None,
     trust_pickle: bool = False,
     storage_options: files.StorageOptions = None,
+    text_cols: Sequence[str] = (),
 ) -> pd.DataFrame:
     """Read an index, with absolute names. Columns that a user's own table lacks are computed.
 
@@ -70,31 +72,45 @@ def read_index(
         trust_pickle: Allow a pickle with other types than those of pandas, NumPy and pyarrow. Such a file
             can run any code.
         storage_options: Passed to fsspec for URLs.
+        text_cols: Columns that are kept as they are written, such as transcripts, in which `007` is not a number.
     """
     name = files.absolute(path)
-    table = read_table(name, x_col="filename", trust_pickle=trust_pickle, storage_options=storage_options)
+    text_cols = columns.column_names("text_cols", text_cols)
+    table = read_table(
+        name, x_col="filename", trust_pickle=trust_pickle, storage_options=storage_options, text_cols=text_cols
+    )
+    for column in text_cols:
+        columns.require_column(table, column, "text_cols")
     folder = _folder_of(name) if directory is None else files.absolute(directory)
-    table = _complete(table, "filename", folder, ScanOptions(storage_options=storage_options), sheet=True)
+    table = _complete(table, "filename", folder, ScanOptions(storage_options=storage_options), text_cols, sheet=True)
     return table if columns.stored_batches(table) is not None else finish(table, None)
 
 
 def open_index(
-    source: IndexLike, *, x_col: Any, directory: files.PathLike | None, options: ScanOptions
+    source: IndexLike,
+    *,
+    x_col: Any,
+    directory: files.PathLike | None,
+    options: ScanOptions,
+    text_cols: Collection[Any] = (),
 ) -> tuple[pd.DataFrame, str]:
     """An index from a file, DataFrame, folder or list, and the folder that relative names resolve against."""
     base = os.getcwd()
     if isinstance(source, pd.DataFrame):
         table = source.copy()
     elif isinstance(source, str | os.PathLike) and files.suffix(name := files.absolute(source)) in TABLE_SUFFIXES:
-        table, base = read_table(name, x_col=x_col, storage_options=options.storage_options), _folder_of(name)
+        table = read_table(name, x_col=x_col, storage_options=options.storage_options, text_cols=text_cols)
+        base = _folder_of(name)
     else:
         table = build(source, None, options, batch_size=None, directory=directory)
         return table.rename(columns={"filename": x_col}), base
     base = base if directory is None else files.absolute(directory)
-    return _complete(table, x_col, base, options, sheet=not isinstance(source, pd.DataFrame)), base
+    return _complete(table, x_col, base, options, text_cols, sheet=not isinstance(source, pd.DataFrame)), base
 
 
-def _complete(table: pd.DataFrame, x_col: Any, folder: str, options: ScanOptions, *, sheet: bool) -> pd.DataFrame:
+def _complete(
+    table: pd.DataFrame, x_col: Any, folder: str, options: ScanOptions, text_cols: Collection[Any], *, sheet: bool
+) -> pd.DataFrame:
     table = table.rename(columns={columns.require_column(table, x_col, "x_col"): x_col})
     table[x_col] = columns.text_column(columns.absolute_names(table, x_col, folder), table)
     # An `orientation` that this package did not write may be the user's label; the headers tell.
@@ -103,7 +119,7 @@ def _complete(table: pd.DataFrame, x_col: Any, folder: str, options: ScanOptions
         was_index, labels = is_index(table), table.index
         table = measure(table, x_col, options)
         if sheet and not was_index:
-            check_labels(table, x_col)
+            check_labels(table, x_col, text_cols)
         table = finish(table, None)
         if not sheet and len(table) == len(labels):
             table.index = labels

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index import pickles, sheets
 from keras_buckets.index.cells import decode_text, escape_formula
 from keras_buckets.index.columns import find_column
+from keras_buckets.index.lists import with_annotations_restored, with_plain_lists
 from keras_buckets.sources import source_for
 
 WRITABLE_SUFFIXES = (".pkl", ".pickle", ".parquet", ".csv", ".json", ".jsonl")
@@ -21,9 +23,14 @@ TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm
 
 
 def read_table(
-    name: str, *, x_col: str, trust_pickle: bool = False, storage_options: files.StorageOptions = None
+    name: str,
+    *,
+    x_col: str,
+    trust_pickle: bool = False,
+    storage_options: files.StorageOptions = None,
+    text_cols: Collection[Any] = (),
 ) -> pd.DataFrame:
-    """A user's table. Its index holds the rows' numbers in the file, for messages."""
+    """A user's table. Its index holds the rows' numbers in the file, for messages. `text_cols` stay as written."""
     kind = files.suffix(name)
     if kind not in TABLE_SUFFIXES:
         raise InputError(f"{name} is not a table that can be read. Save it as {', '.join(TABLE_SUFFIXES)}.")
@@ -35,17 +42,17 @@ def read_table(
             optional_module("pyarrow", extra="parquet")
             table = _positional(pd.read_parquet(io.BytesIO(data)))
         elif data.startswith(b"PK\x03\x04"):
-            table = sheets.read_workbook(data, x_col)
+            table = sheets.read_workbook(data, x_col, text_cols)
         elif kind in (".json", ".jsonl", ".ndjson"):
             table = _read_json(decode_text(data, name), x_col)
         else:
-            table = sheets.read_delimited(decode_text(data, name), x_col)
+            table = sheets.read_delimited(decode_text(data, name), x_col, text_cols)
     except (ImportError, Warning):
         raise
     except Exception as error:  # Unpickling and the spreadsheet libraries raise many kinds.
         raise InputError(f"{name} cannot be read: {files.reason(error).rstrip('.')}.") from error
     table.index.name = f"{os.path.basename(name)}, {table.index.name}"
-    return table
+    return with_annotations_restored(table)
 
 
 def _positional(table: pd.DataFrame) -> pd.DataFrame:
@@ -88,6 +95,10 @@ def _records(document: Any, x_col: str) -> Any:
         if all(isinstance(item, str) for item in document):
             return {x_col: document}
     elif isinstance(document, dict):
+        if {"images", "annotations"} <= set(document) and isinstance(document["annotations"], list):
+            raise InputError(
+                "it is a COCO file. Pass it as build_index(folder, annotations=...), or with --annotations"
+            )
         values = list(document.values())
         names = find_column(pd.DataFrame(columns=list(document)), x_col)
         if names is not None:
@@ -116,7 +127,7 @@ def write_table(table: pd.DataFrame, name: str, *, storage_options: files.Storag
     kind = files.suffix(name)
     if kind == ".parquet":
         optional_module("pyarrow", extra="parquet")
-        data = table.to_parquet(index=False)
+        data = with_plain_lists(table, as_text=False).to_parquet(index=False)
     elif kind == ".csv":
         data = as_csv(table).encode("utf-8", "surrogateescape")
     elif kind in (".json", ".jsonl"):
@@ -130,6 +141,7 @@ def write_table(table: pd.DataFrame, name: str, *, storage_options: files.Storag
 
 def as_csv(table: pd.DataFrame) -> str:
     """CSV text in which no cell can be taken for a formula."""
+    table = with_plain_lists(table, as_text=True)
     safe = table.rename(columns=escape_formula)
     for position, dtype in enumerate(table.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):

@@ -1,5 +1,6 @@
 """From loaded pixels to a finished batch: filler, skipped rows, targets, weights and the batch transform."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,107 +8,143 @@ from numpy.typing import NDArray
 
 from keras_buckets.errors import listing, warn
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.fields.base import Weights
+from keras_buckets.load.batch_transform import BatchTransform, Parts
+from keras_buckets.load.fields.base import Finishing
+from keras_buckets.load.fields.options import IMAGE_KEY, MASK_KEY
 from keras_buckets.load.fields.targets import Targets
+from keras_buckets.load.map_batch import BatchInfo, map_batch
 from keras_buckets.load.options import Options
-from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.prefetch import Loaded
-from keras_buckets.load.transforms import BatchTransform
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.step import Step
+from keras_buckets.plan.streams import Stream, generator
 
 
 class Batch(NamedTuple):
-    """A finished step. `targets` has an array for each output, under the key `None` if there is only one."""
+    """A finished step. Without targets, `y` and `weights` are `None`."""
 
-    step: Step
-    images: Pixels
-    padding_mask: Pixels | None
-    targets: dict[Any, Pixels]
-    weights: Weights | None
+    x: Any
+    y: Any
+    weights: Any
 
     def as_tuple(self) -> Any:
         """`(x, y)` or `(x, y, weights)`. Without targets it is `x`, in a tuple of one if `x` is itself a pair."""
-        x = self.images if self.padding_mask is None else (self.images, self.padding_mask)
-        if not self.targets:
-            return x if self.padding_mask is None else (x,)
-        y = self.targets.get(None, self.targets)
-        if self.weights is None:
-            return x, y
-        return x, y, self.weights if None in self.targets else dict.fromkeys(y, self.weights)
+        if self.y is None:
+            return (self.x,) if isinstance(self.x, tuple | list) else self.x
+        return (self.x, self.y) if self.weights is None else (self.x, self.y, self.weights)
 
 
 class Assembler:
     """Every batch gets the same structure: if any can need weights, all carry them.
 
     `skipped` maps the rows that could not be read to the reason. It is shared by all plans over one table.
+    `warps_of` tells where the rows of a step lie.
     """
 
-    def __init__(self, options: Options, targets: Targets, plan: BucketPlan, skipped: dict[int, str]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        targets: Targets,
+        plan: BucketPlan,
+        skipped: dict[int, str],
+        warps_of: Callable[[Step], list[Warps]],
+    ) -> None:
         self._options, self._targets, self._plan, self._skipped = options, targets, plan, skipped
-        self._spatial = {key: field for key, field in targets.fields.items() if field.spatial is not None}
+        self._warps_of, fields = warps_of, targets.fields.values()
         self._transform = None
         if options.batch.batch_transform is not None:
-            keywords = ["images", *(each.spatial.batch_keyword for each in self._spatial.values() if each.spatial)]
             self._transform = BatchTransform(
-                options.batch.batch_transform, keywords, channels_first=options.batch.channels_first
+                options.batch.batch_transform,
+                targets.fields,
+                channels_first=options.batch.channels_first,
+                moves_padding=options.plan.align != "center",
             )
-        per_pixel = any(field.per_pixel for field in targets.fields.values())
+        per_pixel = any(field.per_pixel for field in fields)
         asked = options.fields.weight_col is not None or options.fields.class_weight is not None
-        self._weighted = plan.may_fill or options.sample.on_error == "skip" or asked or (per_pixel and plan.may_pad)
+        needed = any(field.needs_weights for field in fields) or (per_pixel and plan.may_pad)
+        self._weighted = plan.may_fill or options.sample.on_error == "skip" or asked or needed
         self._needs_inside = options.batch.return_mask or (per_pixel and self._weighted)
 
     def __call__(self, loaded: Loaded, index: int) -> Batch:
-        options, step, arrays = self._options, loaded.step, loaded.arrays
-        rows, real = self._fill_gaps(loaded)
-        inside = None
-        if self._needs_inside:
-            inside = np.zeros((len(rows), *step.canvas), bool)
-            for flags, row in zip(inside, rows.tolist(), strict=True):
-                flags[self._plan.warp(row).target.slices()] = True
+        options, targets, step = self._options, self._targets, loaded.step
+        shown, real = self._fill_gaps(loaded)
+        rows, place = step.rows if shown is None else step.rows[shown], (step.epoch, index, self._plan.ranks.rank)
+        warps: list[Warps] = []
+        if self._needs_inside or options.batch.map_batch is not None:
+            warps = self._warps_of(step)
+            warps = warps if shown is None else [warps[position] for position in shown.tolist()]
+        parts = self._parts(loaded, rows, warps)
         if self._transform is not None:
-            place = (step.epoch, index, self._plan.ranks.rank)
-            arrays = self._transform(arrays, options.plan.seed, place, keep_size=inside is not None)
-            if options.sample.rescale is not None:
-                arrays[0] = np.multiply(arrays[0], np.float32(options.sample.rescale), dtype=np.float32)
-        from_workers = dict(zip(self._spatial, arrays[1:], strict=True))
-        for key, y in from_workers.items():
-            self._spatial[key].check(y, rows)
-        targets = {
-            key: from_workers[key] if key in from_workers else field.take(rows)
-            for key, field in self._targets.fields.items()
-        }
-        weights = None
-        if self._weighted and targets:
-            weights = self._targets.weights(targets, rows, self._plan.weights(len(rows), real), inside)
-        padding_mask = None
-        if options.batch.return_mask and inside is not None:
-            padding_mask = np.expand_dims(inside, 1 if options.batch.channels_first else -1)
-        return Batch(step, arrays[0], padding_mask, targets, weights)
+            parts = self._rescaled(self._transform(parts, options.plan.seed, place))
 
-    def _fill_gaps(self, loaded: Loaded) -> tuple[IntArray, NDArray[np.bool_] | None]:
+        weights = None
+        if self._weighted:
+            weights = self._plan.weights(len(rows), real)
+            weights = weights if parts.weights is None else weights * parts.weights
+        y: Any = parts.labels or None
+        if None in targets.fields:
+            finishing = Finishing(rows, step.canvas, weights, parts.inside, targets.of_classes)
+            y, weights = targets.fields[None].finish(parts.labels.get(None, parts.dense), finishing)  # type: ignore[arg-type]
+        x = self._inputs(parts, rows)
+        if options.batch.map_batch is not None:
+            rng = generator(options.plan.seed, Stream.MAP_BATCH, *place)
+            info = BatchInfo.of(rows, [each.both() for each in warps], rng)
+            x, y, weights = map_batch(options.batch.map_batch, x, y, weights, info)
+        if isinstance(weights, np.ndarray) and isinstance(y, dict) and None not in targets.fields:
+            return Batch(x, y, dict.fromkeys(y, weights))
+        return Batch(x, y, None if y is None else weights)
+
+    def _parts(self, loaded: Loaded, rows: IntArray, warps: list[Warps]) -> Parts:
+        inside, (images, *dense), targets = None, loaded.arrays, self._targets
+        if self._needs_inside:
+            inside = np.zeros((len(rows), *loaded.step.canvas), bool)
+            for flags, each in zip(inside, warps, strict=True):
+                flags[each.after.target.slices()] = True
+        labels = {key: field.take(rows) for key, field in targets.fields.items() if field.spatial is None}
+        weights = None if targets.of_rows is None else targets.of_rows[rows]
+        return Parts(images, dense[0] if dense else None, labels, weights, inside)
+
+    def _rescaled(self, parts: Parts) -> Parts:
+        """Workers rescale, unless a batch transform has to come first. Paired images have a channel axis."""
+        if self._options.sample.rescale is None:
+            return parts
+        factor = np.float32(self._options.sample.rescale)
+        if parts.dense is not None and parts.dense.ndim == 4:
+            parts = parts._replace(dense=np.multiply(parts.dense, factor, dtype=np.float32))
+        return parts._replace(images=np.multiply(parts.images, factor, dtype=np.float32))
+
+    def _inputs(self, parts: Parts, rows: IntArray) -> Any:
+        x, options = {IMAGE_KEY: parts.images}, self._options.batch
+        if options.return_mask and parts.inside is not None:
+            x[MASK_KEY] = np.expand_dims(parts.inside, 1 if options.channels_first else -1)
+        if self._targets.inputs:
+            return {**x, **{name: column[rows] for name, column in self._targets.inputs.items()}}
+        return tuple(x.values()) if options.return_mask else parts.images
+
+    def _fill_gaps(self, loaded: Loaded) -> tuple[IntArray | None, NDArray[np.bool_] | None]:
         """Put repeats in the places of filler and of unreadable rows.
 
-        Returns the rows that the batch now shows, and which of them count, or `None` if all do.
+        Returns the position in the step that each row now shows, and which rows count; `None` for both if all do.
         """
         step, arrays, failed = loaded
         if self._skipped:  # A row that failed earlier may have been read this time.
             for row in np.delete(step.rows[: step.real], [at for at, _ in failed if at < step.real]).tolist():
                 self._skipped.pop(row, None)
         if step.real == len(step.rows) and not failed:
-            return step.rows, None
+            return None, None
         fresh = {int(step.rows[at]): message for at, message in failed if step.rows[at] not in self._skipped}
         self._skipped.update(fresh)
         if fresh:
             warn(f"Skipped, with weight zero (see summary().skipped_rows):{listing(list(fresh.values()))}")
-        rows, read = step.rows.copy(), np.arange(len(step.rows)) < (step.real or 1)
+        shown, read = np.arange(len(step.rows)), np.arange(len(step.rows)) < (step.real or 1)
         read[[position for position, _ in failed]] = False
         good, gaps = np.flatnonzero(read), np.flatnonzero(~read)
         if not len(good):
             for array in arrays:
                 array[...] = 0
-            return rows, read
+            return shown, read
         for gap, stand_in in zip(gaps, np.resize(good, len(gaps)), strict=True):
-            for array in (rows, *arrays):
+            for array in (shown, *arrays):
                 array[gap] = array[stand_in]
-        return rows, read & (step.real > 0)
+        return shown, read & (step.real > 0)

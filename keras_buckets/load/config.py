@@ -10,11 +10,18 @@ import numpy as np
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.load.options import Options, marked
+from keras_buckets.load.pixels.options import MEASURES
 from keras_buckets.sources import source_for
 
 _VERSIONS = (1, 2)
 # The options that came with version 2, each with the value that a config of version 1 stands for.
-_SINCE_VERSION_2 = {"data_format": "channels_last"}
+_SINCE_VERSION_2: dict[str, Any] = {
+    "data_format": "channels_last",
+    "align": "center",
+    "bounding_box_format": "xyxy",
+    **dict.fromkeys([*MEASURES, "label_separator", "ignore_class", "text_stride", "inputs"]),
+}
+TRANSFORMS = ("transform", "batch_transform", "map_batch")
 
 
 def make_config(options: Options) -> dict[str, Any]:
@@ -22,14 +29,16 @@ def make_config(options: Options) -> dict[str, Any]:
     saved = options.keywords("saved")
     if saved["remainder"] == "drop":
         saved["remainder"] = "keep"
+    if saved["align"] == "random":
+        saved["align"] = "center"
     for name, value in _SINCE_VERSION_2.items():
         if saved[name] == value:
             del saved[name]
-    transforms = {"transform": options.sample.transform, "batch_transform": options.batch.batch_transform}
+    transforms = options.sample.transform, options.batch.batch_transform, options.batch.map_batch
     config = {
         "keras_buckets_config": 2 if saved.keys() & _SINCE_VERSION_2.keys() else 1,
         "options": saved,
-        "transforms": [name for name, transform in transforms.items() if transform is not None],
+        "transforms": [name for name, transform in zip(TRANSFORMS, transforms, strict=True) if transform is not None],
     }
     plain: dict[str, Any] = json.loads(json.dumps(config, default=lambda value: np.asarray(value).tolist()))
     return plain
@@ -49,6 +58,10 @@ def keywords_from(config: Mapping[str, Any] | files.PathLike, overrides: dict[st
         keywords["output_size"] = None
     if "max_shapes" in overrides:
         keywords["shapes"] = None
+    if any(overrides.get(name) is not None for name in MEASURES):
+        keywords.update(dict.fromkeys(MEASURES))
+    if overrides.get("label_mode") not in (None, keywords.get("label_mode")):
+        keywords.update(label_separator=None, ignore_class=None, text_stride=None)
     left_open = {name for name in ("interpolation", "data_format") if overrides.get(name) is None}
     return {**keywords, **{name: value for name, value in overrides.items() if name not in left_open}}
 

@@ -35,7 +35,7 @@ class HiddenPipelines:
     """The pipelines that `holder` reaches through closures, globals, partials and attributes, except `known` ones."""
 
     def __init__(self, holder: Any, known: Sequence[Any] = ()) -> None:
-        self._pipelines = [
+        self.pipelines = [
             each for each in _reachable(holder) if is_pipeline(each) and all(each is not k for k in known)
         ]
         self._first = len(known)
@@ -43,8 +43,8 @@ class HiddenPipelines:
     @contextlib.contextmanager
     def seeded(self, seed: int, place: tuple[int, ...]) -> Iterator[None]:
         """Within this, each pipeline draws from a stream of its own for `place`."""
-        with _turns if self._pipelines else contextlib.nullcontext():
-            for number, pipeline in enumerate(self._pipelines, self._first):
+        with _turns if self.pipelines else contextlib.nullcontext():
+            for number, pipeline in enumerate(self.pipelines, self._first):
                 seed_pipeline(pipeline, generator(seed, Stream.SAMPLE, *place, number))
             yield
 

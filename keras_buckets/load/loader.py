@@ -1,9 +1,9 @@
 """The one loader under every framework: a table and options in, batches out."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from keras_buckets.errors import InputError, warn
 from keras_buckets.index.numbering import IntArray, batch_numbers
 from keras_buckets.load.assemble import Assembler, Batch
 from keras_buckets.load.cursor import fingerprint
+from keras_buckets.load.fields.base import Moves
 from keras_buckets.load.fields.columns import Columns
 from keras_buckets.load.fields.targets import Targets
 from keras_buckets.load.options import Options
@@ -20,8 +21,10 @@ from keras_buckets.load.prefetch import Prefetcher
 from keras_buckets.load.rows import Rows
 from keras_buckets.load.store.match import match
 from keras_buckets.load.store.pack import Pack, local_pack_path
+from keras_buckets.load.transforms import warn_of_missing_params
 from keras_buckets.plan import summary
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.step import Ranks
 
 
@@ -44,14 +47,17 @@ class Loader:
         white = np.iinfo(options.pixels.dtype).max
         if options.sample.transform is None and not 0 <= options.sample.pad_value <= white:
             raise InputError(f"pad_value is in pixel units, 0 to {white}, not {options.sample.pad_value}.")
-        columns = Columns(table, folder)
-        self.table, self.folder, self.targets = table, folder, Targets(columns, options.fields)
+        self.table, self.folder = table, folder
         self._rows = Rows(table, options.table.x_col, options.pixels.sizing)
         pack = None
         if options.store.pack is not None:
             pack = match(Pack(local_pack_path(options.store.pack)), self._rows, options.pixels)
         self.options = options = options.override(interpolation=pack.filter if pack else options.pixels.filter)
+        columns = Columns(table, folder, options.table.storage_options)
+        self.targets = Targets(columns, options.fields, options.image())
         self._prefetcher = Prefetcher(self._rows, list(self.targets.fields.values()), options, pack)
+        if options.sample.transform is not None:
+            self._check_transform()
         self._skipped: dict[int, str] = {}
         self._checked_padding = False
         balance = None if options.plan.balance is None else columns.classes(options.plan.balance, None, "balance")[0]
@@ -61,17 +67,40 @@ class Loader:
             batch_numbers(plan.size_ids, batch_size=plan.batch_size) if plan.stored is None else plan.stored
         )
         self._use(plan)
+        moves = self._moves()
+        for field in self.targets.fields.values():
+            field.advise(moves)
+
+    def _check_transform(self) -> None:
+        keywords = [spatial.keyword for spatial in self._prefetcher.spatials]
+        if None in keywords:
+            raise InputError(
+                "A transform cannot move an image and a target of another size together. Augment with crop= and the "
+                "index's turn, or change both with map_batch=."
+            )
+        warn_of_missing_params(self.options.sample.transform, keywords)
+
+    def _moves(self) -> Moves:
+        plan, rows = self.plan, self._rows
+        scaled = rows.resized or plan.scales != (1,)
+        moved = scaled or not plan.exact or self.options.sample.transform is not None or rows.column("turn").any()
+        cut = self.options.plan.crop is not None or (plan.shape_mode != "pad" and not plan.exact)
+        return Moves(bool(moved), cut, plan.sizes_at(min(plan.scales))[plan.size_ids, 1])
 
     def _use(self, plan: BucketPlan) -> None:
-        pixels = summary.largest_batch(plan)
-        within_limit("MAX_BATCH_BYTES", pixels * self._bytes_per_pixel(), "bytes in one batch (see pixels_per_batch)")
-        self._prefetcher.expect(largest_pixels=pixels, mean_rows=float(plan.batch_real.mean()) / plan.ranks.world_size)
-        self.plan, self._assemble = plan, Assembler(self.options, self.targets, plan, self._skipped)
+        per_pixel, per_row = self._row_bytes()
+        largest = summary.largest_batch(plan, per_pixel=per_pixel, per_row=per_row)
+        within_limit("MAX_BATCH_BYTES", largest, "bytes in one batch (see pixels_per_batch)")
+        self._prefetcher.expect(plan)
+        self._warps_of = functools.partial(self._rows.warps, self.options.placement)
+        self.plan, self._assemble = plan, Assembler(self.options, self.targets, plan, self._skipped, self._warps_of)
 
-    def _bytes_per_pixel(self) -> int:
-        image, *others = self._prefetcher.specs((1, 1))
-        image = image if self.options.sample.rescale is None else image._replace(dtype="float32")
-        return sum(spec.size() for spec in (image, *others))
+    def _row_bytes(self) -> tuple[int, int]:
+        """As the prefetcher counts them, but with the image as floats even if it is rescaled only later."""
+        (per_pixel, per_row), image = self._prefetcher.row_bytes(), self._prefetcher.specs((1, 1))[0]
+        if self.options.sample.rescale is not None:
+            per_pixel += image._replace(dtype="float32").size() - image.size()
+        return per_pixel, per_row
 
     def with_plan(self, plan: BucketPlan) -> "Loader":
         """A loader of other batches of the same table, which shares this one's workers, cache and pack."""
@@ -106,7 +135,11 @@ class Loader:
             rows[[row in self._skipped for row in rows.tolist()]] = -1
         return rows
 
-    @cached_property
+    def warps(self, epoch: int, index: int) -> list[Warps]:
+        """Where the rows of a batch lie in it."""
+        return self._warps_of(self.plan.step(epoch, index))
+
+    @functools.cached_property
     def fingerprints(self) -> tuple[str, ...]:
         """What a saved state is marked with, and then any other mark that it may bear.
 
@@ -125,8 +158,9 @@ class Loader:
         """The plan's figures, and what has been skipped and cached so far."""
         single, cache = self.targets.fields.get(None), self._prefetcher.cache
         classes = None if single is None or single.classes is None else single.classes.astype(np.int64)
+        per_pixel, per_row = self._row_bytes()
         return replace(
-            summary.summarise(self.plan, classes, bytes_per_pixel=self._bytes_per_pixel()),
+            summary.summarise(self.plan, classes, bytes_per_pixel=per_pixel, bytes_per_row=per_row),
             skipped_rows=tuple(sorted(self._skipped)),
             cache_bytes=None if cache is None else cache.used,
             cache_share=None if cache is None else cache.held / len(cache.places),

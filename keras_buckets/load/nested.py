@@ -34,6 +34,17 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def leaf_keys(tree: Any, key: Any = None) -> list[Any]:
+    """For each leaf, the key of the innermost dict that holds it, or `None`.
+
+    >>> leaf_keys((1, {"a": [2, 3]}))
+    [None, 'a', 'a']
+    """
+    if isinstance(tree, Mapping):
+        return [found for name, part in tree.items() for found in leaf_keys(part, name)]
+    return [found for part in tree for found in leaf_keys(part, key)] if isinstance(tree, tuple | list) else [key]
+
+
 def to_numpy(value: Any) -> NDArray[Any]:
     """Any framework's array. NumPy has no bfloat16, so that becomes float32, which holds it exactly."""
     if hasattr(value, "detach"):

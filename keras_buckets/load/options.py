@@ -6,12 +6,14 @@ from typing import Any
 from keras_buckets import files
 from keras_buckets.checks import one_of, option
 from keras_buckets.errors import InputError
-from keras_buckets.load.fields.targets import FieldOptions
+from keras_buckets.load.fields.image import ImagePixels
+from keras_buckets.load.fields.options import FieldOptions
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import WorkerOptions
 from keras_buckets.load.sample import SampleOptions
 from keras_buckets.load.store.cache import parse_budget
 from keras_buckets.load.transforms import takes_rng
+from keras_buckets.plan.placement import Placement
 from keras_buckets.plan.step import PlanOptions
 
 
@@ -31,12 +33,15 @@ class BatchOptions:
     batch_transform: Any = None
     return_mask: bool = option(False, saved=True)
     data_format: str | None = option(None, saved=True)
+    map_batch: Any = None
 
     def __post_init__(self) -> None:
         one_of("return_mask", self.return_mask, (True, False))
         one_of("data_format", self.data_format, ("channels_first", "channels_last", None))
         if self.batch_transform is not None:
             takes_rng("batch_transform", self.batch_transform)
+        if self.map_batch is not None and not callable(self.map_batch):
+            raise InputError(f"map_batch must be a function of (x, y, info), not {type(self.map_batch).__name__}.")
 
     @property
     def channels_first(self) -> bool:
@@ -93,6 +98,21 @@ class Options:
         """A copy with some of the constructors' keywords changed."""
         changed = {part: replace(getattr(self, part), **values) for part, values in _grouped(keywords).items()}
         return replace(self, **changed)
+
+    @property
+    def placement(self) -> Placement:
+        """A crop is padded to its size, unless a transform gives another size after it."""
+        plan, output_size = self.plan, self.sample.output_size
+        shape_mode = "pad" if plan.crop is not None and output_size is None else plan.shape_mode
+        return Placement(shape_mode, plan.align, plan.crop, output_size, plan.seed)
+
+    def image(self) -> ImagePixels:
+        """The input as the workers write it. With a batch transform, rescaling has to wait until after that."""
+        pixels, sample, batch = self.pixels, self.sample, self.batch
+        rescale = sample.rescale if batch.batch_transform is None else None
+        return ImagePixels(
+            pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, rescale, batch.channels_first
+        )
 
     def keywords(self, mark: str) -> dict[str, Any]:
         """The options that are marked `"saved"` or `"kept"`; see `checks.option`."""

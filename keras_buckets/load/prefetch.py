@@ -13,7 +13,6 @@ from keras_buckets import files
 from keras_buckets.errors import WorkerError
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.fields.base import Field, Spatial
-from keras_buckets.load.fields.image import ImagePixels
 from keras_buckets.load.image_ref import FILE
 from keras_buckets.load.layout import ArraySpec, Layout
 from keras_buckets.load.options import Options
@@ -25,7 +24,9 @@ from keras_buckets.load.rows import Rows
 from keras_buckets.load.sample import Fill, Probe, Probed, SampleJob
 from keras_buckets.load.store.cache import Cache, parse_budget
 from keras_buckets.load.store.match import MatchedPack
+from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import Plan, Step
+from keras_buckets.plan.summary import largest_batch
 from keras_buckets.plan.warp import Size
 
 _PROBE_ROWS = 64
@@ -62,14 +63,11 @@ class Prefetcher:
         self._fields = [field for field in fields if field.spatial is not None]
         if options.batch.batch_transform is not None:  # Rescaling comes after it.
             options = options.override(rescale=None)
-        self._options, pixels, sample = options, options.pixels, options.sample
-        self._image = ImagePixels(
-            pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, sample.rescale, options.batch.channels_first
-        )
+        self._options, self._image = options, options.image()
         self.spatials: list[Spatial] = [self._image, *(field.spatial for field in fields if field.spatial is not None)]
         self.probed: Probed | None = None
         self.cache: Cache | None = None
-        self._largest_step, self._mean_rows = 0, 0.0
+        self._most_pixels, self._most_rows, self._mean_rows = 0, 0, 0.0
         self._mean_pixels = float((rows.column("height") * rows.column("width")).mean())
         self._pool: Pool | None = None
         self._pending: dict[tuple[Plan, int, int], _Started] = {}
@@ -86,9 +84,16 @@ class Prefetcher:
         """One row's arrays. Before the first step, a transform is taken to keep channels and dtype."""
         return tuple(spatial.spec(canvas) for spatial in self.spatials)
 
-    def expect(self, *, largest_pixels: int, mean_rows: float) -> None:
+    def row_bytes(self) -> tuple[int, int]:
+        """A row's bytes for each pixel of its canvas, and those that do not depend on the canvas, such as boxes."""
+        one, two = (sum(spec.size() for spec in self.specs((height, 1))) for height in (1, 2))
+        return two - one, 2 * one - two
+
+    def expect(self, plan: BucketPlan) -> None:
         """Say how large steps will be, so that buffers are made large enough at once and work is split well."""
-        self._largest_step, self._mean_rows = max(self._largest_step, largest_pixels), mean_rows
+        self._most_pixels = max(self._most_pixels, largest_batch(plan, per_pixel=1))
+        self._most_rows = max(self._most_rows, int(plan.batch_length.max()))
+        self._mean_rows = float(plan.batch_real.mean()) / plan.ranks.world_size
 
     def set_workers(self, workers: WorkerOptions) -> None:
         """The next step starts new workers. The cache stays."""
@@ -145,16 +150,14 @@ class Prefetcher:
             self.spatials,
             options.sample,
             store=self.cache.reader if self.cache else self._pack.pack if self._pack else None,
-            shape_mode=options.plan.shape_mode,
-            seed=options.plan.seed,
+            placement=options.placement,
         )
         inherited = self.cache.arena.descriptors if self.cache else []
         pool = Pool(job, self._workers, prefer_processes=self._worth_processes(), inherited=inherited)
         if options.sample.transform is not None and self.probed is None:
             self._probe(pool)
-        pool.reserve(
-            self._largest_step * sum(spec.size() for spec in self.specs((1, 1))) + ALIGNMENT * len(self.spatials)
-        )
+        per_pixel, per_row = self.row_bytes()
+        pool.reserve(self._most_pixels * per_pixel + self._most_rows * per_row + ALIGNMENT * len(self.spatials))
         self._pool = pool
         return pool
 
@@ -167,7 +170,8 @@ class Prefetcher:
         if options.sample.transform is not None:
             return len(rows) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
         plan, planar = options.plan, options.batch.channels_first and options.pixels.channels > 1
-        rearranged = planar or plan.shapes is not None or plan.max_shapes is not None or plan.multiple_of > 1
+        placing = plan.shapes, plan.max_shapes, plan.crop, plan.scales
+        rearranged = planar or any(each is not None for each in placing) or plan.multiple_of > 1 or bool(self._fields)
         if self._pack is not None:
             large = int(rows.stored_pixels().sum()) * self._stored_bytes_per_pixel() > _PACK_BYTES_WORTH_PROCESSES
             return large or (rearranged and len(rows) >= _ROWS_WORTH_PROCESSES)
@@ -180,7 +184,9 @@ class Prefetcher:
         """Learn the transform's channels and dtype from the first image that can be read."""
         for start in range(0, len(self._rows), _PROBE_ROWS):
             rows = np.arange(start, min(start + _PROBE_ROWS, len(self._rows)))
-            task = Probe(self._rows.take(rows, self._pack and self._pack.places), self._cells(rows))
+            task = Probe(
+                self._rows.take(rows, self._pack and self._pack.places), self._cells(rows), self._rows.planned(rows)
+            )
             (probed,), _ = pool.result(pool.submit([task], 0))
             if probed is not None:
                 self._image.channels, self._image.dtype, self._layouts = probed.channels, probed.dtype, {}
@@ -212,8 +218,10 @@ class Prefetcher:
         for start, end in itertools.pairwise(len(rows) * part // parts for part in range(parts + 1)):
             copies = None if step.copies is None else step.copies[start:end].tolist()
             refs, cells = self._rows.take(rows[start:end], places), self._cells(rows[start:end])
-            tasks.append(Fill(refs, cells, copies, step.epoch, start, length, step.canvas, layout.specs))
+            planned = self._rows.planned(rows[start:end], step.scale)
+            tasks.append(Fill(refs, cells, planned, copies, step.epoch, start, length, step.canvas, layout.specs))
         # Copying from the cache takes less time than a message to a process.
         only_copies = self.cache is not None and self._options.sample.transform is None and not self._fields
+        only_copies = only_copies and step.scale == 1 and not self._rows.enlarged
         run_in_parent = only_copies and all(place[0] > FILE for task in tasks for place in task.refs.places or ())
         return _Started(step, pool.submit(tasks, layout.size, run_in_parent=run_in_parent), layout)

@@ -14,9 +14,12 @@ from keras_buckets.index import columns
 from keras_buckets.index.numbering import IntArray, group_sizes
 from keras_buckets.load.image_ref import ImageRef, RefBlock
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.placement import Placement, Warps
+from keras_buckets.plan.scales import scaled
 from keras_buckets.plan.sizing.base import Sizing
 from keras_buckets.plan.sizing.max_side import MaxSide
-from keras_buckets.plan.step import ALONE, PlanOptions, Ranks
+from keras_buckets.plan.sizing.measures import Measure
+from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
 from keras_buckets.plan.warp import Size
 
 _FIELDS = ImageRef._fields[2:10]
@@ -36,15 +39,17 @@ class Rows:
             self.column(name)[:] = columns.integers(table, name)
         self.column("turn")[:] = columns.integers(table, "turn") % 360
         sideways = self.column("turn") % 180 != 0
-
-        def turned(sizes: IntArray) -> IntArray:
-            return np.where(sideways[:, None], sizes[:, ::-1], sizes) if sideways.any() else sizes
-
-        displayed = turned(np.stack([columns.integers(table, "height"), columns.integers(table, "width")], axis=1))
-        stored = sizing.stored(displayed)
-        self._numbers[:, :2], self._numbers[:, 2:4] = displayed, stored
-        self.sizes = sizing.planned(turned(stored))
+        displayed = self._turned_sizes()
+        if sideways.any():
+            displayed = np.where(sideways[:, None], displayed[:, ::-1], displayed)
+        self._numbers[:, :2], self._numbers[:, 2:4] = displayed, sizing.stored(displayed)
+        self.sizes = sizing.planned(self._turned_sizes())
         self.resized = sizing != _OWN_SIZE
+        self.enlarged = self.resized and bool((self.sizes.prod(axis=1) != self.stored_pixels()).any())
+        self._by_aspect = isinstance(sizing, Measure) and sizing.kind != "min_side"
+
+    def _turned_sizes(self) -> IntArray:
+        return np.stack([columns.integers(self._table, "height"), columns.integers(self._table, "width")], axis=1)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -91,6 +96,21 @@ class Rows:
             rows.tolist(), self.names.take(rows).tolist(), self._numbers.take(rows, axis=0).tolist(), stored
         )
 
+    def planned(self, rows: IntArray, scale: float = 1.0) -> list[list[int]]:
+        """The (height, width) of these rows after the sizing rule, `turn` and a step's scale."""
+        sizes = self.sizes.take(rows, axis=0)
+        planned: list[list[int]] = (sizes if scale == 1 else scaled(sizes, scale)).tolist()
+        return planned
+
+    def warps(self, placement: Placement, step: Step) -> list[Warps]:
+        """Where each row of a step lies, as the workers work it out."""
+        copies = [0] * len(step.rows) if step.copies is None else step.copies.tolist()
+        rows = zip(self.take(step.rows).refs(), self.planned(step.rows, step.scale), copies, strict=True)
+        return [
+            placement.warps(ref[2:4], ref.turn, (height, width), step.canvas, (step.epoch, ref.row, copy))
+            for ref, (height, width), copy in rows
+        ]
+
     def make_plan(
         self,
         options: PlanOptions,
@@ -113,4 +133,15 @@ class Rows:
             _, sizes = group_sizes(columns.integers(self._table, "height"), columns.integers(self._table, "width"))
             if len(sizes) != len(group_sizes(heights, widths)[1]):
                 options = replace(options, batch_size=columns.stored_batch_size(self._table))
-        return BucketPlan(heights, widths, options, ranks, stored=stored, balance=balance, fill_rare=fill_rare)
+        aspects = self._turned_sizes() if self._by_aspect and one_size is None else None
+        return BucketPlan(
+            heights,
+            widths,
+            options,
+            ranks,
+            stored=stored,
+            balance=balance,
+            fill_rare=fill_rare,
+            aspects=aspects,
+            fixed=one_size is not None,
+        )

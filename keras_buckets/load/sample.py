@@ -1,6 +1,5 @@
 """One row's path through a worker: read, size, transform, and fit into the batch."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from keras_buckets.checks import finite_number, height_and_width, one_of, option
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.load.fields.base import SizeChangedError, Spatial
+from keras_buckets.load.fields.base import Call, Spatial, TransformError
 from keras_buckets.load.image_ref import ImageRef, RefBlock
 from keras_buckets.load.layout import ArraySpec, Layout
 from keras_buckets.load.pixels.arrays import Pixels
@@ -19,9 +18,10 @@ from keras_buckets.load.pixels.reader import Offer, Reader, Store
 from keras_buckets.load.pool.job import Buffer, Place
 from keras_buckets.load.store.pack import Pack
 from keras_buckets.load.transforms import SampleTransform, takes_rng
-from keras_buckets.plan.streams import Stream, generator
-from keras_buckets.plan.warp import Size, fit
+from keras_buckets.plan.placement import Placement, Warps
+from keras_buckets.plan.warp import TURNS, Size, Warp, oriented_size, whole
 
+_IN_THE_CENTRE = Placement()
 _SMALL = 8  # Pixels that are scaled to [0, 1], or normalised, stay below this.
 
 
@@ -55,10 +55,12 @@ class Fill(NamedTuple):
     """The task to load some rows into a batch of `length` rows, from position `start` on.
 
     `cells` has a list for each spatial field but the image. `copies` says which repeat of its row each one is.
+    `planned` has each row's size after the sizing rule, `turn` and the step's scale.
     """
 
     refs: RefBlock
     cells: list[list[Any]]
+    planned: list[list[int]]
     copies: list[int] | None
     epoch: int
     start: int
@@ -72,6 +74,7 @@ class Probe(NamedTuple):
 
     refs: RefBlock
     cells: list[list[Any]]
+    planned: list[list[int]]
 
 
 class Probed(NamedTuple):
@@ -96,12 +99,12 @@ class SampleJob:
         options: SampleOptions,
         *,
         store: Store | None = None,
-        shape_mode: str = "pad",
-        seed: int = 0,
+        placement: Placement = _IN_THE_CENTRE,
     ) -> None:
-        self._decoder, self._store, self._sizing = decoder, store, decoder.options.sizing
-        self._spatials, self._options, self._shape_mode, self._seed = spatials, options, shape_mode, seed
-        self._transform = None if options.transform is None else SampleTransform(options.transform)
+        self._decoder, self._store = decoder, store
+        self._spatials, self._options, self._placement = spatials, options, placement
+        keywords = [spatial.keyword for spatial in spatials if spatial.keyword is not None]
+        self._transform = None if options.transform is None else SampleTransform(options.transform, keywords)
 
     def start(self, place: Place) -> None:
         self._decoder.may_hold_gil = place is not Place.THREAD
@@ -116,19 +119,20 @@ class SampleJob:
             return self._probe(task, reader)
         arrays = Layout(task.length, task.specs).rows_to_fill(buffer)
         images, failed = arrays[0], []
-        only_reads = self._transform is None and len(arrays) == 1 and not self._sizing.changes_stored
+        only_reads = self._transform is None and len(arrays) == 1
         as_stored = images.dtype == self._decoder.options.dtype and images[0].flags.c_contiguous
         for number, ref in enumerate(task.refs.refs()):
-            position = task.start + number
+            position, (height, width) = task.start + number, task.planned[number]
             try:
-                if only_reads and not ref.turn and (ref.out_height, ref.out_width) == task.canvas:
+                if only_reads and not ref.turn and (ref.out_height, ref.out_width) == (height, width) == task.canvas:
                     out = images[position]
                     if (pixels := reader.image(ref, out if as_stored else None)) is not out:
                         write(pixels, out, self._options.rescale)
                 else:
                     place = (task.epoch, ref.row, task.copies[number] if task.copies else 0)
-                    values = self.sample(ref, [cells[number] for cells in task.cells], reader, self._seed, place)
-                    self._fit(ref, values, [array[position] for array in arrays], task.canvas)
+                    warps = self._placement.warps(ref[2:4], ref.turn, (height, width), task.canvas, place)
+                    values = self._read(ref, [cells[number] for cells in task.cells], reader)
+                    self._fill(ref, values, warps, place, [array[position] for array in arrays])
             except ImageError as error:
                 if self._options.on_error == "raise":
                     raise
@@ -137,58 +141,54 @@ class SampleJob:
 
     def single(self, ref: ImageRef, seed: int, place: tuple[int, ...]) -> Pixels:
         """One image outside any batch, so that the transform may give it any size."""
-        return self.sample(ref, [], Reader(self._decoder), seed, place, any_size=True)[0]
+        warp = whole(ref[2:4], TURNS[ref.turn], oriented_size((ref.out_height, ref.out_width), TURNS[ref.turn]))
+        return self._transformed(ref, self._read(ref, [], Reader(self._decoder)), warp, None, seed, place)[0]
 
-    def sample(
-        self,
-        ref: ImageRef,
-        cells: list[Any],
-        reader: Reader,
-        seed: int,
-        place: tuple[int, ...],
-        *,
-        any_size: bool = False,
-    ) -> list[Pixels]:
-        """Each spatial field of one row, sized and transformed."""
-        rng = functools.partial(generator, seed, Stream.SIZING, *place)
-        warp = self._sizing.warp((ref.height, ref.width), (ref.out_height, ref.out_width), ref.turn, rng)
-        fields = zip(self._spatials, [None, *cells], strict=True)
-        values = [spatial.warp(spatial.read(cell, ref, reader), warp) for spatial, cell in fields]
+    def _read(self, ref: ImageRef, cells: list[Any], reader: Reader) -> list[Pixels]:
+        return [spatial.read(cell, ref, reader) for spatial, cell in zip(self._spatials, [None, *cells], strict=True)]
+
+    def _fill(
+        self, ref: ImageRef, values: list[Pixels], warps: Warps, place: tuple[int, ...], outs: list[Pixels]
+    ) -> None:
         if self._transform is None:
-            return values
-        given = {each.keyword: each.to_transform(value) for each, value in zip(self._spatials, values, strict=True)}
-        planned = None if any_size else self._options.output_size or warp.canvas
-        values = []
-        for spatial, result in zip(self._spatials, self._transform(given, ref, seed, place), strict=True):
-            try:
-                values.append(spatial.from_transform(result, planned))
-            except SizeChangedError as error:
+            warp = warps.both()
+        else:
+            warp = warps.after
+            values = self._transformed(ref, values, warps.before, warp.size, self._placement.seed, place)
+            image, out = values[0], outs[0]
+            if image.shape[2] != out.shape[2] or (self._options.rescale is None and image.dtype != out.dtype):
                 raise InputError(
-                    f"{ref}: the transform turned (height, width) {warp.canvas} into {error.args[0]} for the "
-                    f"{spatial.keyword}, but the batch was planned for {planned}. A transform must keep each image's "
-                    "size, or give all images one size, declared as output_size=(height, width). To shrink images, "
-                    "use max_side."
-                ) from None
-        return values
-
-    def _fit(self, ref: ImageRef, values: list[Pixels], outs: list[Pixels], canvas: Size) -> None:
-        image, out = values[0], outs[0]
-        if image.shape[2] != out.shape[2] or (self._options.rescale is None and image.dtype != out.dtype):
-            raise InputError(
-                f"{ref}: the transform gave {image.shape[2]} channels of {image.dtype}, but for another image "
-                f"{out.shape[2]} of {out.dtype}. Give the steps that change them a probability of 1."
-            )
-        warp = fit(image.shape[:2], canvas, self._shape_mode)
+                    f"{ref}: the transform gave {image.shape[2]} channels of {image.dtype}, but for another image "
+                    f"{out.shape[2]} of {out.dtype}. Give the steps that change them a probability of 1."
+                )
         for spatial, value, out in zip(self._spatials, values, outs, strict=True):
             spatial.warp(value, warp, out)
 
+    def _transformed(
+        self, ref: ImageRef, values: list[Pixels], warp: Warp, planned: Size | None, seed: int, place: tuple[int, ...]
+    ) -> list[Pixels]:
+        """Each spatial field after `warp` and the transform, which must give the `planned` size if there is one."""
+        fields = [(spatial, spatial.warp(value, warp)) for spatial, value in zip(self._spatials, values, strict=True)]
+        if self._transform is None:
+            return [value for _, value in fields]
+        call, given = Call(self._transform.style, warp.canvas, planned or warp.canvas), {}
+        for spatial, value in fields:
+            given.update(spatial.to_transform(value, call))
+        result = self._transform(given, ref, seed, place)
+        if planned is None:
+            call = call._replace(after=np.shape(result["image"])[:2])
+        try:
+            return [spatial.from_transform(result, value, call) for spatial, value in fields]
+        except TransformError as error:
+            raise InputError(f"{ref}: the transform {error}") from None
+
     def _probe(self, task: Probe, reader: Reader) -> Probed | None:
         found = None
-        for number, ref in enumerate(task.refs.refs()):
+        for number, (ref, (height, width)) in enumerate(zip(task.refs.refs(), task.planned, strict=True)):
             try:
-                image = self.sample(ref, [cells[number] for cells in task.cells], reader, self._seed, (0, ref.row, 0))[
-                    0
-                ]
+                values, place = self._read(ref, [cells[number] for cells in task.cells], reader), (0, ref.row, 0)
+                before, after = self._placement.warps(ref[2:4], ref.turn, (height, width), (height, width), place)
+                image = self._transformed(ref, values, before, after.size, self._placement.seed, place)[0]
                 found = Probed(image.shape[2], image.dtype.name, False)
                 if image.dtype.kind != "f" or abs(self._options.pad_value) <= _SMALL:
                     return found

@@ -1,20 +1,20 @@
 """Running the user's transforms with randomness that depends only on the seed and the place."""
 
 import copy
+import functools
 import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.errors import InputError, WorkerError, warn
 from keras_buckets.load.hidden_pipelines import HiddenPipelines, is_pipeline, reseed_generators, seed_pipeline
-from keras_buckets.load.nested import to_numpy
-from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.plan.streams import Stream, generator
 
 _T = TypeVar("_T")
+_PARAMS = {"bboxes": ("bbox_params", {"format": "pascal_voc"}), "keypoints": ("keypoint_params", {"format": "xy"})}
 
 
 def takes_rng(name: str, function: Any) -> bool:
@@ -44,27 +44,75 @@ class PerThread(Generic[_T]):
         return value
 
 
-def _prepared(transform: Any) -> tuple[Any, HiddenPipelines]:
-    if is_pipeline(transform):
-        return copy.deepcopy(transform), HiddenPipelines(None)
-    return transform, HiddenPipelines(transform)
+class Style(NamedTuple):
+    """How a transform takes targets: albumentations's formats and `label_fields`, and its name for a paired image."""
+
+    box_format: str = "pascal_voc"
+    box_labels: tuple[str, ...] = ()
+    point_format: str = "xy"
+    point_labels: tuple[str, ...] = ()
+    paired: str = "mask"
+
+
+def _params(pipelines: Sequence[Any], keyword: str) -> Any:
+    """The first `bbox_params` or `keypoint_params` among these pipelines, or `None`."""
+    return next(
+        (each.processors[keyword].params for each in pipelines if keyword in getattr(each, "processors", ())), None
+    )
+
+
+def _style_of(pipelines: Sequence[Any]) -> Style:
+    style = Style()
+    if (boxes := _params(pipelines, "bboxes")) is not None:
+        style = style._replace(box_format=boxes.format, box_labels=tuple(boxes.label_fields or ()))
+    if (points := _params(pipelines, "keypoints")) is not None:
+        style = style._replace(point_format=points.format, point_labels=tuple(points.label_fields or ()))
+    extra = (item for each in pipelines for item in getattr(each, "_additional_targets", {}).items())
+    return style._replace(paired=next((name for name, kind in extra if kind in ("image", "mask")), "mask"))
+
+
+def _prepared(keywords: Collection[str], transform: Any) -> tuple[Any, HiddenPipelines, Style]:
+    if not is_pipeline(transform):
+        hidden = HiddenPipelines(transform)
+        return transform, hidden, _style_of(hidden.pipelines)
+    pipeline = copy.deepcopy(transform)
+    if missing := [keyword for keyword in _PARAMS if keyword in keywords and _params([pipeline], keyword) is None]:
+        # Without them, albumentations takes coordinates for its own relative ones, and moves them wrongly.
+        import albumentations
+
+        pipeline = albumentations.Compose([pipeline], **dict(_PARAMS[keyword] for keyword in missing))
+    return pipeline, HiddenPipelines(None), _style_of([pipeline])
+
+
+def warn_of_missing_params(transform: Any, keywords: Collection[str | None]) -> None:
+    """A pipeline inside a function cannot be given `bbox_params` or `keypoint_params` from outside."""
+    pipelines = [] if is_pipeline(transform) else HiddenPipelines(transform).pipelines
+    for keyword, (argument, _) in _PARAMS.items():
+        if keyword in keywords and pipelines and _params(pipelines, keyword) is None:
+            warn(f"The transform holds a pipeline without {argument}. If it gets the {keyword}, it will misplace them.")
 
 
 class SampleTransform:
-    """`transform=`: an albumentations pipeline, or a callable in its convention."""
+    """`transform=`: an albumentations pipeline, or a callable in its convention. `keywords` are what it will get."""
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: Any, keywords: Collection[str] = ()) -> None:
         self._takes_rng = takes_rng("transform", transform)
-        self._copies = PerThread(transform, _prepared)
+        self._copies = PerThread(transform, functools.partial(_prepared, keywords))
 
     def enter_worker_process(self) -> None:
         reseed_generators(self._copies.original)
 
-    def __call__(self, arguments: dict[str, Any], what: object, seed: int, place: tuple[int, ...]) -> list[Any]:
-        """The result for each of `arguments`. `what` names the sample in messages."""
-        (transform, hidden), wanted = self._copies.get(), list(arguments)
+    @property
+    def style(self) -> Style:
+        return self._copies.get()[2]
+
+    def __call__(self, arguments: dict[str, Any], what: object, seed: int, place: tuple[int, ...]) -> Mapping[str, Any]:
+        """The transform's result, which holds an image. `what` names the sample in messages."""
+        transform, hidden, style = self._copies.get()
         if is_pipeline(transform):
             seed_pipeline(transform, generator(seed, Stream.SAMPLE, *place))
+            # It demands its label fields even where it gets no boxes or points, as when predicting.
+            arguments = {**{name: [] for name in (*style.box_labels, *style.point_labels)}, **arguments}
         elif self._takes_rng:
             arguments = {**arguments, "rng": generator(seed, Stream.SAMPLE, *place)}
         try:
@@ -72,47 +120,9 @@ class SampleTransform:
                 result = transform(**arguments)
         except Exception as error:
             raise WorkerError(f"{what}: the transform raised {type(error).__name__}: {error}") from error
-        if not isinstance(result, Mapping) or not all(np.ndim(result.get(key, 0)) in (2, 3) for key in wanted):
+        if not isinstance(result, Mapping) or np.ndim(result.get("image", 0)) not in (2, 3):
             raise InputError(
-                f"{what}: the transform must return a dict with an array under {' and '.join(map(repr, wanted))}, "
+                f"{what}: the transform must return a dict with an array under 'image', "
                 f"as albumentations does; it returned a {type(result).__name__}."
             )
-        return [result[key] for key in wanted]
-
-
-class BatchTransform:
-    """`batch_transform=`: runs in the caller, since a Keras layer must not run in a worker.
-
-    It sees images in the batch's data format, unless it is a Keras layer that states another.
-    """
-
-    def __init__(self, transform: Any, keywords: Sequence[str], *, channels_first: bool) -> None:
-        self._takes_rng = takes_rng("batch_transform", transform)
-        self._transform, self._keywords = transform, keywords
-        self._axis = self._its_axis = 1 if channels_first else -1
-        if getattr(transform, "data_format", None) in ("channels_first", "channels_last"):
-            self._its_axis = 1 if transform.data_format == "channels_first" else -1
-
-    def __call__(self, arrays: list[Pixels], seed: int, place: tuple[int, ...], *, keep_size: bool) -> list[Pixels]:
-        """`arrays` are the images and then the other spatial fields, which come back in their own dtypes."""
-        extra = {"rng": generator(seed, Stream.BATCH, *place)} if self._takes_rng else {}
-        # Keras's image layers want a channel axis on everything that lies on the pixels.
-        given = [np.moveaxis(arrays[0], self._axis, self._its_axis)]
-        given += [np.expand_dims(array, self._its_axis) for array in arrays[1:]]
-        if len(arrays) == 1:
-            results = [to_numpy(self._transform(given[0], **extra))]
-        else:
-            by_keyword = self._transform(dict(zip(self._keywords, given, strict=True)), **extra)
-            results = [to_numpy(by_keyword[keyword]) for keyword in self._keywords]
-        size = slice(2, 4) if self._its_axis == 1 else slice(1, 3)
-        before, after = given[0].shape, results[0].shape
-        if after[:1] != before[:1] or (keep_size and after[size] != before[size]):
-            raise InputError(
-                f"batch_transform turned a batch of shape {before} into {after}. It must keep the rows, "
-                "and with return_mask or weighted masks the height and width too."
-            )
-        images = results[0]
-        if self._its_axis != self._axis:
-            images = np.ascontiguousarray(np.moveaxis(images, self._its_axis, self._axis))
-        others = zip(results[1:], arrays[1:], strict=True)
-        return [images, *(result.take(0, self._its_axis).astype(array.dtype) for result, array in others)]
+        return result

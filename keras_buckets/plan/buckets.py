@@ -5,6 +5,7 @@ which rows fill them, and in which order they come. So `len()` and the compiled 
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,23 +21,24 @@ from keras_buckets.index.numbering import (
     usable_batches,
 )
 from keras_buckets.plan.balance import Balance
-from keras_buckets.plan.shapes import assign_shapes, choose_shapes
+from keras_buckets.plan.scales import draw_scales, scaled, unlike_scales
+from keras_buckets.plan.shapes import assign_shapes, choose_shapes, nearest_aspects, own_shapes
 from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
 from keras_buckets.plan.streams import Stream, generator
-from keras_buckets.plan.warp import Warp, fit
 
 
 class _Epoch(NamedTuple):
     number: int
     draws: IntArray
     order: IntArray
+    scales: IntArray  # For each step, a position in the plan's scales.
 
 
 class BucketPlan:
     """Batches for images of these sizes. See `Plan`.
 
     The arrays `batch_shape`, `batch_real` and `batch_length` describe each step: its shape's number, its real
-    rows over all ranks, and its length on one rank.
+    rows over all ranks, and its length on one rank. `canvases` holds each shape at each of the `scales`.
 
     Args:
         heights: One for each row.
@@ -47,6 +49,8 @@ class BucketPlan:
         balance: Each row's value of the column `options.balance`, as a number.
         fill_rare: Whether `remainder="fill"` also fills a shape that has fewer rows than one batch. Training needs
             that, to keep its steps alike. Serving does not: the shape is compiled once at either length.
+        aspects: Each row's size before a sizing rule. With it, `"resize"` gives each row the shape of nearest aspect.
+        fixed: The sizes are those that a transform gives, so `crop` and `scales` do not change them.
     """
 
     def __init__(
@@ -59,8 +63,14 @@ class BucketPlan:
         stored: IntArray | None = None,
         balance: IntArray | None = None,
         fill_rare: bool = True,
+        aspects: IntArray | None = None,
+        fixed: bool = False,
     ) -> None:
         self.options, self.ranks, self.fill_rare = options, ranks, fill_rare
+        self._aspects, self._fixed = aspects, fixed
+        self.crop = None if fixed else options.crop
+        self.shape_mode = options.shape_mode if self.crop is None else "pad"
+        self.scales: tuple[float, ...] = options.scales or (1.0,)
         self.size_ids, self.sizes = group_sizes(heights, widths)
         self.chosen: IntArray | None = None
         if options.shapes is not None:
@@ -73,10 +83,10 @@ class BucketPlan:
                 multiple_of=options.multiple_of,
                 shape_mode=options.shape_mode,
             )
-        fitted = assign_shapes(self.sizes, self.chosen, options.shape_mode, options.multiple_of)
-        self._shape_of_size, self.shapes = group_sizes(fitted[:, 0], fitted[:, 1])
-        self.exact = self.chosen is None and options.multiple_of == 1
-        self.shape_ids = self.size_ids if self.exact else self._shape_of_size[self.size_ids]
+        self.exact = self.chosen is None and options.multiple_of == 1 and self.crop is None
+        self.shape_ids, self.shapes = self._assign_shapes()
+        self.canvases = np.stack([self._shapes_at(scale) for scale in self.scales])
+        self.largest_shapes: IntArray = self.canvases.max(axis=0)
 
         if options.batch_size is None:
             stored, self.batch_size = usable_batches(stored, self.size_ids)
@@ -105,6 +115,39 @@ class BucketPlan:
         ones = np.ones(count, np.int64)
         return cls(ones, ones, options, ranks)
 
+    def _assign_shapes(self) -> tuple[IntArray, IntArray]:
+        """Each row's shape number, and the shapes. With `crop`, the chosen shapes serve only `like`."""
+        if self.exact:
+            return self.size_ids, self.sizes
+        if self.crop is not None:
+            return np.zeros_like(self.size_ids), np.array([self.crop], np.int64)
+        ids = self.size_ids
+        if self.shape_mode == "resize" and self._aspects is not None and self.chosen is not None:
+            ids, aspects = group_sizes(self._aspects[:, 0], self._aspects[:, 1])
+            sizes = np.empty_like(aspects)
+            sizes[ids] = self.sizes[self.size_ids]
+            fitted = nearest_aspects(aspects, sizes, self.chosen)
+        else:
+            fitted = assign_shapes(self.sizes, self.chosen, self.shape_mode, self.options.multiple_of)
+        numbers, shapes = group_sizes(fitted[:, 0], fitted[:, 1])
+        return numbers[ids], shapes
+
+    def _shapes_at(self, scale: float) -> IntArray:
+        if scale == 1 or self._fixed or self.crop is not None:
+            return self.shapes
+        return own_shapes(scaled(self.shapes, scale), self.shape_mode, self.options.multiple_of)
+
+    def sizes_at(self, scale: float) -> IntArray:
+        """`sizes` as they are fitted into the canvases of one of the scales."""
+        return self.sizes if self._fixed else scaled(self.sizes, scale)
+
+    @cached_property
+    def shape_of_size(self) -> IntArray:
+        """The shape number of each of `sizes`."""
+        numbers = np.empty(len(self.sizes), np.int64)
+        numbers[self.size_ids] = self.shape_ids
+        return numbers
+
     def _keep_stored(self, stored: IntArray) -> None:
         self.batch_real = self.batch_length = np.bincount(stored)
         self.batch_shape = np.empty(len(self.batch_real), np.int64)
@@ -119,7 +162,7 @@ class BucketPlan:
         options, ranks, counts = self.options, self.ranks, self.draw_counts
         lengths = np.full(len(self.shapes), self.batch_size)
         if options.pixels_per_batch is not None:
-            lengths = np.minimum(lengths, options.pixels_per_batch // self.shapes.prod(axis=1))
+            lengths = np.minimum(lengths, options.pixels_per_batch // self.largest_shapes.prod(axis=1))
         lengths = np.maximum(lengths // ranks.devices, 1) * ranks.devices
         steps = lengths * ranks.world_size
         batches = counts // steps if options.remainder == "drop" else -(-counts // steps)
@@ -149,16 +192,11 @@ class BucketPlan:
 
     @property
     def may_pad(self) -> bool:
-        """Whether batches can hold padding. When cropping, only an image below `multiple_of` is padded."""
-        if self.options.shape_mode == "crop":
-            return bool((self.shapes[self._shape_of_size] > self.sizes).any())
-        return self.options.shape_mode == "pad" and not self.exact
-
-    def warp(self, row: int) -> Warp:
-        """How a row's image, at its planned size, is fitted into its shape."""
-        size = self.size_ids.item(row)
-        planned, canvas = self.sizes[size].tolist(), self.shapes[self._shape_of_size[size]].tolist()
-        return fit(tuple(planned), tuple(canvas), self.options.shape_mode)
+        """Whether batches can hold padding. When cropping, only an image below its shape is padded."""
+        if self.shape_mode == "crop" or self.crop is not None:
+            pairs = zip(self.scales, self.canvases, strict=True)
+            return any((shapes[self.shape_of_size] > self.sizes_at(scale)).any() for scale, shapes in pairs)
+        return self.shape_mode == "pad" and not self.exact
 
     def every_row_once(self, ranks: Ranks, *, fill_rare: bool) -> "BucketPlan":
         options = replace(
@@ -170,7 +208,9 @@ class BucketPlan:
             remainder="fill" if self.options.remainder == "fill" else "keep",
         )
         heights, widths = self.sizes[self.size_ids].T
-        return BucketPlan(heights, widths, options, ranks, fill_rare=fill_rare)
+        return BucketPlan(
+            heights, widths, options, ranks, fill_rare=fill_rare, aspects=self._aspects, fixed=self._fixed
+        )
 
     def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
         """The weights of a batch in which only the `real` rows count, or all.
@@ -191,7 +231,9 @@ class BucketPlan:
             int(self.ranks.world_size),
         )
         structure = (self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows)
-        return settings, self.size_ids, self.sizes, self.shapes, *structure
+        placing = options.scales, options.crop, options.align
+        later = [] if placing == (None, None, "center") else [placing]
+        return settings, self.size_ids, self.sizes, self.shapes, *structure, *later
 
     def step(self, epoch: int, index: int) -> Step:
         """This rank's batch at one step. Rows are dealt to the ranks in turn, which spreads the filler."""
@@ -210,8 +252,9 @@ class BucketPlan:
         if world > 1 or real < length or self._balance is not None:
             dealt = np.arange(rank, length * world, world) % real
             step, copies = step[dealt], None if self._balance is None else start + dealt
-        height, width = self.shapes[self.batch_shape.item(number)].tolist()
-        return Step(epoch, step, len(range(rank, real, world)), copies, (height, width))
+        scale = state.scales.item(index)
+        height, width = self.canvases[scale, self.batch_shape.item(number)].tolist()
+        return Step(epoch, step, len(range(rank, real, world)), copies, (height, width), self.scales[scale])
 
     def _draw(self, epoch: int) -> _Epoch:
         options = self.options
@@ -228,7 +271,12 @@ class BucketPlan:
         if options.shuffle:
             rng.shuffle(order)
         _lead_with_unlike_pair(order, self.shapes[self.batch_shape[order]])
-        return _Epoch(epoch, draws, order)
+        scales = np.zeros(len(self), np.int64)
+        if len(self.scales) > 1:
+            scales = draw_scales(generator(options.seed, Stream.SCALES, epoch), len(self.scales), len(self))
+            if len(self) > 1:
+                scales[:2] = unlike_scales(self.canvases, self.batch_shape[order[:2]].tolist(), scales[:2].tolist())
+        return _Epoch(epoch, draws, order, scales)
 
 
 def _lead_with_unlike_pair(order: IntArray, shapes: IntArray) -> None:

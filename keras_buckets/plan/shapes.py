@@ -14,6 +14,7 @@ SHAPE_MODES = ("pad", "crop", "resize")
 _RESTARTS = 8
 _ITERATIONS = 40
 _MOST_SIZES = 6000
+_ASPECT_FIRST = np.array([1, 1e-6])
 
 
 def choose_shapes(
@@ -91,6 +92,15 @@ def assign_shapes(sizes: IntArray, shapes: IntArray | None, shape_mode: str, mul
     # An image below `multiple_of` has to be padded even when cropping.
     served = cheapest(sign * np.maximum(sizes, multiple_of), sign * shapes, sign=sign)
     return np.where(served[:, None] < 0, own, shapes[served])
+
+
+def nearest_aspects(aspects: IntArray, sizes: IntArray, shapes: IntArray) -> IntArray:
+    """For each image, the shape that is nearest in aspect to its size in `aspects`.
+
+    Among shapes of one aspect, it gets the one that is nearest in area to its size in `sizes`.
+    """
+    points = np.stack([_features(aspects)[:, 0], _features(sizes)[:, 1]], axis=1)
+    return shapes[_nearest(points * _ASPECT_FIRST, _features(shapes) * _ASPECT_FIRST)[0]]
 
 
 def _features(sizes: NDArray[Any]) -> NDArray[np.float64]:

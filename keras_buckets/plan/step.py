@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.checks import height_and_width, one_of, option, whole_number
+from keras_buckets.checks import finite_number, height_and_width, one_of, option, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.shapes import SHAPE_MODES
 from keras_buckets.plan.warp import Size
 
 _LONGEST_SIDE = 2**30
+_LARGEST_SCALE = 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class PlanOptions:
     pixels_per_batch: int | None = option(None, saved=True)
     remainder: str = option("keep", saved=True)
     balance: Any = None
+    scales: Any = None
+    crop: Size | None = None
+    align: str = option("center", saved=True)
 
     def __post_init__(self) -> None:
         for name, value in (
@@ -43,8 +47,21 @@ class PlanOptions:
         one_of("shuffle", self.shuffle, (True, False))
         one_of("shape_mode", self.shape_mode, SHAPE_MODES)
         one_of("remainder", self.remainder, ("keep", "drop", "fill"))
+        one_of("align", self.align, ("center", "top_left", "random"))
         if self.shapes is not None:
             self._check_shapes()
+        if self.scales is not None:
+            self._check_scales()
+        if self.crop is not None:
+            object.__setattr__(self, "crop", self._checked_shape("crop", self.crop))
+
+    def _check_scales(self) -> None:
+        if np.ndim(self.scales) != 1 or not len(self.scales):
+            raise InputError(f"scales must be a list of factors, such as (0.5, 0.75, 1), not {self.scales!r}.")
+        scales = tuple(finite_number("Each of scales", scale) for scale in self.scales)
+        if min(scales) <= 0 or max(scales) > _LARGEST_SCALE:
+            raise InputError(f"scales are factors above 0 and up to {_LARGEST_SCALE}, not sizes; got {self.scales!r}.")
+        object.__setattr__(self, "scales", scales)
 
     def _check_shapes(self) -> None:
         if self.max_shapes is not None:
@@ -52,10 +69,14 @@ class PlanOptions:
         if not hasattr(self.shapes, "__len__") or not len(self.shapes):
             raise InputError(f"shapes must be a list of (height, width), not {self.shapes!r}.")
         for shape in self.shapes:
-            sides = height_and_width("each of shapes", shape)
-            whole_number("Each side in shapes", max(sides), maximum=_LONGEST_SIDE)
-            if any(side % self.multiple_of for side in sides):
-                raise InputError(f"The shape {tuple(shape)} is not a multiple of multiple_of={self.multiple_of}.")
+            self._checked_shape("each of shapes", shape)
+
+    def _checked_shape(self, name: str, shape: Any) -> Size:
+        sides = height_and_width(name, shape)
+        whole_number(f"Each side in {name}", max(sides), maximum=_LONGEST_SIDE)
+        if any(side % self.multiple_of for side in sides):
+            raise InputError(f"The shape {sides} is not a multiple of multiple_of={self.multiple_of}.")
+        return sides
 
 
 @dataclass(frozen=True)
@@ -78,6 +99,7 @@ class Step(NamedTuple):
     """One rank's part of one step. `rows[real:]` are filler: repeats that carry no weight.
 
     Under `balance`, `copies` tells apart the draws of one row, so that each gets its own augmentation.
+    The images are resized by `scale`, which the `canvas` allows for.
     """
 
     epoch: int
@@ -85,6 +107,7 @@ class Step(NamedTuple):
     real: int
     copies: IntArray | None
     canvas: Size
+    scale: float = 1.0
 
 
 class Plan(Protocol):

@@ -12,6 +12,8 @@ class Stream(enum.IntEnum):
     SAMPLE = 1
     BATCH = 2
     SIZING = 3
+    SCALES = 4
+    MAP_BATCH = 5
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

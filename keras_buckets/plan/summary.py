@@ -45,30 +45,42 @@ def fill(plan: BucketPlan) -> float:
     """Real rows, as a share of what the batches could hold."""
     room = np.full(len(plan), plan.batch_size)
     if plan.options.pixels_per_batch is not None:
-        room = np.clip(plan.options.pixels_per_batch // plan.shapes.prod(axis=1)[plan.batch_shape], 1, room)
+        room = np.clip(plan.options.pixels_per_batch // plan.largest_shapes.prod(axis=1)[plan.batch_shape], 1, room)
     return float(plan.batch_real.sum() / (np.maximum(room, plan.batch_length).sum() * plan.ranks.world_size))
 
 
 def compiled_shapes(plan: BucketPlan) -> int:
     """Distinct (batch, height, width): the programs that a compiling backend builds."""
-    return len(np.unique(plan.batch_shape * (plan.batch_size + 1) + plan.batch_length))
+    shapes, lengths = np.divmod(
+        np.unique(plan.batch_shape * (plan.batch_size + 1) + plan.batch_length), plan.batch_size + 1
+    )
+    programs = np.concatenate([np.column_stack([lengths, canvases[shapes]]) for canvases in plan.canvases])
+    return len(programs if len(plan.canvases) == 1 else np.unique(programs, axis=0))
 
 
-def largest_batch(plan: BucketPlan) -> int:
-    """The most pixels in one batch."""
-    return int((plan.shapes.prod(axis=1, dtype=np.float64)[plan.batch_shape] * plan.batch_length).max())
+def largest_batch(plan: BucketPlan, *, per_pixel: int, per_row: int = 0) -> int:
+    """The most bytes in one batch, given those of a pixel, and those of a row that do not depend on its size."""
+    row_bytes = plan.largest_shapes.prod(axis=1, dtype=np.float64) * per_pixel + per_row
+    return int((row_bytes[plan.batch_shape] * plan.batch_length).max())
 
 
-def summarise(plan: BucketPlan, classes: IntArray | None, *, bytes_per_pixel: int) -> Summary:
-    """The figures of a plan. `classes` holds each row's class number."""
+def padded_and_cut(sizes: IntArray, shapes: IntArray, counts: IntArray, shape_mode: str) -> tuple[float, float]:
+    """The pixels added and those lost, as shares of the images' own, when `counts` of each size get their shape."""
+    own, outer = sizes.astype(np.float64), shapes.astype(np.float64)
+    if shape_mode == "resize":
+        outer = np.minimum(outer / (outer / own).max(axis=1, keepdims=True), own)
+    real, whole, kept = ((each.prod(axis=1) * counts).sum() for each in (own, outer, np.minimum(own, outer)))
+    return float((whole - kept) / real), float((real - kept) / real)
+
+
+def summarise(plan: BucketPlan, classes: IntArray | None, *, bytes_per_pixel: int, bytes_per_row: int = 0) -> Summary:
+    """The figures of a plan. `classes` holds each row's class number. Shares are means over the scales."""
     counts = np.bincount(plan.size_ids)
-    shapes = np.empty_like(plan.sizes)
-    shapes[plan.size_ids] = plan.shapes[plan.shape_ids]
-    sizes, shapes = plan.sizes.astype(np.float64), shapes.astype(np.float64)
-    if plan.options.shape_mode == "resize":
-        scale = (shapes / sizes).max(axis=1, keepdims=True)
-        shapes = np.minimum(shapes / scale, sizes)
-    real, whole, kept = ((each.prod(axis=1) * counts).sum() for each in (sizes, shapes, np.minimum(sizes, shapes)))
+    shares = [
+        padded_and_cut(plan.sizes_at(scale), shapes[plan.shape_of_size], counts, plan.shape_mode)
+        for scale, shapes in zip(plan.scales, plan.canvases, strict=True)
+    ]
+    padding, cropped = np.mean(shares, axis=0).tolist()
     drawn = int(plan.draw_counts.sum())
     return Summary(
         rows=len(plan.size_ids),
@@ -78,12 +90,12 @@ def summarise(plan: BucketPlan, classes: IntArray | None, *, bytes_per_pixel: in
         batches=len(plan),
         batch_size=plan.batch_size,
         fill=fill(plan),
-        padding=float((whole - kept) / real),
-        cropped=float((real - kept) / real),
+        padding=padding,
+        cropped=cropped,
         filler_rows=plan.filler,
         dropped_rows=drawn - int(plan.batch_real.sum()),
         repeated_rows=drawn - len(plan.size_ids),
-        largest_batch_bytes=largest_batch(plan) * bytes_per_pixel,
+        largest_batch_bytes=largest_batch(plan, per_pixel=bytes_per_pixel, per_row=bytes_per_row),
         shape_accuracy=None if classes is None else _shape_accuracy(plan.shape_ids, classes),
         majority_accuracy=None if classes is None else float(np.bincount(classes).max() / len(classes)),
     )

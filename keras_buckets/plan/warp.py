@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Size = tuple[int, int]
+# Where an image lies in its shape: the shares of the spare rows and columns that come before it, each below 1.
+Anchor = tuple[float, float]
+CENTRE, TOP_LEFT = (0.5, 0.5), (0.0, 0.0)
 
 # The EXIF orientation that turns an image so many degrees anticlockwise.
 TURNS = {0: 1, 90: 8, 180: 3, 270: 6}
@@ -34,6 +37,12 @@ class Box(NamedTuple):
     height: float
     width: float
 
+    @classmethod
+    def between(cls, corners: NDArray[np.float64]) -> "Box":
+        """The box with two opposite corners, each as (x, y)."""
+        (left, top), (right, bottom) = np.sort(corners, axis=0).tolist()
+        return cls(top, left, bottom - top, right - left)
+
     def rounded_size(self) -> Size:
         return round(self.height), round(self.width)
 
@@ -41,6 +50,10 @@ class Box(NamedTuple):
         """The rows and columns of a box whose edges are whole numbers."""
         top, left, height, width = map(round, self)
         return slice(top, top + height), slice(left, left + width)
+
+    def corners(self) -> NDArray[np.float64]:
+        """The top left and the bottom right corner, each as (x, y)."""
+        return np.array([[self.left, self.top], [self.left + self.width, self.top + self.height]], np.float64)
 
     def scaled(self, down: float, across: float) -> "Box":
         return Box(self.top * down, self.left * across, self.height * down, self.width * across)
@@ -62,10 +75,14 @@ class Warp(NamedTuple):
 
     def points(self, xy: NDArray[np.float64]) -> NDArray[np.float64]:
         """Where points of the image, as an array whose last axis is (x, y), lie on the canvas."""
+        scale, offset = self.scale_and_offset()
+        return np.asarray(_oriented(xy, self.size, self.orientation) * scale + offset)
+
+    def scale_and_offset(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        """Each as (x, y). A point of the oriented image lands at `point * scale + offset`."""
         window, target = self.window, self.target
-        scale = np.array([target.width / window.width, target.height / window.height])
-        moved = _oriented(xy, self.size, self.orientation) - [window.left, window.top]
-        return np.asarray(moved * scale + [target.left, target.top])
+        across, down = target.width / window.width, target.height / window.height
+        return (across, down), (target.left - window.left * across, target.top - window.top * down)
 
     def inverse(self) -> "Warp":
         """The warp that takes the canvas back to the image."""
@@ -73,6 +90,12 @@ class Warp(NamedTuple):
         window = _oriented_box(self.target, self.canvas, back)
         target = _oriented_box(self.window, oriented_size(self.size, self.orientation), back)
         return Warp(self.canvas, back, window, target, self.size)
+
+    def then(self, other: "Warp") -> "Warp":
+        """Both warps as one, so that pixels are resampled once. This one must fill its canvas, and `other` not turn."""
+        part = other.window.scaled(self.window.height / self.canvas[0], self.window.width / self.canvas[1])
+        window = Box(self.window.top + part.top, self.window.left + part.left, part.height, part.width)
+        return Warp(self.size, self.orientation, window, other.target, other.canvas)
 
     def scaled(self, factor: int) -> "Warp":
         """The same warp for an image and a canvas that are `factor` times as large."""
@@ -93,28 +116,30 @@ def whole(size: Size, orientation: int, canvas: Size) -> Warp:
 
 
 @functools.lru_cache(maxsize=4096)
-def fit(size: Size, canvas: Size, shape_mode: str) -> Warp:
-    """An image centred on a canvas, cut or padded on each axis. `"resize"` first scales it to cover the canvas."""
+def fit(size: Size, canvas: Size, shape_mode: str, anchor: Anchor = CENTRE) -> Warp:
+    """An image placed on a canvas, cut or padded on each axis. `"resize"` first scales it to cover the canvas."""
     scaled = size
     if shape_mode == "resize":
         scale = max(canvas[0] / size[0], canvas[1] / size[1])
         scaled = max(round(size[0] * scale), canvas[0]), max(round(size[1] * scale), canvas[1])
     kept = min(scaled[0], canvas[0]), min(scaled[1], canvas[1])
-    window = _centred(kept, scaled).scaled(size[0] / scaled[0], size[1] / scaled[1])
-    return Warp(size, 1, window, _centred(kept, canvas), canvas)
+    window = _placed(kept, scaled, anchor).scaled(size[0] / scaled[0], size[1] / scaled[1])
+    return Warp(size, 1, window, _placed(kept, canvas, anchor), canvas)
 
 
-def _centred(inner: Size, outer: Size) -> Box:
-    return Box((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2, *inner)
+def _placed(inner: Size, outer: Size, anchor: Anchor) -> Box:
+    if anchor == CENTRE:
+        return Box((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2, *inner)
+    return Box(int((outer[0] - inner[0] + 1) * anchor[0]), int((outer[1] - inner[1] + 1) * anchor[1]), *inner)
 
 
 def _oriented(xy: NDArray[np.float64], size: Size, orientation: int) -> NDArray[np.float64]:
+    if orientation == 1:
+        return xy
     *mirrored, swapped = _MOVES[orientation]
     moved = np.where(mirrored, np.array(size[::-1]) - xy, xy)
     return moved[..., ::-1] if swapped else moved
 
 
 def _oriented_box(box: Box, size: Size, orientation: int) -> Box:
-    corners = np.array([[box.left, box.top], [box.left + box.width, box.top + box.height]], np.float64)
-    (left, top), (right, bottom) = np.sort(_oriented(corners, size, orientation), axis=0).tolist()
-    return Box(top, left, bottom - top, right - left)
+    return Box.between(_oriented(box.corners(), size, orientation))

@@ -67,6 +67,8 @@ class DeviceArrays:
         return mapped(self._put, batch.as_tuple())
 
     def _put(self, array: Any) -> Any:
+        if array.dtype.kind in "OSUT":  # No device holds text. It stays an array of strings.
+            return array
         narrow = jax.dtypes.canonicalize_dtype(array.dtype)
         if narrow != array.dtype and array.dtype.kind in "iu" and (array.astype(narrow) != array).any():
             raise InputError(f"A label such as {np.abs(array).max()} does not fit {narrow}. Set jax_enable_x64.")

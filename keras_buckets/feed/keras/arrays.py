@@ -3,20 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_buckets.errors import InputError
 from keras_buckets.feed.keras.base import EpochSequence
 from keras_buckets.feed.keras.clock import EpochClock
+from keras_buckets.feed.keras.text import is_text, with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.cursor import fingerprint
-from keras_buckets.load.items.arrays import Arrays, named_arrays
-from keras_buckets.load.nested import mapped
+from keras_buckets.load.items.arrays import Arrays
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import PlanOptions
-
-_TEXT_KINDS = "OSUT"
 
 
 class ArraySequence(EpochSequence):
@@ -48,7 +45,7 @@ class ArraySequence(EpochSequence):
         self._arrays = Arrays(x, y, transform)
         if not len(self._arrays):
             raise InputError("x has no rows, so there is no batch to give.")
-        self._has_text = any(_is_text(array) for array in self._arrays.named().values())
+        self._has_text = any(is_text(array) for array in self._arrays.named().values())
         self._options = PlanOptions(batch_size, shuffle, seed)
         self._set_plan(keras_engine(), 0)
 
@@ -76,25 +73,5 @@ class ArraySequence(EpochSequence):
         return x, y, (weights,) * len(y) if isinstance(y, tuple) else weights
 
     def _for_keras(self, batch: Any) -> Any:
-        """Keras takes text only as TensorFlow's string tensors."""
         batch = super()._for_keras(batch)
-        if not self._has_text:
-            return batch
-        on_tensorflow = keras.backend.backend() == "tensorflow"
-        for part, data in zip(("x", "y"), batch, strict=False):
-            for name, array in named_arrays(data, part):
-                usable = on_tensorflow and part == "x"
-                if _is_text(array) and not (usable and all(isinstance(cell, str | bytes) for cell in array.flat)):
-                    raise InputError(
-                        f"{name} holds text or other objects, such as {array.flat[0]!r}. Keras takes text only as an "
-                        "input, and only on TensorFlow. Convert it to numbers, for example with pd.factorize."
-                    )
-        if not on_tensorflow:  # The transform has turned the text into numbers.
-            return batch
-        import tensorflow as tf
-
-        return mapped(lambda array: tf.constant(array.tolist()) if _is_text(array) else array, batch)
-
-
-def _is_text(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in _TEXT_KINDS
+        return with_text_as_tensors(batch) if self._has_text else batch

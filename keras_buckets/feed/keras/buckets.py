@@ -8,15 +8,15 @@ import keras
 from keras_buckets import files
 from keras_buckets.checks import batch_index
 from keras_buckets.errors import InputError
-from keras_buckets.feed import predict
 from keras_buckets.feed.face import Face
 from keras_buckets.feed.keras.base import EpochSequence
 from keras_buckets.feed.keras.clock import EpochClock
 from keras_buckets.feed.keras.engine import compiles_each_shape
+from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.fields.targets import FieldOptions
+from keras_buckets.load.fields.options import FieldOptions
 from keras_buckets.load.options import BatchOptions, Options, RankOptions, StoreOptions, TableOptions
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import WorkerOptions
@@ -39,7 +39,8 @@ class BucketSequence(Face, EpochSequence):
         y_col: The label column; a list of columns for `label_mode="raw"`; or a dict of several outputs.
         weight_col: A column of sample weights.
         class_weight: As in `fit`, which refuses its own when batches carry weights.
-        label_mode: `"int"`, `"categorical"`, `"binary"`, `"raw"`, `"segmentation"` or `None`.
+        label_mode: `"int"`, `"categorical"` or `"binary"` for one class; `"multi"` for several; `"raw"` for numbers;
+            `"text"`; `"boxes"`; `"keypoints"`; `"segmentation"`; `"image"` for a paired image; or `None`.
         class_names: The classes in order. By default the sorted labels.
         color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
         dtype: `"uint16"` keeps 16-bit samples, and stretches 8-bit ones.
@@ -55,7 +56,7 @@ class BucketSequence(Face, EpochSequence):
         max_queue_size: Batches that are read ahead.
         max_shapes: Use at most this many shapes, chosen to waste least on this table.
         shapes: The shapes to use, as (height, width).
-        shape_mode: How an image gets its shape: `"pad"`, `"crop"` or `"resize"`, always about its centre.
+        shape_mode: How an image gets its shape: `"pad"`, `"crop"` or `"resize"`.
         pad_value: In pixel units, before `rescale`.
         multiple_of: Both sides of every shape are multiples of this.
         pixels_per_batch: Give large shapes fewer rows, so that no batch has more pixels.
@@ -71,6 +72,19 @@ class BucketSequence(Face, EpochSequence):
         world_size: The number of processes that share each step.
         storage_options: Passed to fsspec for URLs.
         data_format: `"channels_last"` or `"channels_first"`. By default `keras.config.image_data_format()`.
+        height: Scale each image, up or down, to this height. It keeps the aspect, and `max_side` still caps it.
+        min_side: The same, to this short side.
+        area: The same, to about this many pixels. Give at most one of these three.
+        scales: Factors such as `(0.5, 0.75, 1)`. Each batch is resized by one of them, the same on all ranks.
+        crop: After sizing, a random window of this (height, width), new in each epoch. A smaller image is padded.
+        align: Where an image lies in its shape: `"center"`, `"top_left"` or `"random"`.
+        label_separator: For `"multi"`, what separates the classes in a cell. Lists need none.
+        bounding_box_format: For `"boxes"`, the format of `y`, by Keras's names, such as `"yxyx"` or `"rel_xywh"`.
+        ignore_class: For `"segmentation"`, the value of pixels that have no class. They get class 0 and weight 0.
+        text_stride: For `"text"`, the pixels of width for each step of the model. Narrow lines get a warning.
+        inputs: Columns that join the image, so that `x` is a dict such as `{"image": ..., "age": ...}`.
+        map_batch: A function of `(x, y, info)` that returns `(x, y)` or `(x, y, weights)`. `info` has `rows`,
+            `original_size`, `scale`, `offset` and `rng`.
     """
 
     def __init__(
@@ -114,14 +128,37 @@ class BucketSequence(Face, EpochSequence):
         world_size: int | None = None,
         storage_options: files.StorageOptions = None,
         data_format: str | None = None,
+        height: int | None = None,
+        min_side: int | None = None,
+        area: int | None = None,
+        scales: Sequence[float] | None = None,
+        crop: tuple[int, int] | None = None,
+        align: str = "center",
+        label_separator: str | None = None,
+        bounding_box_format: str = "xyxy",
+        ignore_class: int | None = None,
+        text_stride: int | None = None,
+        inputs: Sequence[str] | None = None,
+        map_batch: Callable[[Any, Any, Any], tuple[Any, ...]] | None = None,
     ) -> None:
         super().__init__()
         options = Options(
             TableOptions(directory, x_col, storage_options),
-            FieldOptions(y_col, weight_col, class_weight, label_mode, class_names),
-            PixelOptions(color_mode, max_side, interpolation, dtype),
+            FieldOptions(
+                y_col,
+                weight_col,
+                class_weight,
+                label_mode,
+                class_names,
+                label_separator,
+                bounding_box_format,
+                ignore_class,
+                text_stride,
+                inputs,
+            ),
+            PixelOptions(color_mode, max_side, interpolation, dtype, height, min_side, area),
             SampleOptions(transform, output_size, pad_value, rescale, on_error),
-            BatchOptions(batch_transform, return_mask, data_format),
+            BatchOptions(batch_transform, return_mask, data_format, map_batch),
             PlanOptions(
                 batch_size,
                 shuffle,
@@ -133,6 +170,9 @@ class BucketSequence(Face, EpochSequence):
                 pixels_per_batch,
                 remainder,
                 balance,
+                scales,
+                crop,
+                align,
             ),
             StoreOptions(cache, pack),
             WorkerOptions(workers, use_multiprocessing, max_queue_size),
@@ -162,6 +202,19 @@ class BucketSequence(Face, EpochSequence):
     def _batch_at(self, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
         return self._bucket_loader.batch(epoch, index, upcoming=upcoming).as_tuple()
 
+    def _keras_starts(self, adapter: Any) -> None:
+        super()._keras_starts(adapter)
+        varies = (self._plan.canvases != self._plan.canvases[0]).any()
+        if varies and len(self._plan) == 1 and keras.backend.backend() == "tensorflow":
+            raise InputError(
+                "On TensorFlow, Keras fixes the input's size if an epoch is a single batch, so scales cannot change "
+                "it. Use a smaller batch_size."
+            )
+
+    def _for_keras(self, batch: Any) -> Any:
+        batch = super()._for_keras(batch)
+        return with_text_as_tensors(batch) if self._bucket_loader.targets.inputs else batch
+
     def _read_ahead(self) -> int:
         return self._options.workers.max_queue_size
 
@@ -182,11 +235,12 @@ class BucketSequence(Face, EpochSequence):
         """The positions in the table of batch `index`'s rows in this epoch; -1 marks a filler row."""
         return self._bucket_loader.rows(self._clock.epoch_of_caller(), batch_index(index, len(self._plan)))
 
-    def predict(self, model: Any) -> Any:
+    def predict(self, model: Any, *, original_size: bool = False) -> Any:
         """One prediction for each row of the table, in its order, whatever the options.
 
         The result is an array, or a list where outputs differ in size; for a model with several outputs, those
-        in the model's own structure. Per-pixel outputs are cut back to each image's size.
+        in the model's own structure. The padding is cut from outputs that lie on the pixels, at any whole scale.
+        With `original_size`, masks, images, boxes and keypoints come back in the pixels of the files.
         """
         engine = keras_engine(getattr(model, "distribute_strategy", None))
         if engine.ranks.world_size > 1 and engine.name != "torch":
@@ -194,5 +248,11 @@ class BucketSequence(Face, EpochSequence):
                 "Keras cannot fetch predictions that span several processes on this backend. "
                 "Save the model, and predict in one process."
             )
-        view = self._predicting(engine, model, self._clock.cursor.epoch)
-        return predict.in_table_order(view, view._bucket_loader, getattr(model, "predict_on_batch", model))
+        epoch = self._clock.cursor.epoch
+
+        def run(x: Any) -> Any:
+            if not hasattr(model, "predict_on_batch"):
+                return model(x)
+            return model.predict_on_batch(with_text_as_tensors(x) if isinstance(x, dict) else x)
+
+        return self._predicting(engine, model, epoch)._outputs(run, original_size, epoch)

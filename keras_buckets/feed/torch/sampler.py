@@ -103,6 +103,6 @@ class BucketBatchSampler:
 
     def weights(self, step: int) -> list[float]:
         """A weight for each row of this epoch's batch `step`: zero for the repeats that fill it."""
-        _, rows, real, _, _ = self._plan.step(self._cursor.epoch, step)
+        _, rows, real, *_ = self._plan.step(self._cursor.epoch, step)
         weights: list[float] = self._plan.weights(len(rows), np.arange(len(rows)) < real).tolist()
         return weights

@@ -26,14 +26,14 @@ class Tensors:
         return torch_engine()
 
     def convert(self, batch: Batch, targets: Targets) -> Any:
-        widened = {
-            key: y.astype(np.int64) if targets.fields[key].holds_class_numbers else y
-            for key, y in batch.targets.items()
-        }
-        return mapped(self._tensor, batch._replace(targets=widened).as_tuple())
+        if batch.y is not None and any(field.holds_class_numbers for field in targets.fields.values()):
+            batch = batch._replace(y=mapped(lambda y: y.astype(np.int64) if y.dtype == np.int32 else y, batch.y))
+        return mapped(self._tensor, batch.as_tuple())
 
     def _tensor(self, array: Any) -> Any:
         """The tensor shares the array's memory and keeps it alive, so the loader does not write there again."""
+        if array.dtype.kind in "OSUT":  # No tensor holds text. It stays an array of strings.
+            return array
         if not (array.flags.c_contiguous and array.flags.writeable):  # As a batch_transform may give.
             array = array.copy()
         tensor = torch.from_numpy(array)
@@ -51,7 +51,7 @@ class Tensors:
         if modules:
             function.eval()
             if (weight := next(function.parameters(), None)) is not None:
-                x = mapped(lambda tensor: tensor.to(weight.device, non_blocking=True), x)
+                x = mapped(lambda part: part.to(weight.device, non_blocking=True) if torch.is_tensor(part) else part, x)
         try:
             with torch.no_grad():
                 return function(x)

@@ -1,6 +1,7 @@
 """What every field offers. A `Field` lives in the parent; its `Spatial` part, if any, goes to the workers."""
 
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,21 +11,34 @@ from keras_buckets.load.image_ref import ImageRef
 from keras_buckets.load.layout import ArraySpec
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.reader import Reader
+from keras_buckets.load.transforms import Style
 from keras_buckets.plan.warp import Size, Warp
 
+if TYPE_CHECKING:
+    from keras_buckets.load.fields.columns import Columns
+    from keras_buckets.load.fields.image import ImagePixels
+    from keras_buckets.load.fields.options import FieldOptions
+
 Weights = NDArray[np.float32]
+
+
+class Call(NamedTuple):
+    """One call of the user's transform: how it takes its targets, and the image's size before and after it."""
+
+    style: Style
+    before: Size
+    after: Size
 
 
 class Spatial(Protocol):
     """Something that lies on the image, so that it must follow the image's geometry. It knows no rows and no pandas.
 
     Attributes:
-        keyword: Its name in albumentations.
-        batch_keyword: Its name in the dicts that Keras's image layers take.
+        keyword: Its name in albumentations, or `None` if it cannot go through a transform.
     """
 
-    keyword: str
-    batch_keyword: str
+    @property
+    def keyword(self) -> str | None: ...
 
     def spec(self, canvas: Size) -> ArraySpec:
         """One row's array in a batch."""
@@ -35,33 +49,75 @@ class Spatial(Protocol):
     def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
         """The value on the canvas of `warp`. With `out`, it is finished and written there."""
 
-    def to_transform(self, value: Pixels) -> Any:
-        """The value as a transform takes it."""
+    def to_transform(self, value: Pixels, call: Call) -> dict[str, Any]:
+        """The value as arguments of a transform."""
 
-    def from_transform(self, result: Any, size: Size | None) -> Pixels:
-        """What a transform gave. Raises `SizeChangedError` unless it suits an image of `size`, if given."""
+    def from_transform(self, result: Mapping[str, Any], value: Pixels, call: Call) -> Pixels:
+        """What the transform made of `value`. Raises `TransformError` if that cannot be used."""
 
 
-class SizeChangedError(Exception):
-    """A transform gave pixels of another size than was planned. The argument is that size."""
+class TransformError(Exception):
+    """A transform gave something that cannot be used. The message goes on from "the transform"."""
+
+
+class Given(NamedTuple):
+    """What a field is made from. `image` describes the input, for targets that must be like it."""
+
+    columns: "Columns"
+    column: Any
+    class_names: Sequence[Any] | None
+    options: "FieldOptions"
+    image: "ImagePixels | None"
+
+
+class Moves(NamedTuple):
+    """What a plan does to the images: whether it moves pixels, whether it cuts any, and each row's least width."""
+
+    moved: bool
+    cut: bool
+    widths: IntArray
+
+
+class Finishing(NamedTuple):
+    """A batch, as a field needs to know it. `weights` has one for each row, or is `None` if batches carry none.
+
+    With weights and a `per_pixel` field, `inside` is (rows, height, width) and false on padding.
+    """
+
+    rows: IntArray
+    canvas: Size
+    weights: Weights | None
+    inside: Pixels | None
+    of_classes: Weights | None
 
 
 class Field:
-    """One output. A subclass is made as `Kind(columns, column, class_names)`, and listed in `registry.py`.
+    """One output. A subclass is made from a `Given`, and listed in `registry.py`.
 
     Attributes:
-        spatial: `None` if `take` gives the finished array.
+        usual_column: A column that stands in for `label`, the default of `y_col`.
+        verbatim: Whether its column must be read from a file as text.
+        spatial: `None` if `take` gives the array for `finish`.
         class_names: The classes in the order of their numbers, if there are any.
         classes: Each row's class number, if a row has one class.
         holds_class_numbers: Whether `y` does, which PyTorch wants as int64.
         per_pixel: Whether `y` lies on the pixels, so that padding must get no weight.
+        needs_weights: Whether batches must carry weights, whatever the plan.
+        mixable: Whether a weighted mean of two rows' `y` is a `y`, as MixUp needs.
     """
 
+    usual_column: str | None = None
+    verbatim = False
     spatial: Spatial | None = None
     class_names: list[Any] | None = None
     classes: NDArray[np.int32] | None = None
     holds_class_numbers = False
     per_pixel = False
+    needs_weights = False
+    mixable = False
+
+    def __init__(self, given: Given) -> None:
+        raise NotImplementedError
 
     def take(self, rows: IntArray) -> Any:
         """The array for these rows; or, for a spatial field, a list of the cells that the workers read."""
@@ -71,9 +127,9 @@ class Field:
         """What the field adds to the fingerprint of saved states."""
         return ()
 
-    def check(self, y: Pixels, rows: IntArray) -> None:
-        """Refuse a batch that the workers loaded, if it holds values that cannot be right."""
+    def advise(self, moves: Moves) -> None:
+        """Warn if the plan does not suit this target."""
 
-    def weights(self, y: Pixels, of_rows: Weights, inside: Pixels | None, of_classes: Weights | None) -> Weights:
-        """The weights for `y`. For a `per_pixel` field, `inside` is (rows, height, width) and false on padding."""
-        return of_rows
+    def finish(self, y: Pixels, batch: Finishing) -> tuple[Any, Weights | None]:
+        """`y` and its weights as the user gets them. Values that cannot be right are refused here."""
+        return y, batch.weights

@@ -7,17 +7,34 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from keras_buckets import files
 from keras_buckets.errors import InputError
-from keras_buckets.index.classes import encode
-from keras_buckets.index.columns import absolute_names, place, require_column
+from keras_buckets.index.classes import encode, encode_cells
+from keras_buckets.index.columns import absolute_names, find_column, integers, place, require_column
+from keras_buckets.index.lists import as_list, is_empty
 from keras_buckets.index.numbering import IntArray, first_true
+from keras_buckets.index.scan import Scanned, ScanOptions, scan
+
+_PAIRS_TRIED = 8
 
 
 class Columns:
     """`folder` is what relative file names resolve against. `argument` is the option that named a column."""
 
-    def __init__(self, table: pd.DataFrame, folder: str) -> None:
-        self._table, self._folder = table, folder
+    def __init__(self, table: pd.DataFrame, folder: str, storage_options: files.StorageOptions = None) -> None:
+        self._table, self._folder, self._storage = table, folder, storage_options
+
+    def has(self, name: Any) -> bool:
+        return find_column(self._table, name) is not None
+
+    def place(self, row: int) -> str:
+        """A row, for a message."""
+        return place(self._table, row)
+
+    def _cells(self, name: Any, argument: str = "y_col") -> list[Any]:
+        if isinstance(name, list | tuple):
+            raise InputError('Several columns as y_col need label_mode="raw"; several outputs need a dict.')
+        return list(self._table[require_column(self._table, name, argument)].tolist())
 
     def file_names(self, name: Any) -> list[str]:
         """Absolute names."""
@@ -28,6 +45,80 @@ class Columns:
     ) -> tuple[IntArray, list[Any]]:
         """Each row's class number, and the classes."""
         return encode(self._table, require_column(self._table, name, argument), class_names)
+
+    def class_lists(
+        self, name: Any, class_names: Sequence[Any] | None, separator: str | None
+    ) -> tuple[IntArray, IntArray, list[Any]]:
+        """The class numbers of all rows end to end, how many each row has, and the classes."""
+        lists = []
+        for cell in self._cells(name):
+            labels = as_list(cell)
+            if labels is None:
+                parts = [cell] if separator is None else str(cell).split(separator.strip() or separator)
+                labels = [part for part in parts if str(part).strip()]
+            lists.append(labels)
+        counts = np.array([len(labels) for labels in lists], np.int64)
+        rows = np.repeat(np.arange(len(lists)), counts)
+        cells = pd.Series([label for labels in lists for label in labels], dtype=object)
+        numbers, names = encode_cells(cells, name, class_names, lambda at: self.place(rows.item(at)))
+        return numbers, counts, names
+
+    def holds_arrays(self, name: Any) -> bool:
+        """Whether the first cell with anything in it is a list of lists."""
+        cells = self._cells(name) if self.has(name) else []
+        first = next((cell for cell in cells if as_list(cell) != []), None)
+        return any(np.ndim(part) for part in as_list(first) or [])
+
+    def arrays(self, name: Any, shape: tuple[int | None, ...], what: str) -> tuple[NDArray[np.float64], IntArray]:
+        """The items of all rows end to end, and how many each row has. Each has this `shape`, in which `None` is
+        a length on which all must agree. A row with one item need not put it in a list."""
+        found = []
+        for row, cell in enumerate(self._cells(name)):
+            try:
+                numeric = isinstance(cell, np.ndarray) and cell.dtype.kind != "O"
+                items = np.array(cell if numeric else as_list(cell), np.float64)
+                items = items[None] if items.ndim == len(shape) and items.size else items
+                fits = not items.size or all(n in (None, m) for n, m in zip(shape, items.shape[1:], strict=True))
+            except (ValueError, TypeError):
+                fits = False
+            if not fits or not np.isfinite(items).all():
+                raise InputError(
+                    f"{self.place(row)}: the column {name!r} holds {cell!r:.200}. It must hold a list of {what}, "
+                    "of finite numbers and all of one length; or [] for an image with none."
+                )
+            shape = items.shape[1:] if items.size else shape
+            found.append(items)
+        filled = [items for items in found if items.size] or [np.zeros((0, *(side or 0 for side in shape)))]
+        return np.concatenate(filled), np.array([len(items) if items.size else 0 for items in found], np.int64)
+
+    def texts(self, name: Any, argument: str) -> list[str]:
+        """A column of strings, as they are."""
+        cells = self._cells(name, argument)
+        for row, cell in enumerate(cells):
+            if not isinstance(cell, str):
+                raise InputError(
+                    f"{self.place(row)}: the column {name!r} holds {cell!r:.200}, not text. To keep cells such as 007 "
+                    f"and NA as they are written, give build_index or read_index text_cols=[{name!r}], or "
+                    "pandas.read_csv dtype=str and keep_default_na=False."
+                )
+        return cells
+
+    def numbers_or_texts(self, name: Any, argument: str) -> NDArray[Any]:
+        """Strings as objects if the column begins with one, and otherwise as `numbers`."""
+        if isinstance(next((cell for cell in self._cells(name, argument) if not is_empty(cell)), None), str):
+            return np.array(self.texts(name, argument), dtype=object)
+        return self.numbers(name, argument)
+
+    def whole_multiple(self, names: list[str]) -> int:
+        """How many times as high and wide as their images these files are, judged by the first few headers."""
+        areas = integers(self._table, "height") * integers(self._table, "width")
+        found = scan(names[:_PAIRS_TRIED], ScanOptions(storage_options=self._storage), {})
+        for file, area in zip(found, areas.tolist(), strict=False):
+            if isinstance(file, Scanned):
+                factor = round((file.pages[0][0] * file.pages[0][1] / area) ** 0.5)
+                if file.pages[0][0] * file.pages[0][1] == area * factor**2:
+                    return int(factor)
+        return 1  # Each file is checked against this when it is read.
 
     def numbers(self, name: Any, argument: str) -> NDArray[Any]:
         """One or several columns as float32. A single column of integers stays as it is."""

@@ -1,11 +1,12 @@
 """The input image, which is itself a spatial field."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from keras_buckets.load.fields.base import SizeChangedError
+from keras_buckets.load.fields.base import Call, TransformError
 from keras_buckets.load.image_ref import ImageRef
 from keras_buckets.load.layout import ArraySpec
 from keras_buckets.load.pixels.arrays import Pixels
@@ -25,8 +26,7 @@ class ImagePixels:
     pad_value: float = 0
     rescale: float | None = None
     planar: bool = False
-    keyword: str = "image"
-    batch_keyword: str = "images"
+    keyword = "image"
 
     def spec(self, canvas: Size) -> ArraySpec:
         return ArraySpec((*canvas, self.channels), self.dtype if self.rescale is None else "float32", self.planar)
@@ -38,16 +38,22 @@ class ImagePixels:
         rescale = None if out is None else self.rescale
         return warped(value, warp, self.interpolation, out, pad_value=self.pad_value, rescale=rescale)
 
-    def to_transform(self, value: Pixels) -> Any:
-        return np.require(value, requirements=["C", "W"])
+    def to_transform(self, value: Pixels, call: Call) -> dict[str, Any]:
+        return {"image": np.require(value, requirements=["C", "W"])}
 
-    def from_transform(self, result: Any, size: Size | None) -> Pixels:
-        return checked_pixels(result, size)
+    def from_transform(self, result: Mapping[str, Any], value: Pixels, call: Call) -> Pixels:
+        return checked_pixels(result, "image", call)
 
 
-def checked_pixels(result: Any, size: Size | None) -> Pixels:
-    """A transform's result with a channel axis. It must have `size`, unless that is `None`."""
-    pixels = with_channels(np.asarray(result))
-    if size is not None and pixels.shape[:2] != size:
-        raise SizeChangedError(pixels.shape[:2])
+def checked_pixels(result: Mapping[str, Any], keyword: str, call: Call) -> Pixels:
+    """One of a transform's results, with a channel axis. It must have the size that was planned."""
+    if np.ndim(result.get(keyword, 0)) not in (2, 3):
+        raise TransformError(f"must return a dict with an array under {keyword!r}, as albumentations does.")
+    pixels = with_channels(np.asarray(result[keyword]))
+    if pixels.shape[:2] != call.after:
+        raise TransformError(
+            f"turned (height, width) {call.before} into {pixels.shape[:2]} for the {keyword}, but the batch was "
+            f"planned for {call.after}. A transform must keep each image's size, or give all images one size, "
+            "declared as output_size=(height, width). To size images, use max_side, min_side, height, area or crop."
+        )
     return pixels

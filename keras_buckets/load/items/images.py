@@ -17,7 +17,8 @@ from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.fields.columns import Columns
 from keras_buckets.load.fields.image import ImagePixels
-from keras_buckets.load.fields.targets import FieldOptions, Targets
+from keras_buckets.load.fields.options import FieldOptions
+from keras_buckets.load.fields.targets import Targets
 from keras_buckets.load.items.draws import Draw, Draws, loader_is_reading
 from keras_buckets.load.items.job import ImageFetcher
 from keras_buckets.load.pixels.decode import Decoder

@@ -1,7 +1,7 @@
 """A file to pixels: check it against the index, decode it, and give it its colour mode, orientation and size."""
 
 import io
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -118,19 +118,50 @@ class Decoder:
             pixels = resize_window(pixels, window, size, "fast", reduced=extent is not None)
         return geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)
 
-    def stored_values(self, name: str, expected: Size) -> tuple[Size, Pixels | None]:
-        """A file's size as displayed, and its numbers as int32; those of a palette image are its indices.
+    def companion(self, name: str, image: ImageRef) -> "Companion":
+        """A file that goes with `image`, such as its mask, opened as far as its header.
 
-        A file of another size than `expected` is not decoded.
+        Of several pages it has the image's. Its orientation tag counts, unless that of the image was ignored.
         """
         source = source_for(name, self._storage)
         data = source.read(name)
-        kind = identify(data)
-        file, header = self._page(source, io.BytesIO(data), data, kind, name, 0)
-        size = oriented_size(header[:2], header.orientation)
-        if size != expected:
-            return size, None
-        return size, geometry.orient(_stored_values(file, kind, header)[:, :, :4].astype(np.int32), header.orientation)
+        file, kind = io.BytesIO(data), identify(data)
+        if kind == "PDF":
+            raise ImageError("a PDF cannot be a target. Save its pages as images")
+        paged = image.page and kind == "TIFF" and len(tiff_format.pages(file, most=2)) > 1
+        page = image.page if paged else 0
+        opened, header = self._page(source, file, data, kind, name, page)
+        ignored = header.orientation != 1 and image.orientation == 1 and self._has_orientation_tag(image)
+        orientation = 1 if ignored else header.orientation
+        size = oriented_size(header[:2], orientation)
+        return Companion(ImageRef(image.row, name, *size, *size, len(data), orientation, page, 0), data, opened, header)
+
+    def _has_orientation_tag(self, ref: ImageRef) -> bool:
+        try:
+            with source_for(ref.name, self._storage).open(ref.name) as file:
+                return self._headers.pages(file, dpi=72)[ref.page].orientation != 1
+        except FileNotFoundError:  # It is read from a pack. A companion's tag is nearly always a copy of the image's.
+            return True
+
+    def companion_pixels(self, companion: "Companion", size: Size) -> Pixels:
+        """A companion as a picture of this (height, width), in the colour mode and depth of the images."""
+        ref, data = companion.ref._replace(out_height=size[0], out_width=size[1]), companion.data
+        source = source_for(ref.name, self._storage)
+        return self._finished(self._decode(source, io.BytesIO(data), data, identify(data), ref, None), ref)
+
+
+class Companion(NamedTuple):
+    """A file that goes with an image. `ref` has its size as displayed, and `page` seems to begin with its page."""
+
+    ref: ImageRef
+    data: bytes
+    page: IO[bytes]
+    header: Header
+
+    def values(self) -> Pixels:
+        """Its numbers as int32, as displayed. Those of a palette image are its indices."""
+        stored = _stored_values(self.page, identify(self.data), self.header)
+        return geometry.orient(stored[:, :, :4].astype(np.int32), self.ref.orientation)
 
 
 def _stored_values(file: IO[bytes], kind: str, header: Header) -> Pixels:

@@ -10,6 +10,8 @@ from keras_buckets.plan.warp import Warp, oriented_size
 _ROTATIONS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_COUNTERCLOCKWISE}
 # For the mirrored orientations, the rotation that comes before a flip from left to right.
 _MIRRORED = {2: 1, 4: 3, 5: 6, 7: 8}
+_QUARTERS = {8: 1, 3: 2, 6: 3}
+_SMALL_PART = 4
 
 
 def orient(pixels: Pixels, orientation: int) -> Pixels:
@@ -32,7 +34,11 @@ def warped(
     rescale: float | None = None,
 ) -> Pixels:
     """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
-    pixels = _window(orient(pixels, warp.orientation), warp, interpolation)
+    small_part = warp.window.height * warp.window.width * _SMALL_PART < warp.size[0] * warp.size[1]
+    if small_part and warp.orientation in _QUARTERS:  # A view, so that only the part is copied.
+        pixels = _window(np.rot90(pixels, _QUARTERS[warp.orientation]), warp, interpolation)
+    else:
+        pixels = _window(orient(pixels, warp.orientation), warp, interpolation)
     if out is None:
         if pixels.shape[:2] == warp.canvas and rescale is None:
             return pixels

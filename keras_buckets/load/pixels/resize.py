@@ -42,9 +42,18 @@ def resize_window(
         return pixels
     if interpolation != "fast":
         return _with_pillow(pixels, window, size, interpolation)
+    if window.height * window.width * 2 < pixels.shape[0] * pixels.shape[1]:
+        pixels, window = _around(pixels, window, margin=math.ceil(2 * max(window.height / size[0], 1)) + 2)
     if fast_filter.suits(pixels, window, size):
         return fast_filter.resize(pixels, window, size, reduced=reduced)
     return _with_pillow(pixels, window, size, "bilinear", gap=4.0)
+
+
+def _around(pixels: Pixels, window: Box, *, margin: int) -> tuple[Pixels, Box]:
+    """The pixels that a filter needs for `window`, and the window within them."""
+    top, left = max(int(window.top) - margin, 0), max(int(window.left) - margin, 0)
+    bottom, right = int(window.top + window.height) + margin, int(window.left + window.width) + margin
+    return pixels[top:bottom, left:right], window._replace(top=window.top - top, left=window.left - left)
 
 
 def _with_pillow(

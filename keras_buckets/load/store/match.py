@@ -40,9 +40,10 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
     directory = pack.directory()
     options = replace(options, interpolation=options.interpolation or directory.options.filter)
     built, wanted = stored_options(directory.options), stored_options(options)
-    # Without max_side, the filter plays no part in the stored pixels.
-    if keys := [key for key in built if built[key] != wanted[key] and (key != "interpolation" or options.max_side)]:
-        had, asked = (", ".join(f"{key}={values[key]!r}" for key in keys) for values in (built, wanted))
+    if not table_rows.resized:  # The filter plays no part in the stored pixels.
+        del built["interpolation"], wanted["interpolation"]
+    if keys := [key for key in built | wanted if built.get(key) != wanted.get(key)]:
+        had, asked = (", ".join(f"{key}={values.get(key)!r}" for key in keys) for values in (built, wanted))
         raise PackError(f"The pack {pack.path} was built with {had}, not {asked}. Pass the same options. Or: {REBUILD}")
 
     rows = table_rows.first_rows

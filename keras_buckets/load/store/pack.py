@@ -21,7 +21,7 @@ from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.store import codec
 
 MAGIC = b"KBPACK\r\n"
-VERSION = 1
+_VERSIONS = (1, 2)
 # Magic, version, number of images, offset of the directory, size of the file, checksum of the directory.
 HEADER = struct.Struct("<8sqqqqq")
 ENTRY = np.dtype(
@@ -51,13 +51,19 @@ class Directory(NamedTuple):
 
 
 def stored_options(options: PixelOptions) -> dict[str, Any]:
-    """The options as format version 1 names them."""
+    """The options as the format names them."""
     return {
         "color_mode": options.color_mode,
         "max_side": options.max_side,
         "interpolation": options.filter,
         "dtype": options.dtype,
+        **options.measures(),
     }
+
+
+def version_for(options: PixelOptions) -> int:
+    """The lowest format version that can express the options. Version 2 adds `height`, `min_side` and `area`."""
+    return 2 if options.measures() else 1
 
 
 def folder_digest(folder: str) -> int:
@@ -121,9 +127,9 @@ class Pack:
         if len(start) < HEADER.size:
             raise self._damaged("it is cut short")
         _, version, count, directory, declared, checksum = HEADER.unpack(start)
-        if version != VERSION:
+        if version not in _VERSIONS:
             raise PackError(
-                f"The pack {self.path} has format version {version}, but this keras_buckets reads {VERSION}. "
+                f"The pack {self.path} has format version {version}, but this keras_buckets reads 1 and 2. "
                 "Upgrade the package, or build the pack again."
             )
         if not declared:

@@ -28,11 +28,11 @@ from keras_buckets.load.store.pack import (
     ENTRY,
     HEADER,
     MAGIC,
-    VERSION,
     Directory,
     folder_digest,
     local_pack_path,
     stored_options,
+    version_for,
 )
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.sources import source_for
@@ -55,13 +55,17 @@ def build_pack(
     x_col: str = "filename",
     workers: int | None = None,
     storage_options: files.StorageOptions = None,
+    height: int | None = None,
+    min_side: int | None = None,
+    area: int | None = None,
 ) -> None:
     """Decode every image of `index` once, losslessly, into one file for `BucketSequence(pack=path)`.
 
     The pack serves any table of those images, whatever its labels, split, turns or batches, under the same
-    `color_mode`, `max_side`, `interpolation` and `dtype`. A run that was stopped is resumed by calling again.
+    `color_mode`, `dtype`, `interpolation`, `max_side`, and `height`, `min_side` or `area`. A run that was stopped is
+    resumed by calling again.
     """
-    options = PixelOptions(color_mode, max_side, interpolation, dtype)
+    options = PixelOptions(color_mode, max_side, interpolation, dtype, height, min_side, area)
     worker_options = WorkerOptions(workers)
     target = local_pack_path(path)
     table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
@@ -136,8 +140,8 @@ class _Writer:
         self._pixels = entries["out_height"] * entries["out_width"]
 
     def write(self) -> None:
-        file, entries = self._file, self._entries
-        file.write(HEADER.pack(MAGIC, VERSION, 0, 0, 0, 0))
+        file, entries, version = self._file, self._entries, version_for(self._options)
+        file.write(HEADER.pack(MAGIC, version, 0, 0, 0, 0))
         done = self._resume()
         file.truncate()
         todo = np.arange(done, len(entries))
@@ -155,7 +159,7 @@ class _Writer:
         directory = Directory(entries, names, self._options, folder_digest(self._names[0][:root])).to_bytes()
         file.write(directory)
         file.seek(0)
-        file.write(HEADER.pack(MAGIC, VERSION, len(entries), start, start + len(directory), codec.checksum(directory)))
+        file.write(HEADER.pack(MAGIC, version, len(entries), start, start + len(directory), codec.checksum(directory)))
         file.flush()
         os.fsync(file.fileno())
 

@@ -1,0 +1,138 @@
+"""Annotations joined to the images of a folder, and checked against them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.index.annotations.base import Annotated
+from keras_buckets.index.annotations.finder import ImageFinder
+from keras_buckets.index.annotations.read import read_annotations
+from keras_buckets.index.classes import class_name
+from keras_buckets.index.lists import is_empty, object_column
+from keras_buckets.index.measure import measure
+from keras_buckets.index.scan import Scanned, ScanOptions
+
+
+def annotated_table(
+    folder: str,
+    annotations: files.PathLike | pd.DataFrame,
+    options: ScanOptions,
+    *,
+    x_col: str,
+    known: Mapping[str, Scanned] | None,
+) -> pd.DataFrame:
+    """A measured table with a row for each annotated image, and its objects in pixels as displayed."""
+    finder = ImageFinder(folder, options.storage_options)
+    if not finder.names:
+        raise InputError(f"There is no image in {folder}.")
+    entries, leaves_out_empty = read_annotations(annotations, finder, x_col, options.storage_options)
+    matched = _matched(entries, finder, options)
+    others = [name for name in finder.names if name not in matched]
+    if others and leaves_out_empty:
+        warn(f"{counted(len(others), 'image')} without a label file are taken to show no object:{listing(others)}")
+        matched = {name: matched.get(name, [Annotated([name], name)]) for name in finder.names}
+    elif others:
+        warn(f"Left out {counted(len(others), 'image')} that the annotations do not list:{listing(others)}")
+    table = measure(
+        pd.DataFrame({"filename": pd.Series(list(matched), dtype=object)}), "filename", options, known=known
+    )
+    if "page" in table.columns:
+        name = table["filename"][table["page"] > 0].iloc[0]
+        raise InputError(
+            f"{name} has several pages, and its annotations do not say which they mean. Save each page as a file."
+        )
+    table = _with_stated_sizes(table.reset_index(drop=True), matched, options)
+    return _with_objects(table, [matched[name] for name in table["filename"]])
+
+
+def _report(faults: list[str], total: int, problem: str, way_out: str, options: ScanOptions) -> None:
+    if faults and (options.on_error == "raise" or len(faults) == total):
+        skip = "" if len(faults) == total else ' Or leave them out with on_error="skip" (--on-error skip).'
+        raise InputError(
+            f"{len(faults):,} of {counted(total, 'annotated image')} {problem}:{listing(faults)}\n{way_out}{skip}"
+        )
+    if faults:
+        warn(f"Left out {counted(len(faults), 'annotated image')} that {problem}:{listing(faults)}")
+
+
+def _matched(entries: list[Annotated], finder: ImageFinder, options: ScanOptions) -> dict[str, list[Annotated]]:
+    """The entries of each image, in the order of the annotations."""
+    if not entries:
+        raise InputError("The annotations list no image.")
+    matched: dict[str, list[Annotated]] = {}
+    missing, elsewhere = [], []
+    for entry in entries:
+        name, found = next(((name, found) for name in entry.names if (found := finder.matches(name))), ("", []))
+        if len(found) > 1:
+            raise InputError(f"{entry.where}: {name!r} could be any of these. Give its full name:{listing(found)}")
+        if not found:
+            missing.append(f"{entry.where}: {entry.names[-1]}, with {counted(len(entry.boxes), 'object')}")
+            continue
+        # A table may spell one name in two ways. Two entries of other formats are two images, or one twice.
+        earlier = matched.setdefault(found[0], [])
+        if earlier and (
+            not entry.in_parts or any(finder.in_another_folder(each.names[0], found[0]) for each in (earlier[0], entry))
+        ):
+            raise InputError(f"{earlier[0].where} and {entry.where} both describe {found[0]}. Keep one of them.")
+        earlier.append(entry)
+        if finder.in_another_folder(name, found[0]):
+            elsewhere.append(f"{entry.where}: {name} is taken to be {found[0]}")
+    _report(missing, len(entries), f"cannot be found in {finder.folder}", "Pass the folder that holds them.", options)
+    if elsewhere:
+        warn(f"{counted(len(elsewhere), 'image')} lie in another folder than the annotations say:{listing(elsewhere)}")
+    return matched
+
+
+def _with_stated_sizes(table: pd.DataFrame, matched: dict[str, list[Annotated]], options: ScanOptions) -> pd.DataFrame:
+    """The rows whose files have the size that their annotations state."""
+    faults, turned = {}, False
+    for row, (name, height, width) in enumerate(zip(table["filename"], table["height"], table["width"], strict=True)):
+        for entry in matched[name]:
+            if entry.size is not None and entry.size != (height, width):
+                sideways = entry.size == (width, height)
+                note, turned = ", a quarter turn apart" if sideways else "", turned or sideways
+                faults[row] = (
+                    f"{entry.where} says {entry.size[1]:g}x{entry.size[0]:g}, but {name} is {width}x{height}{note}"
+                )
+    way_out = "The boxes would lie in the wrong places. Use the images that were annotated."
+    if turned:
+        other = "ignore" if options.exif == "apply" else "apply"
+        way_out += (
+            f' If the labelling tool treated the orientation tag differently, pass exif="{other}" (--exif {other}).'
+        )
+    _report(list(faults.values()), len(table), "differ in size from their annotations", way_out, options)
+    return table.drop(index=list(faults)).reset_index(drop=True)
+
+
+def _with_objects(table: pd.DataFrame, entries: list[list[Annotated]]) -> pd.DataFrame:
+    points = max((len(each) for parts in entries for entry in parts for each in entry.keypoints), default=0)
+    cells: dict[str, list[Any]] = {"boxes": [], "label": [], **({"keypoints": []} if points else {})}
+    hollow = []
+    for parts, height, width in zip(entries, table["height"].tolist(), table["width"].tolist(), strict=True):
+        first = parts[0]
+        unit = [width, height] if first.relative else [1, 1]
+        boxes = np.array([box for entry in parts for box in entry.boxes], np.float64).reshape(-1, 4) * (unit * 2)
+        labels = [label for entry in parts for label in entry.labels]
+        for box, label in zip(boxes.tolist(), labels, strict=True):
+            left, top, right, bottom = box
+            if not (left <= right < np.inf and top <= bottom < np.inf):
+                raise InputError(f"{first.where}: the box {box} ends before it begins, or is not finite. Correct it.")
+            if is_empty(label) or class_name(label) == "":
+                raise InputError(f"{first.where}: the box {box} has no class. Give it one.")
+            if min(right, width) <= max(left, 0) or min(bottom, height) <= max(top, 0):
+                hollow.append(f"{first.where}: {box}")
+        cells["boxes"].append(boxes)
+        cells["label"].append([class_name(label) for label in labels])
+        if points:
+            keypoints = np.zeros((len(boxes), points, 3))
+            for row, each in zip(keypoints, first.keypoints, strict=False):
+                row[: len(each)] = np.reshape(each, (-1, 3)) * [*unit, 1]
+            cells["keypoints"].append(keypoints)
+    if hollow and not points:
+        warn(f"Batches will leave out {len(hollow):,} of the boxes, which cover none of their image:{listing(hollow)}")
+    more = pd.DataFrame([parts[0].more for parts in entries], index=table.index)
+    return pd.concat([table.assign(**{name: object_column(each) for name, each in cells.items()}), more], axis=1)

@@ -1,0 +1,77 @@
+"""Cells that hold lists, such as boxes and their classes, in formats that have no lists."""
+
+import ast
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+def is_empty(cell: Any) -> bool:
+    """Whether a cell holds nothing at all, as `None` and NaN do."""
+    return bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tuples and sets as lists, at any depth."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return [plain(part) for part in value] if isinstance(value, list | tuple | np.ndarray) else value
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """A cell as a list, also if it is written as JSON or Python, or is empty; `None` if it is a single value.
+
+    >>> as_list('[[1, 2]]'), as_list("['a', 'b']"), as_list(None), as_list("[draft]")
+    ([[1, 2]], ['a', 'b'], [], None)
+    """
+    if isinstance(cell, str) and cell.startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return list(plain(parse(cell)))
+            except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                continue
+    if is_empty(cell) or (isinstance(cell, str) and not cell.strip()):
+        return []
+    value = plain(cell)
+    return value if isinstance(value, list) else None
+
+
+def object_column(values: list[Any]) -> Any:
+    """One cell for each value, even if they are arrays of one shape."""
+    return np.fromiter(values, object, len(values))
+
+
+def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:
+    """For writing: arrays in cells as lists, or with `as_text` as JSON."""
+
+    def convert(cell: Any) -> Any:
+        nested = isinstance(cell, np.ndarray) and cell.ndim > 1
+        if not nested and not (as_text and isinstance(cell, list | tuple | np.ndarray)):
+            return cell
+        return json.dumps(plain(cell), ensure_ascii=False, default=str) if as_text else plain(cell)
+
+    result = table.copy()
+    for position, dtype in enumerate(table.dtypes):
+        if pd.api.types.is_object_dtype(dtype) and pd.api.types.infer_dtype(table.iloc[:, position]) != "string":
+            result.isetitem(position, object_column([convert(cell) for cell in table.iloc[:, position].tolist()]))
+    return result
+
+
+def with_annotations_restored(table: pd.DataFrame) -> pd.DataFrame:
+    """After reading: `boxes`, `label` and `keypoints` as `build_index` gives them, if that is what they are."""
+    if not {"boxes", "label", "wxh"} <= set(table.columns):
+        return table
+    labels = [as_list(cell) for cell in table["label"].tolist()]
+    restored: dict[str, list[Any]] = {"label": labels}
+    try:
+        for name in {"boxes", "keypoints"} & set(table.columns):
+            arrays = [np.array(as_list(cell), np.float64) for cell in table[name].tolist()]
+            item = next((array.shape[1:] for array in arrays if array.size), (4,) if name == "boxes" else (0, 3))
+            restored[name] = [array.reshape(len(names), *item) for array, names in zip(arrays, labels, strict=True)]  # type: ignore[arg-type]
+    except (ValueError, TypeError):  # They are columns of the user's own.
+        return table
+    return table.assign(**{name: object_column(cells) for name, cells in restored.items()})

@@ -1,0 +1,42 @@
+"""Where each row lands in its batch. Workers move the pixels by it, and the parent asks it again for the targets."""
+
+from typing import NamedTuple
+
+from keras_buckets.plan.streams import Stream, generator
+from keras_buckets.plan.warp import CENTRE, TOP_LEFT, TURNS, Size, Warp, fit, whole
+
+
+class Warps(NamedTuple):
+    """One row's geometry before the user's transform, and after it."""
+
+    before: Warp
+    after: Warp
+
+    def both(self) -> Warp:
+        """From the file to the batch. A transform that gives another size is taken to stretch the image."""
+        return self.before._replace(canvas=self.after.size).then(self.after)
+
+
+class Placement(NamedTuple):
+    """The options that place an image. `output_size` is the size that a transform gives to all images."""
+
+    shape_mode: str = "pad"
+    align: str = "center"
+    crop: Size | None = None
+    output_size: Size | None = None
+    seed: int = 0
+
+    def warps(self, size: Size, turn: int, planned: Size, canvas: Size, place: tuple[int, ...]) -> Warps:
+        """For an image of the displayed `size`, which is to have the `planned` size once it is turned.
+
+        `place` is the epoch, the row and the number of its repeat. With the seed it decides all that is random.
+        """
+        before, anchor = whole(size, TURNS[turn], planned), CENTRE if self.align == "center" else TOP_LEFT
+        if self.crop is not None or self.align == "random":
+            top, left, down, across = generator(self.seed, Stream.SIZING, *place).random(4).tolist()
+            if self.crop is not None:  # The padding comes later, so that a transform does not see it.
+                kept = min(planned[0], self.crop[0]), min(planned[1], self.crop[1])
+                before = before.then(fit(planned, kept, "crop", (top, left)))
+            if self.align == "random":
+                anchor = down, across
+        return Warps(before, fit(self.output_size or before.canvas, canvas, self.shape_mode, anchor))

@@ -1,0 +1,117 @@
+"""Images side by side, under their titles."""
+
+import math
+import os
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_buckets.checks import whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index.classes import class_key
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.store import open_index
+from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.load.pixels.colour import with_channels
+from keras_buckets.load.transforms import SampleTransform
+from keras_buckets.plot.figures import new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SHOWN_SIDE = 1024  # Files are shrunk to this for drawing.
+_WIDTH = 2.6  # Of one cell, in inches.
+_LINE_ASPECT = 4  # Images that are so much wider than high are text lines, and get a whole row each.
+_LETTERS_PER_INCH = 11
+
+
+def image_grid(
+    images: Sequence[Any],
+    labels: Sequence[Any] | None = None,
+    predictions: Sequence[Any] | None = None,
+    *,
+    class_names: Sequence[Any] | None = None,
+    columns: int = 4,
+) -> "Figure":
+    """Images, as arrays or paths, under their labels.
+
+    With `predictions` too, a title is green if they agree and red if not. Labels and predictions are names, class
+    numbers, or a row of scores for each image.
+    """
+    if not len(images):
+        raise InputError("There is no image to draw.")
+    truths, guesses = (
+        names_of(name, each, len(images), class_names)
+        for name, each in (("labels", labels), ("predictions", predictions))
+    )
+    titles, colours = [str(title) for title in truths or guesses or [""] * len(images)], ["black"] * len(images)
+    if truths and guesses:
+        for number, (truth, guess) in enumerate(zip(truths, guesses, strict=True)):
+            right = class_key(truth) == class_key(guess)
+            titles[number], colours[number] = (str(truth), "green") if right else (f"{guess} (is {truth})", "red")
+    return grid(
+        [_read(image) if isinstance(image, str | os.PathLike) else image for image in images], titles, colours, columns
+    )
+
+
+def _read(path: Any) -> Any:
+    table, _ = open_index([path], x_col="filename", directory=None, options=ScanOptions())
+    return ImageDataset(table, label_mode=None, max_side=SHOWN_SIDE, verify=False)[0]
+
+
+def grid(images: Sequence[Any], titles: Sequence[str], colours: Sequence[str], columns: int) -> "Figure":
+    """One axes for each image, in which coordinates are the package's: a pixel's centre is at 0.5."""
+    pictures = [displayable(image) for image in images]
+    columns = min(whole_number("columns", columns), len(images))
+    width, height = _WIDTH, 2.8
+    if np.median([picture.shape[1] / picture.shape[0] for picture in pictures]) >= _LINE_ASPECT:
+        columns, width, height = 1, 4 * _WIDTH, 1.2
+    rows = math.ceil(len(images) / columns)
+    figure = new_figure(width * columns, height * rows)
+    for number, (picture, title, colour) in enumerate(zip(pictures, titles, colours, strict=True), 1):
+        axes = figure.add_subplot(rows, columns, number, xticks=[], yticks=[])
+        axes.imshow(picture, cmap="gray", vmin=0, vmax=1, extent=(0, picture.shape[1], picture.shape[0], 0))
+        axes.autoscale(False)
+        lines = [textwrap.fill(line, round(width * _LETTERS_PER_INCH)) for line in title.split("\n")]
+        axes.set_title("\n".join(lines), color=colour, parse_math=False)
+    return figure
+
+
+def names_of(name: str, values: Any, count: int, class_names: Sequence[Any] | None) -> list[Any]:
+    """Names for the argument `name`, which holds names, class numbers or scores."""
+    if values is None:
+        return []
+    values = np.asarray(values)
+    if len(values) != count:
+        raise InputError(f"There are {count} images but {len(values)} {name}.")
+    if values.ndim == 2:
+        values = values.argmax(axis=1) if values.shape[1] > 1 else np.rint(values[:, 0]).astype(int)
+    if class_names is not None and values.dtype.kind in "iu" and 0 <= values.min() <= values.max() < len(class_names):
+        return [class_names[number] for number in values]
+    return list(values.tolist())
+
+
+def displayable(image: Any) -> Any:
+    """From 0 to 1. A normalised image is stretched to that."""
+    pixels = with_channels(np.asarray(image))
+    least, most = float(pixels.min()), float(pixels.max())
+    if pixels.dtype.kind == "u":
+        least, most = 0, np.iinfo(pixels.dtype).max
+    elif least >= 0 and most <= 255:
+        least, most = 0, 1 if most <= 1.001 else 255
+    scaled = np.clip((pixels.astype(np.float32) - least) / (most - least or 1), 0, 1)
+    return scaled[:, :, 0] if scaled.shape[2] == 1 else scaled
+
+
+def augmentations(image: Any, transform: Any, *, count: int = 7, seed: int = 0, columns: int = 4) -> "Figure":
+    """An image, as an array or a path, and `count` results of `transform` on it."""
+    if not hasattr(image, "shape"):
+        image = ImageDataset([image], label_mode=None, verify=False)[0]
+    pixels, apply = with_channels(np.asarray(image)), SampleTransform(transform)
+    results = [
+        apply({"image": pixels.copy()}, "the image", seed, (draw,))["image"]
+        for draw in range(whole_number("count", count))
+    ]
+    return image_grid([pixels, *results], ["original", *(f"draw {draw + 1}" for draw in range(count))], columns=columns)

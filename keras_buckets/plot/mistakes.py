@@ -1,0 +1,92 @@
+"""A model's worst mistakes."""
+
+import difflib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from keras_buckets.checks import whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index.classes import class_key, label_column
+from keras_buckets.index.columns import find_column, require_column
+from keras_buckets.index.lists import as_list, is_empty
+from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.plot.figures import new_figure
+from keras_buckets.plot.grids import SHOWN_SIDE, grid
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def errors(source: Any, model: Any = None, *, y_col: str | None = None, count: int = 12, columns: int = 4) -> "Figure":
+    """The `count` worst mistakes, the worst first.
+
+    Those are the surest wrong classes, the numbers that are furthest off, or the texts and lists that differ most.
+
+    Args:
+        source: A sequence or `BucketLoader` with labels, or the table that its `predict_table` gave.
+        model: For a sequence, the model to judge.
+        y_col: The column of true labels; with several outputs, the one to judge. By default the sequence's own.
+        count: The most images to show.
+        columns: Images side by side.
+    """
+    whole_number("count", count)
+    options: dict[str, Any] = {}
+    table, storage = source, None
+    if not isinstance(source, pd.DataFrame):
+        if model is None or not hasattr(source, "predict_table"):
+            raise InputError("errors takes a sequence and a model, or the table that predict_table gave.")
+        options, table = source.get_config()["options"], source.predict_table(model)
+        table, storage = table.rename(columns={options["x_col"]: "filename"}), source._options.table.storage_options
+    truth, suffix, mode = _judged(table, y_col, options)
+    guesses, confidences = table[f"predicted{suffix}"].tolist(), table.get(f"confidence{suffix}")
+    found = []
+    for row, (true, guess) in enumerate(zip(table[truth].tolist(), guesses, strict=True)):
+        if not is_empty(guess):
+            confidence = None if confidences is None else confidences.iloc[row]
+            found.append((*_mistake(true, guess, confidence, mode, options.get("label_separator")), row))
+    worst = sorted((each for each in found if each[0] > 0), key=lambda each: -each[0])[:count]
+    if not worst:
+        figure = new_figure(4, 1)
+        figure.suptitle(f"No mistake in {len(found):,} images")
+        return figure
+    shown = table.iloc[[row for _, _, row in worst]]
+    images = ImageDataset(shown, label_mode=None, max_side=SHOWN_SIDE, verify=False, storage_options=storage)
+    return grid([images[n] for n in range(len(worst))], [title for _, title, _ in worst], ["red"] * len(worst), columns)
+
+
+def _judged(table: pd.DataFrame, y_col: Any, options: dict[str, Any]) -> tuple[Any, str, Any]:
+    """The column of true labels, the ending of the names of its predictions, and its `label_mode` if that is known."""
+    own, mode, key = options.get("y_col"), options.get("label_mode"), y_col
+    if isinstance(own, dict):
+        key = next((name for name, column in own.items() if y_col in (name, column, None)), y_col)
+        y_col, mode = own.get(key, y_col), mode.get(key) if isinstance(mode, dict) else mode
+    elif y_col is None:
+        key = y_col = own[0] if isinstance(own, list) else own
+    if y_col in (None, "label") and find_column(table, "label") is None:
+        given = table.drop(
+            columns=[name for name in table.columns if str(name).startswith(("predicted", "confidence"))]
+        )
+        y_col = find_column(table, "text") or label_column(given)
+    truth = require_column(table, y_col or "label", "y_col")
+    suffix = f"_{key}" if f"predicted_{key}" in table.columns else ""
+    require_column(table, f"predicted{suffix}", "y_col")
+    return truth, suffix, mode or ("text" if truth == "text" else None)
+
+
+def _mistake(true: Any, guess: Any, confidence: Any, mode: Any, separator: str | None) -> tuple[float, str]:
+    """How bad it is, which is 0 if it is none, and its title."""
+    if mode == "text":
+        return 1 - difflib.SequenceMatcher(None, true, guess, autojunk=False).ratio(), f"read: {guess}\ntrue: {true}"
+    if confidence is None:
+        true, guess = (np.array(as_list(each) or each, np.float64) for each in (true, guess))
+        with np.printoptions(precision=3):
+            return float(np.abs(true - guess).sum()), f"{np.array2string(guess)} (is {np.array2string(true)})"
+    if isinstance(guess, list):
+        names = as_list(true)
+        if names is None:
+            names = [part for part in (str(true).split(separator) if separator else [true]) if str(part).strip()]
+        wrong = set(map(class_key, names)) ^ set(map(class_key, guess))
+        return len(wrong), f"{', '.join(map(str, guess)) or 'none'} (is {', '.join(map(str, names)) or 'none'})"
+    return 0 if class_key(true) == class_key(guess) else 1 + confidence, f"{guess}, {confidence:.0%} (is {true})"
