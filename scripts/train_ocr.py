@@ -8,6 +8,7 @@ DIR holds labels.csv, with the columns filename and text. Without it, lines are 
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import keras
 import rendered
@@ -28,6 +29,16 @@ def build_model(classes: int) -> keras.Model:
     for _ in range(2):
         x = x + layers.Conv1D(160, 3, padding="same", activation="relu")(layers.LayerNormalization()(x))
     return keras.Model(lines, layers.Dense(classes)(layers.LayerNormalization()(x)))
+
+
+def ctc(codes: Any, logits: Any) -> Any:
+    """`keras.losses.CTC`. TensorFlow computes it ten times as fast on a CPU if the codes come as a sparse tensor."""
+    if keras.backend.backend() != "tensorflow":
+        return keras.losses.ctc(codes, logits)
+    import tensorflow as tf
+
+    sparse, steps = tf.sparse.from_dense(tf.cast(codes, "int32")), tf.fill(tf.shape(logits)[:1], tf.shape(logits)[1])
+    return tf.nn.ctc_loss(sparse, logits, None, steps, logits_time_major=False, blank_index=0)
 
 
 def edit_distance(one: str, other: str) -> int:
@@ -58,7 +69,7 @@ def main(folder: Path, epochs: int) -> None:
     keras.utils.set_random_seed(0)
     model = build_model(len(seq.class_names))
     rate = keras.optimizers.schedules.CosineDecay(3e-3, epochs * len(seq))
-    model.compile(keras.optimizers.Adam(rate, global_clipnorm=5), keras.losses.CTC())
+    model.compile(keras.optimizers.Adam(rate, global_clipnorm=5), ctc, jit_compile=keras.backend.backend() == "jax")
     model.fit(seq, epochs=epochs, verbose=2)
 
     read = seq.like(test).predict_table(model)

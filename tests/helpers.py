@@ -13,6 +13,7 @@ import psutil
 from PIL import Image
 
 import keras_buckets as kb
+from keras_buckets.load.nested import leaves
 
 ROOT = Path(__file__).parent.parent
 MIXED = [(8, 8), (8, 12), (8, 8), (12, 8), (8, 8), (8, 12), (8, 8), (8, 8), (12, 8), (8, 12), (8, 8)]
@@ -70,7 +71,7 @@ def load(source, **options):
 
 def epoch_bytes(seq, epoch=0):
     seq.set_epoch(epoch)
-    return [[(part.shape, part.tobytes()) for part in (b if isinstance(b, tuple) else (b,))] for b in seq]
+    return [[(part.shape, part.tobytes()) for part in leaves(batch)] for batch in seq]
 
 
 def workers(pid=None):

@@ -3,16 +3,16 @@
 # With --backends, only the latter tests, on all three.
 set -e
 cd "$(dirname "$0")/.."
-backend() {
-    name=$1
-    shift
-    KERAS_BACKEND=$name python -m pytest -q "$@"
-}
+# The tests start many interpreters, and two run side by side: keep their bytecode, and give each one thread for arithmetic.
+unset PYTHONDONTWRITEBYTECODE
+export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
+with_model="tests/feed/test_fit.py tests/feed/test_fit_targets.py tests/test_layers.py"
+backends="jax torch"
 if [ "$1" = --backends ]; then
-    backend tensorflow -n 2 -m backend tests/feed/test_fit.py tests/test_layers.py
+    backends="tensorflow $backends"
 else
-    backend tensorflow -n 2 --dist loadfile
+    KERAS_BACKEND=tensorflow python -m pytest -q -n 2 --dist loadfile "$@"
 fi
-for other in jax torch; do
-    backend $other -n 2 -m backend tests/feed/test_fit.py tests/test_layers.py
+for backend in $backends; do
+    KERAS_BACKEND=$backend python -m pytest -q -n 2 -m backend $with_model
 done

@@ -3,6 +3,7 @@ import os
 import shutil
 
 import keras
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import load, noisy, painted, sequence
@@ -126,3 +127,42 @@ def test_predict_uses_the_models_own_preprocessing(run, tmp_path):
         [0.9, 0.8], abs=1e-4
     )
     assert run("predict model.keras new/b.tif --json")["predictions"][0]["predicted"] == "=dark"
+
+
+@pytest.mark.parametrize(
+    ("mode", "flags", "expected"),
+    [
+        ("raw", "", {"predicted": [1, -1]}),
+        ("multi", "", {"predicted": ["a"]}),
+        ("int", "--top-k 2", {"predicted": "a", "predicted_2": "b"}),
+        ("text", "", {"predicted": "a"}),
+        ({"kind": "int", "age": "raw"}, "", {"predicted_kind": "a", "predicted_age": [1, -1]}),
+    ],
+    ids=str,
+)
+def test_predict_other_kinds_of_labels(run, tmp_path, mode, flags, expected):
+    table = painted("old", [(8, 8)] * 2).assign(label=["a", "b"], age=1.0)
+    y_col = {"kind": "label", "age": "age"} if isinstance(mode, dict) else "age" if mode == "raw" else "label"
+    (tmp_path / "model.buckets.json").write_text(json.dumps(sequence(table, label_mode=mode, y_col=y_col).get_config()))
+    images = keras.Input((None, None, 1))
+    grey = keras.layers.GlobalAveragePooling2D()(images)
+    scores = grey[:, None] * np.float32([0, 1, -1]) if mode == "text" else grey * np.float32([1, -1])
+    keras.Model(images, {"kind": scores, "age": scores * 1} if isinstance(mode, dict) else scores).save("model.keras")
+    (found,) = run(f"predict model.keras old/001.png {flags} --json")["predictions"]
+    assert {name: found[name] for name in expected} == expected
+
+
+def test_annotations_text_and_sizing(run, tmp_path):
+    painted("scans", [(8, 16), (4, 16)])
+    (tmp_path / "boxes.csv").write_text("filename,label,x,y,w,h\n000.png,cat,1,2,3,4\n001.png,,,,,\n")
+    (tmp_path / "lines.csv").write_text("filename,text\n000.png,007\n001.png,1.50\n")
+    for _ in range(2):
+        run("index scans --annotations boxes.csv -o boxes.jsonl --update")
+        assert [boxes.tolist() for boxes in kb.read_index("boxes.jsonl")["boxes"]] == [[[1, 2, 4, 6]], []]
+    assert run("info boxes.jsonl --json")["rows"] == 2
+    run("index scans --labels lines.csv --text-col text -o lines.pkl")
+    assert kb.read_index("lines.pkl")["text"].tolist() == ["007", "1.50"]
+    assert "[(2, 8)]" in run("plan lines.pkl --height 2 --max-shapes 1")
+    assert run("plan boxes.jsonl --crop 4 4 --json")["plans"][0]["cropped"] == pytest.approx(1 - 32 / 192)
+    run("pack lines.pkl --height 2 -o lines.pack")
+    assert [image.shape for image in load("lines.pkl", height=2, pack="lines.pack")] == [(2, 4, 3), (2, 8, 3)]

@@ -1,5 +1,6 @@
 """The examples in the README and the docs, and the notebooks, run as written."""
 
+import json
 import re
 import shlex
 import shutil
@@ -30,7 +31,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
-    """Each page gets scans/ with labels.csv, new_scans/, photos/ in class folders, masks/, and a `model`."""
+    """Each page gets the files that the docs assume, and a `model`."""
     monkeypatch.chdir(tmp_path)
     table = noisy("scans", [(40, 32), (32, 40), (44, 32)] * 4)
     names = [name.rpartition("/")[2] for name in table["filename"]]
@@ -38,6 +39,17 @@ def test_examples(page, tmp_path, monkeypatch):
     shutil.copytree("scans", "new_scans")
     for kind in ("cats", "dogs"):
         noisy(f"photos/{kind}", [(170, 200), (190, 165)] * 4, ".jpg")
+    noisy("lines", [(20, 90), (40, 300)] * 2).assign(text=["007", "a line"] * 2)[["filename", "text"]].to_csv(
+        "lines/labels.csv", index=False
+    )
+    noisy("objects", [(60, 80)])
+    coco = {
+        "images": [{"id": 1, "file_name": "000.png"}],
+        "categories": [{"id": 1, "name": "cat"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [20, 20, 30, 20]}],
+    }
+    (tmp_path / "instances.json").write_text(json.dumps(coco))
+    noisy("sharp", (2 * table[["height", "width"]]).to_numpy())
     (tmp_path / "masks").mkdir()
     for name, row in zip(names, table.itertuples(), strict=True):
         Image.new("L", (row.width, row.height)).save(f"masks/{name}")

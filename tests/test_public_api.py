@@ -87,6 +87,13 @@ def test_a_config_of_format_version_2_opens():
     ]
 
 
+def test_a_pack_of_format_version_2_opens():
+    folder, table = FIXTURES.parent / "version_2", kb.read_index(FIXTURES / "index.csv")
+    ((x, y),) = kb.BucketLoader.from_config(folder / "sized.buckets.json", table, pack=folder / "pages.pack")
+    ((expected, _),) = kb.BucketLoader.from_config(folder / "sized.buckets.json", table)
+    assert (x.shape, y.shape) == ((20, 30, 42, 1), (20, 4)) and abs(x.astype(int) - expected).max() <= 1
+
+
 def test_indexing_packing_and_planning_load_no_framework(tmp_path):
     program = f"""
 import sys, keras_buckets as kb

@@ -10,6 +10,8 @@ import fsspec
 import numpy as np
 import pytest
 from helpers import load, noise, painted, sequence
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3 import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from PIL import Image
 from werkzeug.serving import make_server
@@ -17,7 +19,7 @@ from werkzeug.serving import make_server
 import keras_buckets as kb
 from keras_buckets.cli import main
 
-COUNT = 1050
+COUNT = 40
 
 
 class Store:
@@ -58,7 +60,11 @@ def s3():
     server.shutdown()
 
 
-def test_over_a_thousand_objects_through_worker_processes(s3):
+def test_a_long_listing_and_worker_processes(s3):
+    backend = s3_backends[DEFAULT_ACCOUNT_ID]["global"]
+    for number in range(1000):  # A listing comes in pages of a thousand names, and these fill the first.
+        backend.put_object("scans", f"many/.{number}.txt", b"")
+    s3.files.pipe("scans/many/unlisted.png", png(noise(4, 4)))
     s3.files.pipe(
         {f"scans/many/{row:04}.png": png(np.full((4, 4 + row % 2), row % 256, np.uint8)) for row in range(COUNT)}
     )
@@ -66,9 +72,9 @@ def test_over_a_thousand_objects_through_worker_processes(s3):
         "scans/labels.csv", ("filename,label\n" + "".join(f"{row:04}.png,{row}\n" for row in range(COUNT))).encode()
     )
     remote = {"storage_options": s3.options}
-    kb.write_index(
-        kb.build_index("s3://scans/many", labels="s3://scans/labels.csv", **remote), "s3://scans/index.pkl", **remote
-    )
+    with pytest.warns(kb.BucketsWarning, match=r"Left out 1 image.*\n.*many/unlisted\.png"):
+        table = kb.build_index("s3://scans/many", labels="s3://scans/labels.csv", **remote)
+    kb.write_index(table, "s3://scans/index.pkl", **remote)
     assert kb.read_index("s3://scans/index.pkl", **remote)["filename"][1] == "s3://scans/many/0001.png"
     with sequence("s3://scans/index.pkl", workers=2, use_multiprocessing=True, **remote) as seq:
         pairs = [(int(label), int(image.max())) for x, y in seq for image, label in zip(x, y, strict=True)]

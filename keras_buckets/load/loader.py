@@ -53,7 +53,7 @@ class Loader:
         if options.store.pack is not None:
             pack = match(Pack(local_pack_path(options.store.pack)), self._rows, options.pixels)
         self.options = options = options.override(interpolation=pack.filter if pack else options.pixels.filter)
-        columns = Columns(table, folder, options.table.storage_options)
+        columns = Columns(table, folder, options.table.x_col, options.table.storage_options)
         self.targets = Targets(columns, options.fields, options.image())
         self._prefetcher = Prefetcher(self._rows, list(self.targets.fields.values()), options, pack)
         if options.sample.transform is not None:

@@ -110,8 +110,9 @@ class Options:
         """The input as the workers write it. With a batch transform, rescaling has to wait until after that."""
         pixels, sample, batch = self.pixels, self.sample, self.batch
         rescale = sample.rescale if batch.batch_transform is None else None
+        only_capped = not pixels.measures() and self.plan.scales is None
         return ImagePixels(
-            pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, rescale, batch.channels_first
+            pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, rescale, batch.channels_first, only_capped
         )
 
     def keywords(self, mark: str) -> dict[str, Any]:

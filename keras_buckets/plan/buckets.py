@@ -21,7 +21,7 @@ from keras_buckets.index.numbering import (
     usable_batches,
 )
 from keras_buckets.plan.balance import Balance
-from keras_buckets.plan.scales import draw_scales, scaled, unlike_scales
+from keras_buckets.plan.scales import draw_scales, lead_with_unlike_scales, scaled
 from keras_buckets.plan.shapes import assign_shapes, choose_shapes, nearest_aspects, own_shapes
 from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
 from keras_buckets.plan.streams import Stream, generator
@@ -275,7 +275,7 @@ class BucketPlan:
         if len(self.scales) > 1:
             scales = draw_scales(generator(options.seed, Stream.SCALES, epoch), len(self.scales), len(self))
             if len(self) > 1:
-                scales[:2] = unlike_scales(self.canvases, self.batch_shape[order[:2]].tolist(), scales[:2].tolist())
+                lead_with_unlike_scales(scales, self.canvases[:, self.batch_shape[order[:2]]], self.canvases)
         return _Epoch(epoch, draws, order, scales)
 
 

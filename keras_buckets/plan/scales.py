@@ -20,13 +20,15 @@ def draw_scales(rng: np.random.Generator, scales: int, batches: int) -> IntArray
     return rng.permutation(np.resize(rng.permutation(scales), batches))
 
 
-def unlike_scales(canvases: IntArray, shapes: Sequence[int], drawn: Sequence[int]) -> Sequence[int]:
-    """Scales at which batches of two `shapes` differ on every axis that can vary; if possible, those `drawn`.
+def lead_with_unlike_scales(drawn: IntArray, leaders: IntArray, canvases: IntArray) -> None:
+    """Swap into places 0 and 1 scales at which those two batches differ on every axis that can vary.
 
-    `canvases` is (scales, shapes, 2). On TensorFlow, Keras freezes each axis on which its first two batches agree.
+    `canvases` is (scales, shapes, 2), and `leaders` is the same for the shapes of the first two batches. On TensorFlow,
+    Keras freezes each axis on which they agree.
     """
     varies = (canvases != canvases[0, 0]).any(axis=(0, 1))
-    for pair in (drawn, *itertools.product(range(len(canvases)), repeat=2)):
-        if ((canvases[pair[0], shapes[0]] != canvases[pair[1], shapes[1]]) == varies).all():
-            return pair
-    return drawn
+    pairs = (drawn[:2].tolist(), *itertools.product(range(len(canvases)), repeat=2))
+    pair = next((pair for pair in pairs if ((leaders[pair[0], 0] != leaders[pair[1], 1]) == varies).all()), ())
+    for place, scale in enumerate(pair):
+        other = place + int(np.argmax(drawn[place:] == scale))
+        drawn[other], drawn[place] = drawn[place], scale

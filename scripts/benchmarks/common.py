@@ -27,8 +27,9 @@ READS_AHEAD = ("Grain",)  # Contenders that begin the next epoch before it is as
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     arguments.add_argument("--work", type=Path, default=Path("work"), help="a folder for prepared files (work)")
-    arguments.add_argument("--rounds", type=int, default=9, help="turns that each contender gets (9)")
-    arguments.add_argument("--forms", type=int, default=800, help="forms to render if no pages are given (800)")
+    arguments.add_argument("--rounds", type=int, default=9, help="turns that each contender gets (%(default)s)")
+    arguments.add_argument("--seconds", type=float, default=0.6, help="the least length of a turn (%(default)s)")
+    arguments.add_argument("--forms", type=int, default=800, help="forms to render if no pages are given (%(default)s)")
     return arguments
 
 
@@ -82,7 +83,9 @@ def race(
     """
 
     def turn(name: str, seconds: float) -> tuple[float, int]:
-        for _ in range(15):  # Whatever the last one reads ahead must not run in this one's time.
+        for _ in range(
+            min(round(25 * seconds), 15)
+        ):  # Whatever the last one reads ahead must not run in this one's time.
             if psutil.cpu_percent(0.1) < 25:
                 break
         if any(word in name for word in READS_AHEAD):  # It has filled its queue while the others were timed.

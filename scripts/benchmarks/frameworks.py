@@ -116,7 +116,7 @@ def main() -> None:
         with contextlib.ExitStack() as stack:
             epochs = contenders(framework, table, arguments.work / "frameworks.pack", stack)
             runs = {name: peers.checked(epoch, len(table)) for name, epoch in epochs.items()}
-            rates = common.race(runs, arguments.rounds, patience=10)
+            rates = common.race(runs, arguments.rounds, seconds=arguments.seconds, patience=10)
         best = max((name for name in rates if not name.startswith("Bucket")), key=lambda name: np.median(rates[name]))
         common.show_race(f"{framework}: {len(table):,} photos", rates, best)
 

@@ -47,7 +47,12 @@ def main() -> None:
         kb.build_index(own)["filename"].tolist(), arguments.files, arguments.work / f"{pages.name}_headers"
     )
     runs = {"Image.open loop": lambda: pillow_sizes(names), "build_index": lambda: len(kb.build_index(names))}
-    common.show_race(f"{len(names):,} headers", common.race(runs, arguments.rounds), "Image.open loop", "files/s")
+    common.show_race(
+        f"{len(names):,} headers",
+        common.race(runs, arguments.rounds, seconds=arguments.seconds),
+        "Image.open loop",
+        "files/s",
+    )
 
     sides = np.random.default_rng(0).integers(352, size=arguments.rows)
     table = kb.assign_batches(pd.DataFrame({"filename": "page.png", "width": 600 + sides, "height": 900}))
@@ -60,7 +65,10 @@ def main() -> None:
         "assign_batches": lambda: checked(kb.assign_batches(table)["batch_idx"].to_numpy()),
     }
     common.show_race(
-        f"batch_idx for {len(table):,} rows in 352 sizes", common.race(runs, min(arguments.rounds, 2)), "loop", "rows/s"
+        f"batch_idx for {len(table):,} rows in 352 sizes",
+        common.race(runs, min(arguments.rounds, 2), seconds=arguments.seconds),
+        "loop",
+        "rows/s",
     )
 
 

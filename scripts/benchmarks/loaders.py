@@ -110,7 +110,7 @@ def main() -> None:
             makers = contenders(table, pack, stack)
             runs = {name: peers.checked(make(), len(table)) for name, make in makers.items() if wanted(name)}
             runs |= {name: run for name, run in limits(originals, arguments.copies).items() if wanted(name)}
-            rates = common.race(runs, arguments.rounds)
+            rates = common.race(runs, arguments.rounds, seconds=arguments.seconds)
         others = [name for name in rates if not name.startswith(("keras_buckets", "our", "limit"))]
         readers = [name for name in others if "cache" not in name] or others or list(rates)
         title = (

@@ -198,12 +198,11 @@ TITLES = {
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.set_defaults(rounds=5, forms=100)
+    parser.set_defaults(rounds=5, forms=100, seconds=1.0)
     parser.add_argument("--scans", type=Path, help="a folder of black-and-white PNG scans")
     parser.add_argument("--photos", type=Path, help="a folder of small JPEG photos")
     parser.add_argument("--large", type=Path, help="a folder of JPEG photos straight from cameras")
     parser.add_argument("--copies", type=int, default=8, help="links to each camera photo, which are few (8)")
-    parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a turn (1)")
     parser.add_argument("--only", nargs="+", choices=[*TITLES, "fit"], default=[*TITLES, "fit"])
     parser.add_argument("--chart", type=Path, help="draw the results into this file")
     arguments = parser.parse_args()

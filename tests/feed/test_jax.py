@@ -256,7 +256,7 @@ def test_items_of_a_class_from_the_users_script(tmp_path):
 
 
 def test_grouping_warns_of_many_shapes(tmp_path):
-    dataset = kb.ImageDataset(painted(tmp_path, [(8, 8 + row) for row in range(60)]))
+    dataset = kb.ImageDataset(painted(tmp_path, [(8, 8 + row) for row in range(60)]), label_mode="raw")
     with pytest.warns(kb.BucketsWarning, match="60 distinct shapes.*max_shapes=8 in kb.BucketLoader"):
         JaxDataLoader(dataset, KEY, 4, group_by_shape=True)
 

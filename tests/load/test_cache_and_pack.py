@@ -28,6 +28,7 @@ def test_a_cache_keeps_its_share_within_its_budget_across_epochs(tmp_path, pool)
     table = noisy(tmp_path, [(10, 10)] * 100)
     options = {
         "batch_size": 8,
+        "label_mode": "raw",
         "transform": lambda image, rng: {"image": np.add(image, rng.integers(9, dtype="uint8"), out=image)},
     }
     expected = [epoch_bytes(kb.BucketSequence(table, workers=0, **options), epoch) for epoch in range(3)]
@@ -208,7 +209,7 @@ def test_a_folder_may_hold_one_of_its_own_name(tmp_path, moved):
 @pytest.mark.parametrize("make", [painted, noisy])
 @pytest.mark.parametrize("processes", [False, True])
 def test_a_pack_that_is_cut_short_while_in_use_is_an_error(tmp_path, make, processes):
-    table = make(tmp_path / "images", [(64, 64)] * 100)
+    table = make(tmp_path / "images", [(64, 64)] * 100).assign(label=0)
     kb.build_pack(table, tmp_path / "a.pack")
     seq = kb.BucketLoader(table, batch_size=2, pack=tmp_path / "a.pack", workers=1, use_multiprocessing=processes)
     seq[0]

@@ -85,7 +85,7 @@ def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
     )
     if (row := first_true((~np.isfinite(values) & table[names].notna().to_numpy()).any(axis=1))) is not None:
         raise InputError(
-            f"{columns.place(table, row)}: {names} must be numbers, not {table[names].iloc[row].tolist()}. "
+            f"{columns.place(table, row)}: {names} must be numbers, not {table[names].astype(str).iloc[row].tolist()}. "
             "Correct the row."
         )
     return values

@@ -44,7 +44,7 @@ class Spatial(Protocol):
         """One row's array in a batch."""
 
     def read(self, cell: Any, ref: ImageRef, reader: Reader) -> Pixels:
-        """The value for one row. Pixels come at the image's stored size."""
+        """The value for one row. Pixels show the whole image, at any size up to the displayed one."""
 
     def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
         """The value on the canvas of `warp`. With `out`, it is finished and written there."""

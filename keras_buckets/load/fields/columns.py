@@ -21,15 +21,17 @@ _PAIRS_TRIED = 8
 class Columns:
     """`folder` is what relative file names resolve against. `argument` is the option that named a column."""
 
-    def __init__(self, table: pd.DataFrame, folder: str, storage_options: files.StorageOptions = None) -> None:
-        self._table, self._folder, self._storage = table, folder, storage_options
+    def __init__(
+        self, table: pd.DataFrame, folder: str, x_col: Any = "filename", storage_options: files.StorageOptions = None
+    ) -> None:
+        self._table, self._folder, self._x_col, self._storage = table, folder, x_col, storage_options
 
     def has(self, name: Any) -> bool:
         return find_column(self._table, name) is not None
 
     def place(self, row: int) -> str:
-        """A row, for a message."""
-        return place(self._table, row)
+        """A row and its image, for a message."""
+        return f"{place(self._table, row)}, {self._table[self._x_col].iloc[row]}"
 
     def _cells(self, name: Any, argument: str = "y_col") -> list[Any]:
         if isinstance(name, list | tuple):
@@ -139,7 +141,7 @@ class Columns:
         values = np.where(pd.isna(values), np.nan, values).astype(np.float32)
         if (bad := first_true(~np.isfinite(values).reshape(len(values), -1).all(axis=1))) is not None:
             raise InputError(
-                f"{place(self._table, bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number. "
+                f"{self.place(bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number. "
                 "Correct or remove the row."
             )
         return values

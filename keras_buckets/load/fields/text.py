@@ -71,7 +71,7 @@ class Text(Field):
                 for row in narrow
             ]
             warn(
-                f"At text_stride={self._stride}, {counted(len(narrow), 'line')} are too narrow for their text:"
+                f"At text_stride={self._stride}, there is too little width for the text of {counted(len(narrow), 'line')}:"
                 f"{listing(found)}\nCTC cannot align them, and their loss may be infinite. Use a greater height or a "
                 "smaller stride, or check those transcripts."
             )

@@ -31,14 +31,13 @@ class Measure:
 
     def _factors(self, kind: str, sizes: IntArray) -> NDArray[np.float64]:
         heights, widths = sizes.T.astype(np.float64)
-        factors: NDArray[np.float64]
         if kind == "area":
             factors = np.sqrt(self.value / (heights * widths))
         else:
             factors = self.value / (heights if kind == "height" else np.minimum(heights, widths))
         if self.max_side is not None:
             factors = np.minimum(factors, self.max_side / np.maximum(heights, widths))
-        return factors
+        return np.asarray(factors, np.float64)
 
 
 def _scaled(sizes: IntArray, factors: NDArray[np.float64]) -> IntArray:

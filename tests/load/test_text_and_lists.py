@@ -1,0 +1,146 @@
+"""Transcripts, and several classes for a row."""
+
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import painted
+
+import keras_buckets as kb
+
+TEXTS = ["007", "1.50", "NA", 'say "no"', '"quoted"', "e\u0301", "\u00e9", " two  spaces ", "", "None", "=1+1", "a,b;c"]
+
+
+def read_back(source, **options):
+    loader = kb.BucketLoader(source, label_mode="text", shuffle=False, workers=0, **options)
+    return [text for _, y in loader for text in loader.decode_text(y)]
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    def write(texts, **dialect):
+        names = painted(tmp_path, [(8, 64)] * len(texts))["filename"]
+        with open(tmp_path / "lines.csv", "w", newline="", encoding="utf-8") as file:
+            csv.writer(file, **dialect).writerows([("filename", "text"), *zip(names, texts, strict=True)])
+        return tmp_path / "lines.csv"
+
+    return write
+
+
+@pytest.mark.parametrize("texts", [TEXTS, ["007", "1.50", "12"]], ids=["mixed", "digits"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_text_is_verbatim_from_the_file_on(sheet, texts, delimiter):
+    assert read_back(sheet(texts, delimiter=delimiter)) == texts
+
+
+@pytest.mark.parametrize("texts", [TEXTS, ["007", "1.50", "12"]], ids=["mixed", "digits"])
+@pytest.mark.parametrize("suffix", ["pkl", "parquet", "csv", "json", "jsonl"])
+def test_text_survives_every_format_of_the_index(sheet, tmp_path, texts, suffix):
+    path = tmp_path / f"index.{suffix}"
+    kb.write_index(kb.build_index(sheet(texts), text_cols=["text"]), path)
+    assert kb.read_index(path, text_cols=["text"])["text"].tolist() == read_back(path) == texts
+
+
+def test_text_that_was_read_as_numbers_is_refused(sheet):
+    with pytest.raises(kb.InputError, match=r"row 0.*not text.*text_cols=\['text'\]"):
+        read_back(pd.read_csv(sheet(["007", "1.50"])))
+    with pytest.raises(kb.InputError, match=r"text_cols.*'txt'|'txt'.*text_cols"):
+        kb.build_index(sheet(["a"]), text_cols=["txt"])
+
+
+def test_codes_start_at_one_and_are_padded_with_the_blank(sheet):
+    loader = kb.BucketLoader(sheet(["ba", "abba", ""]), label_mode="text", shuffle=False)
+    assert loader.class_names == ["", "a", "b"] and loader[0][1].dtype == np.int32
+    assert loader[0][1].tolist() == [[2, 1, 0, 0], [1, 2, 2, 1], [0, 0, 0, 0]]
+    assert loader.decode_text(np.eye(3)[[[0, 1, 1, 2, 0, 2, 2, 1]]]) == ["abba"]
+    with pytest.raises(kb.InputError, match="3 scores for each step"):
+        loader.decode_text(np.zeros((1, 5, 4)))
+
+
+@pytest.mark.parametrize("alphabet", ["ba", ["b", "a"], ["", "b", "a"]])
+def test_an_alphabet_of_ones_own(sheet, alphabet):
+    assert kb.BucketLoader(sheet(["ab"]), label_mode="text", class_names=alphabet)[0][1].tolist() == [[2, 1]]
+
+
+def test_a_character_that_training_never_saw_is_reported(sheet):
+    training = kb.BucketLoader(sheet(["ab"]), label_mode="text", shuffle=False)
+    with pytest.warns(kb.BucketsWarning, match=r"(?s)'ß' \(LATIN SMALL LETTER SHARP S\), 2 times, first in row 1"):
+        test = training.like(sheet(["ba", "aßbß"]))
+    assert test.decode_text(test[0][1]) == ["ba", "ab"]
+
+
+def test_a_line_that_is_too_narrow_gets_a_warning(sheet):
+    path = sheet(["abcdefgh", "abcdeffg"])  # The second needs a blank between its equal letters.
+    assert len(read_back(path, text_stride=7)) == 2
+    with pytest.warns(kb.BucketsWarning, match=r"too little width.*1 line:\n.*row 1.*8 steps, where its text needs 9"):
+        read_back(path, text_stride=8)
+    with pytest.warns(kb.BucketsWarning, match="text of 2 lines"):
+        read_back(path, text_stride=4, height=4, scales=(0.5, 1))
+
+
+def test_cutting_a_line_gets_a_warning(sheet):
+    with pytest.warns(kb.BucketsWarning, match="cut the ends off"):
+        read_back(sheet(["a"]), crop=(8, 32))
+
+
+@pytest.mark.parametrize("name", ["commentaries", "fraktur", "uw3"])
+def test_real_transcripts_come_back_whole(data, name):
+    path = data / "tasks" / "lines" / name / "labels.csv"
+    with open(path, newline="", encoding="utf-8") as file:
+        expected = [row["text"] for row in csv.DictReader(file)]
+    assert read_back(path, height=4, max_shapes=1) == expected
+
+
+def test_transcripts_as_classes_get_a_warning(tmp_path):
+    table = painted(tmp_path, [(4, 4)] * 60).assign(label=[f"line {row % 55}" for row in range(60)])
+    with pytest.warns(kb.BucketsWarning, match=r'60 rows have 55 different classes.*label_mode="text"'):
+        kb.BucketLoader(table)
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator"),
+    [
+        ([["rust", "scab"], [], ["scab"]], None),
+        ([("scab", "rust", "rust"), None, {"scab"}], None),
+        (['["rust", "scab"]', "[]", "['scab']"], None),
+        (["rust scab", "", "scab"], " "),
+        (["rust  scab ", None, "scab"], " "),
+        (["rust; scab", np.nan, "scab;"], ";"),
+    ],
+)
+def test_several_classes(tmp_path, cells, separator):
+    table = painted(tmp_path, [(4, 4)] * 3).assign(label=cells)
+    loader = kb.BucketLoader(table, label_mode="multi", label_separator=separator, shuffle=False)
+    assert loader.class_names == ["rust", "scab"] and loader[0][1].dtype == np.float32
+    assert loader[0][1].tolist() == [[1, 1], [0, 0], [0, 1]]
+    assert loader.like(table.iloc[2:])[0][1].tolist() == [[0, 1]]
+
+
+def test_numbered_classes_in_a_file_are_not_read_as_decimals(sheet):
+    loader = kb.BucketLoader(sheet(["1,10", "1,1", "2"]), y_col="text", label_mode="multi", label_separator=",")
+    assert loader.class_names == ["1", "2", "10"]
+
+
+@pytest.mark.parametrize("mode", ["int", "multi"])
+def test_classes_that_look_like_combinations_get_a_warning(tmp_path, mode):
+    table = painted(tmp_path, [(4, 4)] * 3)
+    with pytest.warns(kb.BucketsWarning, match=r"'rust scab'.*label_separator=' '"):
+        kb.BucketLoader(table.assign(label=["rust", "scab", "rust scab"]), label_mode=mode)
+    assert len(kb.BucketLoader(table.assign(label=["dog", "hot dog", "cat"]), label_mode=mode).class_names) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"label_mode": "multi", "class_names": ["a"]}, "row 1.*'b'"),
+        ({"label_mode": "multi", "label_separator": ""}, "label_separator must be text"),
+        ({"label_separator": " "}, 'label_separator goes with label_mode="multi"'),
+        ({"text_stride": 4}, 'text_stride goes with label_mode="text"'),
+        ({"label_mode": "text", "class_names": ["ab"]}, "single characters"),
+        ({"label_mode": "text", "class_names": "aba"}, "twice"),
+    ],
+)
+def test_bad_input(tmp_path, options, message):
+    with pytest.raises(kb.InputError, match=message):
+        kb.BucketLoader(painted(tmp_path, [(4, 4)] * 2).assign(label=["a", "b"]), **options)
