@@ -118,7 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=Path, help="a folder of photos")
     parser.add_argument("--annotations", type=Path, help="their boxes")
     parser.add_argument("--count", type=int, default=100, help="pictures to render if none are given (100)")
-    parser.add_argument("--epochs", type=int, default=150)
+    parser.add_argument("--epochs", type=int, default=80)
     arguments = parser.parse_args()
     if (arguments.images is None) != (arguments.annotations is None):
         parser.error("give both --images and --annotations, or neither")

@@ -1,7 +1,6 @@
 """A scale for each batch."""
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray

@@ -119,6 +119,12 @@ def test_the_index_stores_them(images, suffix):
     assert objects(pd.concat(parts)) == objects(table)
 
 
+def test_classes_under_an_unknown_name_are_not_merged_in_silence(images):
+    with pytest.warns(kb.BucketsWarning, match=r"class 'object'.*\['species'\]"):
+        table = kb.build_index(images, annotations=frame().rename(columns={"class": "species"}))
+    assert kb.BucketLoader(table, label_mode="boxes", y_col="species").class_names == ["cat", "dog"]
+
+
 def test_a_crowd_is_left_out_with_a_warning(images):
     path = coco(images.parent, lambda document: document["annotations"][2].update(iscrowd=1))
     with pytest.warns(kb.BucketsWarning, match=r"(?s)1 crowd region.*annotation 3, in b\.jpg"):

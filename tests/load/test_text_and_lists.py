@@ -75,7 +75,7 @@ def test_a_line_that_is_too_narrow_gets_a_warning(sheet):
     assert len(read_back(path, text_stride=7)) == 2
     with pytest.warns(kb.BucketsWarning, match=r"too little width.*1 line:\n.*row 1.*8 steps, where its text needs 9"):
         read_back(path, text_stride=8)
-    with pytest.warns(kb.BucketsWarning, match="text of 2 lines"):
+    with pytest.warns(kb.BucketsWarning, match="width for 2 lines"):
         read_back(path, text_stride=4, height=4, scales=(0.5, 1))
 
 
@@ -128,6 +128,12 @@ def test_classes_that_look_like_combinations_get_a_warning(tmp_path, mode):
     with pytest.warns(kb.BucketsWarning, match=r"'rust scab'.*label_separator=' '"):
         kb.BucketLoader(table.assign(label=["rust", "scab", "rust scab"]), label_mode=mode)
     assert len(kb.BucketLoader(table.assign(label=["dog", "hot dog", "cat"]), label_mode=mode).class_names) == 3
+
+
+@pytest.mark.parametrize("mode", ["text", "multi"])
+def test_an_empty_column_is_an_error(sheet, mode):
+    with pytest.raises(kb.InputError, match="'text' holds no"):
+        kb.BucketLoader(sheet(["", ""]), y_col="text", label_mode=mode)
 
 
 @pytest.mark.parametrize(

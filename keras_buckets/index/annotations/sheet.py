@@ -43,6 +43,8 @@ def read_sheet(table: pd.DataFrame, x_col: str) -> list[Annotated]:
     if relative:
         warn("All coordinates lie between 0 and 1, so they are taken for shares of the width and height.")
     rest = rest.drop(columns=[name for name in (of_labels, *of_sizes) if name is not None])
+    if of_labels is None and len(rest.columns):
+        warn(f"All boxes get the class 'object'. If one of {list(rest.columns)} holds their classes, name it 'label'.")
     for name in rest.columns:
         if name in (*columns.RESERVED, "filename", "boxes", "keypoints"):
             raise columns.reserved_error(name, "the annotations have one of their own")

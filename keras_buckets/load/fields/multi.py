@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.errors import warn
+from keras_buckets.errors import InputError, warn
 from keras_buckets.index.numbering import IntArray, places_in_runs, starts_of
 from keras_buckets.load.fields.base import Field, Given
 from keras_buckets.load.fields.classes import combination_in
@@ -21,6 +21,8 @@ class MultiHot(Field):
         self._numbers, self._counts, self.class_names = given.columns.class_lists(
             given.column, given.class_names, separator
         )
+        if not self.class_names:
+            raise InputError(f"The column {given.column!r} holds no class at all. To predict, pass label_mode=None.")
         self._starts = starts_of(self._counts)
         unsplit = separator is None and given.class_names is None and self._counts.max() < 2
         if unsplit and (found := combination_in(self.class_names)):

@@ -26,6 +26,8 @@ class Text(Field):
             self.class_names = ["", *map(chr, np.flatnonzero(np.bincount(points)).tolist())]
         else:
             self.class_names = _alphabet(given.class_names)
+        if len(self.class_names) == 1:
+            raise InputError(f"The column {given.column!r} holds no text at all. To predict, pass label_mode=None.")
         code_of = np.zeros(0x110000, np.int32)
         code_of[[ord(letter) for letter in self.class_names[1:]]] = np.arange(1, len(self.class_names))
         codes = code_of[points]
@@ -71,7 +73,7 @@ class Text(Field):
                 for row in narrow
             ]
             warn(
-                f"At text_stride={self._stride}, there is too little width for the text of {counted(len(narrow), 'line')}:"
+                f"At text_stride={self._stride}, there is too little width for {counted(len(narrow), 'line')}:"
                 f"{listing(found)}\nCTC cannot align them, and their loss may be infinite. Use a greater height or a "
                 "smaller stride, or check those transcripts."
             )
