@@ -168,7 +168,9 @@ class Prefetcher:
         """Threads start at once, and are as fast wherever the work for an image is one call into a library."""
         rows, options = self._rows, self._options
         if options.sample.transform is not None:
-            return len(rows) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
+            # Albumentations moves coordinates in many small steps, each of which holds the interpreter.
+            coordinates = any(spatial.keyword in ("bboxes", "keypoints") for spatial in self.spatials)
+            return len(rows) * (10 if coordinates else 1) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
         plan, planar = options.plan, options.batch.channels_first and options.pixels.channels > 1
         placing = plan.shapes, plan.max_shapes, plan.crop, plan.scales
         rearranged = planar or any(each is not None for each in placing) or plan.multiple_of > 1 or bool(self._fields)
