@@ -124,8 +124,9 @@ def test_nothing_is_left_behind(tmp_path, monkeypatch, how, memfd):
     if memfd is None:  # As on macOS and Windows.
         monkeypatch.setattr("keras_buckets.load.pool.memory._anonymous_file", lambda: None)
         monkeypatch.delattr(os, "fork")
+    table = painted(tmp_path)  # The first progress bar of a process starts a thread that stays.
     threads = threading.active_count()
-    seq = sequence(painted(tmp_path), batch_size=2, cache="1MB", **PROCESSES)
+    seq = sequence(table, batch_size=2, cache="1MB", **PROCESSES)
     assert sorted(int(image.max()) for x, _ in seq for image in x) == list(range(11))
     x, y = seq[0]
     assert len(workers()) == 2 and shared_memory()
@@ -138,6 +139,22 @@ def test_nothing_is_left_behind(tmp_path, monkeypatch, how, memfd):
     assert not workers() and x.max(axis=(1, 2, 3)).tolist() == y.tolist()
     del x
     assert not shared_memory() and not any(map(os.path.exists, named)) and threading.active_count() <= threads
+
+
+@linux
+def test_memory_is_freed_at_once_when_workers_are_ended_in_the_middle_of_a_task(tmp_path):
+    def stall(image):
+        time.sleep(60 * bool(image.max()))
+        return {"image": image}
+
+    seq = sequence(painted(tmp_path, [(8, 8)] * 4), batch_size=1, shuffle=False, transform=stall, **PROCESSES)
+    seq[0]
+    gc.disable()
+    try:
+        del seq
+        assert not workers() and not shared_memory()
+    finally:
+        gc.enable()
 
 
 @linux

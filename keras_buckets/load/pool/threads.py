@@ -121,8 +121,8 @@ class WorkerThreads:
                     ticket, part = sent.popleft()
                     ticket.outcomes.put((part, *process.receive()))
         except Exception as error:
-            self.failures.append(
-                error if isinstance(error, WorkerError) else WorkerError(f"A worker failed: {error!r}")
-            )
+            # A new error has no traceback, which would keep this frame's buffers alive in a cycle.
+            message = str(error) if isinstance(error, WorkerError) else f"A worker failed: {error!r}"
+            self.failures.append(WorkerError(message))
         finally:
             process.close_pipes()
