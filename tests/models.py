@@ -22,7 +22,8 @@ class Tally(keras.metrics.Metric):
         self.seen.assign_add(ops.sum(ops.one_hot(ops.cast(labels, "int32"), ROWS) * weight[:, None], axis=0))
 
     def result(self):
-        return {f"row{row}": self.seen[row] for row in range(ROWS)}
+        seen = self.seen + 0  # A copy: on PyTorch, validation would write through a view into the training logs.
+        return {f"row{row}": seen[row] for row in range(ROWS)}
 
 
 def tally(logs, rows, prefix="", epoch=None):

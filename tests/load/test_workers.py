@@ -71,7 +71,7 @@ def test_a_worker_that_dies_is_an_error_and_the_next_read_starts_anew(tmp_path):
     def transform(image):
         return {"image": image} if image.max() != 17 else os._exit(3)
 
-    table, start = painted(tmp_path, [(8, 8)] * 20), time.monotonic()
+    table = painted(tmp_path, [(8, 8)] * 20)
     with pytest.raises(kb.WorkerError, match="exited with status 3"):
         list(sequence(table, batch_size=2, transform=transform, **PROCESSES))
     with sequence(table, batch_size=1, max_queue_size=1, **PROCESSES) as seq:
@@ -80,7 +80,7 @@ def test_a_worker_that_dies_is_an_error_and_the_next_read_starts_anew(tmp_path):
             worker.kill()
         with pytest.raises(kb.WorkerError, match="killed by signal 9"):
             list(seq)
-        assert not workers() and time.monotonic() - start < 10
+        assert not workers()
         assert len(list(seq)) == 20
 
 

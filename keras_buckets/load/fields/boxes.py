@@ -37,8 +37,8 @@ class BoxCorners:
 
     def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
         corners = np.sort(warp.points(value[:, :4].reshape(-1, 2, 2)), axis=1).clip(*warp.target.corners())
-        moved: Pixels = np.concatenate([corners.reshape(-1, 4), value[:, 4:]], axis=1)
-        moved = moved[(corners[:, 1] - corners[:, 0]).min(axis=1) > _THINNEST]
+        kept = (corners[:, 1] - corners[:, 0]).min(axis=1) > _THINNEST
+        moved: Pixels = np.concatenate([corners.reshape(-1, 4), value[:, 4:]], axis=1)[kept]
         if out is not None:
             out[: len(moved)], out[len(moved) :] = moved, -1
         return moved
