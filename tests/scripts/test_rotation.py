@@ -14,7 +14,7 @@ TRAIN, FIX = (ROOT / "scripts" / f"{name}_rotation.py" for name in ("train", "fi
 
 
 def test_training_on_rendered_forms_beats_the_baseline_and_saves_a_usable_model(tmp_path):
-    out = python(TRAIN, "--forms", 60, "--crop-epochs", 60, "--page-epochs", 0, cwd=tmp_path).stdout
+    out = python(TRAIN, "--forms", 60, "--crop-epochs", 60, cwd=tmp_path).stdout
     baseline, accuracy = (float(re.search(rf"{name}: (\d+\.\d)%", out)[1]) for name in ("baseline", "test accuracy"))
     assert baseline <= 50 and accuracy > 75
     predicted = python("-m", "keras_buckets", "predict", "rotation.keras", "work/forms_60", "--json", cwd=tmp_path)
