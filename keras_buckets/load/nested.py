@@ -45,6 +45,11 @@ def leaf_keys(tree: Any, key: Any = None) -> list[Any]:
     return [found for part in tree for found in leaf_keys(part, key)] if isinstance(tree, tuple | list) else [key]
 
 
+def is_text(array: Any) -> bool:
+    """Whether this is a NumPy array of strings or other objects."""
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OSUT"
+
+
 def to_numpy(value: Any) -> NDArray[Any]:
     """Any framework's array. NumPy has no bfloat16, so that becomes float32, which holds it exactly."""
     if hasattr(value, "detach"):

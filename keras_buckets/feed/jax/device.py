@@ -11,7 +11,7 @@ from keras_buckets.feed.jax.samplers import jax
 from keras_buckets.feed.ranks import Engine, jax_engine
 from keras_buckets.load.assemble import Batch
 from keras_buckets.load.fields.targets import Targets
-from keras_buckets.load.nested import mapped
+from keras_buckets.load.nested import is_text, mapped
 from keras_buckets.plan.step import Ranks
 
 _ON_DEVICE = 2
@@ -67,7 +67,7 @@ class DeviceArrays:
         return mapped(self._put, batch.as_tuple())
 
     def _put(self, array: Any) -> Any:
-        if array.dtype.kind in "OSUT":  # No device holds text. It stays an array of strings.
+        if is_text(array):  # No device holds text. It stays an array of strings.
             return array
         narrow = jax.dtypes.canonicalize_dtype(array.dtype)
         if narrow != array.dtype and array.dtype.kind in "iu" and (array.astype(narrow) != array).any():

@@ -8,10 +8,11 @@ import numpy as np
 from keras_buckets.errors import InputError
 from keras_buckets.feed.keras.base import EpochSequence
 from keras_buckets.feed.keras.clock import EpochClock
-from keras_buckets.feed.keras.text import is_text, with_text_as_tensors
+from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.cursor import fingerprint
 from keras_buckets.load.items.arrays import Arrays
+from keras_buckets.load.nested import is_text
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import PlanOptions
 

@@ -3,15 +3,10 @@
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_buckets.errors import InputError
 from keras_buckets.load.items.arrays import named_arrays
-from keras_buckets.load.nested import mapped
-
-
-def is_text(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in "OSUT"
+from keras_buckets.load.nested import is_text, mapped
 
 
 def with_text_as_tensors(batch: Any) -> Any:

@@ -9,7 +9,7 @@ from keras_buckets.checks import optional_module
 from keras_buckets.feed.ranks import Engine, torch_engine
 from keras_buckets.load.assemble import Batch
 from keras_buckets.load.fields.targets import Targets
-from keras_buckets.load.nested import mapped
+from keras_buckets.load.nested import is_text, mapped
 
 torch = optional_module("torch", extra="torch")
 
@@ -32,7 +32,7 @@ class Tensors:
 
     def _tensor(self, array: Any) -> Any:
         """The tensor shares the array's memory and keeps it alive, so the loader does not write there again."""
-        if array.dtype.kind in "OSUT":  # No tensor holds text. It stays an array of strings.
+        if is_text(array):  # No tensor holds text. It stays an array of strings.
             return array
         if not (array.flags.c_contiguous and array.flags.writeable):  # As a batch_transform may give.
             array = array.copy()

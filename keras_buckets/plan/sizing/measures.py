@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets.index.numbering import IntArray
+from keras_buckets.plan.scales import scaled
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class Measure:
     max_side: int | None
 
     def planned(self, sizes: IntArray) -> IntArray:
-        return _scaled(sizes, self._factors(self.kind, sizes))
+        return scaled(sizes, self._factors(self.kind, sizes))
 
     def stored(self, sizes: IntArray) -> IntArray:
         # After a quarter turn the width is the height, so both sides must be long enough.
-        return _scaled(sizes, np.minimum(self._factors(self.kind.replace("height", "min_side"), sizes), 1))
+        return scaled(sizes, np.minimum(self._factors(self.kind.replace("height", "min_side"), sizes), 1))
 
     def _factors(self, kind: str, sizes: IntArray) -> NDArray[np.float64]:
+        """A column, with one factor for each size."""
         heights, widths = sizes.T.astype(np.float64)
         if kind == "area":
             factors = np.sqrt(self.value / (heights * widths))
@@ -37,9 +39,4 @@ class Measure:
             factors = self.value / (heights if kind == "height" else np.minimum(heights, widths))
         if self.max_side is not None:
             factors = np.minimum(factors, self.max_side / np.maximum(heights, widths))
-        return np.asarray(factors, np.float64)
-
-
-def _scaled(sizes: IntArray, factors: NDArray[np.float64]) -> IntArray:
-    scaled: IntArray = np.maximum(sizes * factors[:, None] + 0.5, 1).astype(np.int64)
-    return scaled
+        return np.asarray(factors, np.float64)[:, None]
