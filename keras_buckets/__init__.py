@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from keras_buckets.index.store import read_index, write_index
     from keras_buckets.load.items.arrays import ArrayDataset
     from keras_buckets.load.items.images import ImageDataset
+    from keras_buckets.load.preprocessor import Preprocessor
     from keras_buckets.load.store.writer import build_pack
     from keras_buckets.plan.shapes import choose_shapes
 
@@ -48,6 +49,7 @@ __all__ = [
     "ImageError",
     "InputError",
     "PackError",
+    "Preprocessor",
     "TrainingDataGenerator",
     "WorkerError",
     "add_rotations",
@@ -68,6 +70,7 @@ _HOMES = {
     "BucketLoader": "feed.iterable",
     "BucketSequence": "feed.keras.buckets",
     "ImageDataset": "load.items.images",
+    "Preprocessor": "load.preprocessor",
     "TrainingDataGenerator": "feed.keras.preset",
     "add_rotations": "index.derive",
     "assign_batches": "index.columns",

@@ -15,6 +15,7 @@ from keras_buckets.errors import InputError
 _LIMITS = {
     "MAX_PIXELS": 1_000_000_000,
     "MAX_PAGES": 100_000,
+    "MAX_MEMBER_BYTES": 512 * 2**20,
     "MAX_BATCH_BYTES": 8 * 2**30,
     "MAX_REPEATS": 200_000_000,
 }
@@ -55,6 +56,14 @@ def height_and_width(name: str, value: Any) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a pair (height, width), not {value!r}.") from None
     return whole_number(f"The height in {name}", height), whole_number(f"The width in {name}", width)
+
+
+def column_names(argument: str, value: Any) -> list[str]:
+    """One name, several or `None`, as a list."""
+    names = [] if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{argument} must be a list of column names, not {value!r}.")
+    return list(names)
 
 
 def batch_index(index: int, batches: int) -> int:

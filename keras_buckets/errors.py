@@ -7,10 +7,23 @@ from collections.abc import Sequence
 from types import FrameType
 
 _LISTED = 20
+_LONGEST_LINE, _LONGEST_MESSAGE = 700, 4000
+
+
+def shortened(message: str) -> str:
+    """A message of bounded length. The middle is cut, since the start names the place and the end the way out."""
+
+    def cut(text: str, most: int) -> str:
+        return text if len(text) <= most else f"{text[: most // 2]} ... {text[5 - most // 2 :]}"
+
+    return cut("\n".join(cut(line, _LONGEST_LINE) for line in message.split("\n")), _LONGEST_MESSAGE)
 
 
 class InputError(ValueError):
     """An argument, table or file cannot be used. The message names it and the way out."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(shortened(each) if isinstance(each, str) else each for each in arguments))
 
 
 class ImageError(InputError):
@@ -40,7 +53,7 @@ def warn(message: str) -> None:
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, BucketsWarning, stacklevel=level)
+    warnings.warn(shortened(message), BucketsWarning, stacklevel=level)
 
 
 def listing(items: Sequence[object]) -> str:

@@ -11,12 +11,33 @@ from typing import IO, Any
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+# A chain such as `simplecache::s3://bucket` is a URL. A local name such as `run::1.png` is none.
+_URL = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]+::)*[A-Za-z][A-Za-z0-9+.-]+://|(?:(?:simple|file|block)cache|zip|tar)::")
+_PREFIXES = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]+::)*")
+HELD = "held://"  # How the names of images in memory begin.
 
 
 def is_url(name: str) -> bool:
-    """Whether fsspec, and not the operating system, has to open this name."""
+    """Whether this name is anything else than a path for the operating system."""
     return ":" in name and _URL.match(name) is not None
+
+
+def split_chain(name: str) -> tuple[str, str, str]:
+    """What comes before the part of a name that holds its own path, that part, and what comes after it.
+
+    >>> split_chain("simplecache::zip://a.png::s3://bucket/all.zip"), split_chain("/scans/run::1.png")
+    (('simplecache::', 'zip://a.png', '::s3://bucket/all.zip'), ('', '/scans/run::1.png', ''))
+    """
+    if "::" not in name or not is_url(name):
+        return "", name, ""
+    start = _PREFIXES.match(name).end()  # type: ignore[union-attr]
+    inner, link, outer = name[start:].partition("::")
+    return name[:start], inner, link + outer
+
+
+def own_path(name: str) -> str:
+    """The part of a name that ends in the file's own folder and name, with forward slashes."""
+    return split_chain(name)[1].replace(os.sep, "/")
 
 
 def absolute(name: PathLike) -> str:
@@ -33,8 +54,8 @@ def affixes(folder: str) -> tuple[str, str]:
     """
     if not is_url(folder):
         return os.path.join(folder, ""), ""
-    inner, link, outer = folder.partition("::")
-    return inner if inner.endswith("/") else inner + "/", link + outer
+    before, inner, after = split_chain(folder)
+    return before + (inner if inner.endswith("/") else inner + "/"), after
 
 
 def join(folder: str, name: str) -> str:
@@ -44,21 +65,21 @@ def join(folder: str, name: str) -> str:
     if not is_url(folder) or os.path.isabs(name):
         return os.path.normpath(os.path.join(folder, name))
     before, after = affixes(folder)
-    protocol, _, path = (before + name).partition("://")
-    return f"{protocol}://{posixpath.normpath(path)}{after}"
+    protocol, mark, path = (before + name).rpartition("://")
+    return f"{protocol}{mark}{posixpath.normpath(path)}{after}"
 
 
 def parent(name: str) -> str:
     """The folder that holds the absolute `name`."""
     if not is_url(name):
         return os.path.dirname(name)
-    inner, link, outer = name.partition("::")
-    return inner[: inner.rfind("/") + 1] + link + outer
+    before, inner, after = split_chain(name)
+    return before + inner[: inner.rfind("/") + 1] + after
 
 
 def suffix(name: str) -> str:
     """The suffix in lower case, with its dot."""
-    return os.path.splitext(name.partition("::")[0] if is_url(name) else name)[1].lower()
+    return os.path.splitext(split_chain(name)[1])[1].lower()
 
 
 def reason(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from keras_buckets.files import is_url
+from keras_buckets.files import HELD, is_url
 
 _T = TypeVar("_T")
 _THREADS = 32
@@ -32,7 +32,7 @@ def map_files(
         return [function(name) for name in chunk]
 
     results: list[_T] = []
-    remote = bool(names) and is_url(names[0])
+    remote = bool(names) and is_url(names[0]) and not names[0].startswith(HELD)
     threads = workers if workers is not None else _THREADS if remote else 0
     with progress_bar(len(names), description) as bar:
         while threads <= 1 and len(results) < len(names):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import keras
@@ -166,3 +167,13 @@ def test_annotations_text_and_sizing(run, tmp_path):
     assert run("plan boxes.jsonl --crop 4 4 --json")["plans"][0]["cropped"] == pytest.approx(1 - 32 / 192)
     run("pack lines.pkl --height 2 -o lines.pack")
     assert [image.shape for image in load("lines.pkl", height=2, pack="lines.pack")] == [(2, 4, 3), (2, 8, 3)]
+
+
+def test_verify_sees_a_change_that_keeps_the_size_but_not_a_copy(tmp_path, capsys):
+    kb.write_index(table := painted(tmp_path, [(8, 8)] * 4), index := tmp_path / "index.csv")
+    os.utime(table["filename"][2], (1e9, 1e9))
+    assert main(["verify", str(index)]) == 1
+    assert re.search(r"changed: row 2, .*002\.png was written to after indexing", capsys.readouterr().out)
+    for name in table["filename"]:
+        os.utime(name, (1e9, 1e9))
+    assert main(["verify", str(index)]) == 0 and capsys.readouterr().err.count("as after a copy") == 1

@@ -9,6 +9,7 @@ import threading
 import fsspec
 import numpy as np
 import pytest
+from containers import samples, write_parquet, write_tar
 from helpers import load, noise, painted, sequence
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3 import s3_backends
@@ -24,13 +25,14 @@ COUNT = 40
 
 class Store:
     def __init__(self):
-        self.app, self.sent, self.faults = DomainDispatcherApplication(create_backend_app), 0, 0
+        self.app, self.sent, self.faults, self.requests = DomainDispatcherApplication(create_backend_app), 0, 0, []
 
     def __call__(self, environ, respond):
         if self.faults and environ["REQUEST_METHOD"] == "GET":
             self.faults -= 1
             respond("502 Bad Gateway", [("Content-Length", "0")])
             return [b""]
+        self.requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"]))
         body = list(self.app(environ, respond))
         self.sent += sum(map(len, body))
         return body
@@ -85,9 +87,12 @@ def test_ranges_retries_and_packing(s3, tmp_path, capsys):
     pixels = noise(900, 900, 3)
     s3.files.pipe("scans/large/a b.png", png(pixels))
     remote = {"storage_options": s3.options}
-    s3.sent, s3.faults = 0, 2
+    s3.faults = 2
+    kb.build_index("s3://scans/large/", **remote)
+    s3.sent, s3.requests = 0, []
     table = kb.build_index("s3://scans/large/", **remote)
     assert s3.sent < table["file_size"][0] / 20 and not s3.faults
+    assert s3.requests.count(("HEAD", "/scans/large/a b.png")) == 1 and table["file_mtime"][0] > 1e9
     s3.faults = 2
     np.testing.assert_array_equal(load(table, **remote)[0], pixels)
     kb.write_index(table, tmp_path / "index.pkl")
@@ -108,6 +113,18 @@ def test_ranges_retries_and_packing(s3, tmp_path, capsys):
     np.testing.assert_array_equal(load(table, pack=tmp_path / "a.pack")[0], pixels)
     with pytest.raises(kb.ImageError, match=r"s3://scans/large/a b\.png.*no such file"):
         load(table, **remote)
+
+
+def test_each_image_of_a_remote_shard_costs_one_request(s3, tmp_path):
+    images, remote = [png(noise(50, 50, seed=row)) for row in range(6)], {"storage_options": s3.options}
+    s3.files.pipe("scans/shards/0.tar", write_tar(tmp_path / "a.tar", samples(images)).read_bytes())
+    write_parquet(tmp_path / "a.parquet", {"image": images, "label": range(6, 12)})
+    s3.files.pipe("scans/shards/1.parquet", (tmp_path / "a.parquet").read_bytes())
+    kb.write_index(kb.build_index("s3://scans/shards/*", **remote), "s3://scans/shards.pkl", **remote)
+    table = kb.read_index("s3://scans/shards.pkl", **remote)
+    s3.requests = []
+    assert [png(image[:, :, 0]) for image in load(table, color_mode="grayscale", **remote)] == images * 2
+    assert [method for method, _ in s3.requests].count("GET") == 12 and len(s3.requests) <= 16
 
 
 def test_a_zip_archive(tmp_path):

@@ -67,11 +67,11 @@ def make_parser() -> argparse.ArgumentParser:
         "--dpi",
         "--workers",
     )
-    add("source", help="a folder of images, or a table that lists them")
+    add("source", help="a folder of images, a table that lists them, a container that holds them, or a glob")
     add("-o", "--output", required=True, help="the index to write: .pkl, .parquet, .csv, .json or .jsonl")
-    add("--labels", help="a label table, or 'inferred' for class sub-folders")
+    add("--labels", help="a label table, 'inferred' for class sub-folders, or 'captions' for .txt files")
     add("--directory", help="what relative names resolve against")
-    add("--x-col", default="filename", help="the table's column of file names (filename)")
+    add("--x-col", default="filename", help="the table's column of file names, or the container's of images (filename)")
     add("--page-col", help="the table's column of page numbers, from 0, for labels per page")
     add(
         "--update",

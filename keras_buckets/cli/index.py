@@ -10,6 +10,7 @@ from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import read_index, write_index
 from keras_buckets.index.update import update_index
 from keras_buckets.sources import source_for
+from keras_buckets.sources.places import warn_if_slow
 
 
 def _exists(name: str, options: Namespace) -> bool:
@@ -32,6 +33,7 @@ def run(options: Namespace) -> Result:
         table, changes = update_index(old, options.source, options.labels, scan, batch_size=options.batch_size, **how)
     else:
         table = build(options.source, options.labels, scan, batch_size=options.batch_size, **how)
+    warn_if_slow(table["filename"].to_numpy(object))
     write_index(table, output, storage_options=options.storage_options)
     values = {"rows": len(table), "sizes": table["wxh"].nunique(), "batches": table["batch_idx"].nunique()}
     counts = f"{counted(len(table), 'row')}, {counted(values['sizes'], 'size')}, {counted(values['batches'], 'batch')}"

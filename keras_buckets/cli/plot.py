@@ -7,7 +7,7 @@ from keras_buckets import files
 from keras_buckets.cli.common import Result, open_source, output_name, plan_for
 from keras_buckets.errors import InputError
 from keras_buckets.plot import sizes
-from keras_buckets.sources import source_for
+from keras_buckets.sources import storage_for
 
 
 def run(options: Namespace) -> Result:
@@ -17,5 +17,5 @@ def run(options: Namespace) -> Result:
     sizes(plan_for(open_source(options.index, options), options, options.max_shapes)).savefig(
         picture, format=files.suffix(output)[1:], dpi=120
     )
-    source_for(output, options.storage_options).write(output, picture.getvalue())
+    storage_for(output, options.storage_options).write(output, picture.getvalue())
     return Result(f"Wrote {options.output}.", {"output": output})

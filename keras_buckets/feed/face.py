@@ -13,6 +13,7 @@ from keras_buckets.feed import predict, results, subclasses
 from keras_buckets.feed.outputs import OutputGeometry
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.index.build import IndexLike
+from keras_buckets.index.columns import find_column
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.config import keywords_from, make_config
@@ -95,7 +96,7 @@ class Face:
     def _options_for(self, table: pd.DataFrame) -> Options:
         """The options that apply to this table."""
         options = self._options.override(data_format=self._options.batch.data_format or self._default_data_format())
-        if self._labels_optional and not options.fields.present_in(table):
+        if self._labels_optional and all(find_column(table, name) is None for name in options.fields.columns()):
             return options.override(y_col=None, label_mode=None, weight_col=None, class_weight=None)
         return options
 
@@ -151,6 +152,8 @@ class Face:
             shapes=plan.chosen,
             max_shapes=None,
             interpolation=resolved.pixels.filter,
+            color_mode=resolved.pixels.color_mode,
+            dtype=resolved.pixels.dtype,
             data_format=resolved.batch.data_format,
         )
         return make_config(options)
@@ -206,5 +209,5 @@ def open_table(index: IndexLike, options: Options) -> tuple[pd.DataFrame, str]:
     scan = ScanOptions(options.sample.on_error, storage_options=options.table.storage_options, keep_rows=True)
     x_col, directory = options.table.x_col, options.table.directory
     return open_index(
-        index, x_col=x_col, directory=directory, options=scan, text_cols=options.fields.verbatim_columns()
+        index, x_col=x_col, directory=directory, options=scan, text_cols=options.fields.columns(verbatim_only=True)
     )

@@ -81,7 +81,7 @@ class BucketLoader(Face):
     They hold the same values as those of a `BucketSequence` with the same options.
 
     Args:
-        index: An index file or DataFrame; also any table of file names, a folder, or a list of paths.
+        index: An index file or DataFrame; also anything else that `build_index` takes.
         framework: `"numpy"`; `"jax"` for arrays that are put on the device ahead of the step; or `"torch"` for
             tensors with channels first and int64 classes, in pinned memory if there is CUDA.
         sharding: For JAX, a device or a sharding whose first axis splits the rows. Ranks follow from it.

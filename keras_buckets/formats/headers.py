@@ -10,14 +10,14 @@ from typing import IO
 
 from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import jpeg, pdf, pillow, png, tiff
+from keras_buckets.formats import jpeg, npy, pdf, pillow, png, tiff
 from keras_buckets.formats.header import Header, NotAnImageError
 
 _SIGNATURES = re.compile(
     rb"(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<JPEG>\xff\xd8\xff)|(?P<TIFF>II[*+]\0|MM\0[*+])|(?P<PDF>\s*%PDF-)"
     rb"|(?P<GIF>GIF8[79]a)|(?P<BMP>BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\0\0\0)|(?P<WEBP>RIFF....WEBP)"
     rb"|(?P<JPEG2000>\0\0\0\x0cjP  |\xff\x4f\xff\x51)|(?P<AVIF>....ftyp(?:....){0,5}?avi[fs])"
-    rb"|(?P<HEIF>....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1))|(?P<PPM>P[1-6]\s+[#\d])",
+    rb"|(?P<HEIF>....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1))|(?P<PPM>P[1-6]\s+[#\d])|(?P<NPY>\x93NUMPY)",
     re.DOTALL,
 )
 # PDF viewers allow up to a kilobyte before the header. A zip or tar archive that holds a PDF is not one itself,
@@ -59,6 +59,8 @@ class HeaderReader:
                 return self.checked(png.header(file, start))
             if kind == "JPEG":
                 return self.checked(jpeg.header(file, start))
+            if kind == "NPY":
+                return self.checked(npy.header(file))
         except struct.error:
             raise ImageError(f"the {kind} file is cut short") from None
         with pillow.opened(file, kind) as image:

@@ -1,26 +1,32 @@
-"""Making an index from a folder, a table or a list of paths."""
+"""Making an index from a folder, a table, containers, or a list of paths or images."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from keras_buckets import files
-from keras_buckets.checks import whole_number
+from keras_buckets.checks import column_names, whole_number
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.formats.header import NotAnImageError, RawPhotoError
-from keras_buckets.index import columns
+from keras_buckets.formats.in_memory import is_image
+from keras_buckets.index import columns, gather
 from keras_buckets.index.annotations.attach import annotated_table
+from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.classes import check_labels
+from keras_buckets.index.containers.read import is_named_as_container, parquet_holds_images
+from keras_buckets.index.file_labels import with_captions, with_inferred_labels
+from keras_buckets.index.listed import listed_files, listed_members
+from keras_buckets.index.lists import object_column
 from keras_buckets.index.measure import is_index, measure
-from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions, scan
-from keras_buckets.index.tables import TABLE_SUFFIXES, read_table
-from keras_buckets.index.walk import IMAGE_SUFFIXES, is_companion, walk
-from keras_buckets.sources import source_for
+from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions
+from keras_buckets.index.tables import TABLE_SUFFIXES
+from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
+from keras_buckets.sources import storage_for
+from keras_buckets.sources.places import is_member, member_of, place_of, warn_if_slow
 
-IndexLike = files.PathLike | pd.DataFrame | Iterable[files.PathLike]
+# A list may hold paths, and images as bytes, PIL images or arrays.
+IndexLike = files.PathLike | pd.DataFrame | Iterable[Any]
 
 
 def build_index(
@@ -42,19 +48,22 @@ def build_index(
     """Read the size of every image from its header, and group the images into batches of one size.
 
     Args:
-        source: A folder, a DataFrame or table file with a column of file names, or a list of paths.
-        labels: For a folder, a table file or DataFrame that lists the images to use. `"inferred"` takes the
-            column `label` from class sub-folders. `None` adds no label.
+        source: A folder; a DataFrame or table file with a column of file names; a Parquet, tar, zip or TFRecord file
+            that holds images; a glob; or a list of paths, bytes, PIL images and arrays.
+        labels: For a folder or an archive, a table file or DataFrame that lists the images to use. `"inferred"` takes
+            the column `label` from class sub-folders, and `"captions"` takes the column `text` from the `.txt` file
+            beside each image. `None` adds no label.
         batch_size: The most rows that share a `batch_idx`.
         directory: What relative names resolve against.
-        x_col: The table's column of file names. In the index it is `filename`.
+        x_col: The table's column of file names, or the container's column, feature or ending that holds the images.
+            In the index it is `filename`.
         page_col: The table's column of page numbers, from 0, if its labels are per page.
         on_error: `"skip"` leaves out unreadable files, with a warning that lists them.
         exif: `"ignore"` takes images as they are stored, whatever their orientation tag says.
         dpi: The resolution of PDF pages.
         workers: Threads that read headers. By default many, as soon as the storage proves slow.
         storage_options: Passed to fsspec for URLs.
-        annotations: For a folder, its images' boxes: a COCO file, a folder of Pascal VOC or YOLO files, YOLO's
+        annotations: The boxes of a folder or an archive: a COCO file, a folder of Pascal VOC or YOLO files, YOLO's
             `data.yaml`, or a table with a row for each box. They become the columns `boxes`, `label` and, if there are
             any, `keypoints`.
         text_cols: Columns that are kept as they are written, such as transcripts, in which `007` is not a number.
@@ -63,7 +72,7 @@ def build_index(
         A new DataFrame with absolute names, one row for each page, in the order given.
     """
     options = ScanOptions(on_error, exif, dpi, workers, storage_options)
-    return build(
+    table = build(
         source,
         labels,
         options,
@@ -74,6 +83,8 @@ def build_index(
         annotations=annotations,
         text_cols=text_cols,
     )
+    warn_if_slow(table["filename"].to_numpy(object))
+    return table
 
 
 def build(
@@ -92,48 +103,118 @@ def build(
     """`build_index`, which need not open the `known` files unless they have changed."""
     if batch_size is not None:
         whole_number("batch_size", batch_size)
-    storage = options.storage_options
-    inferred = isinstance(labels, str) and labels == "inferred"
-    sheet = None if inferred else labels
-    folder = None
+    storage, text_cols = options.storage_options, column_names("text_cols", text_cols)
+    rule = labels if isinstance(labels, str) and labels in ("inferred", "captions") else None
+    sheet = None if rule else labels
+    described = sheet is not None or annotations is not None
     path = files.absolute(source) if isinstance(source, str | os.PathLike) else None
-    if path is not None and source_for(path, storage).is_folder(path):
-        folder = path
-    elif sheet is not None:
+    folder = path if path is not None and storage_for(path, storage).is_folder(path) else None
+    in_folder = [] if folder is None else walk(folder, storage)
+    inside = None if x_col == "filename" or described else x_col  # With labels, x_col is their column.
+
+    found = None
+    if folder is not None:
+        if not described or _may_hold_only_containers(in_folder):
+            found = gather.from_folder(_placed(in_folder, folder), inside, options, known or {})
+    elif not isinstance(source, pd.DataFrame) and not (path and is_table(path, inside, options)):
+        found = _gathered(source, inside, directory, options, known or {})
+    finder = None
+    if found is not None and found.containers and described:
+        finder = ImageFinder(path or "the containers", _with_paths(found.table["filename"].tolist()))
+    elif described:
+        found = None
+
+    if annotations is not None:
+        if not (folder or finder) or labels is not None or page_col is not None or text_cols:
+            raise InputError("annotations go with a folder of images, and without labels, page_col or text_cols.")
+        images = [name for name in in_folder if files.suffix(name) in (*IMAGE_SUFFIXES, ".npy")]
+        finder = finder or ImageFinder(str(folder), zip(images, _placed(images, str(folder)), strict=True))
+        scanned = found and found.scanned
+        return finish(
+            annotated_table(finder, annotations, options, x_col=x_col, known=known, scanned=scanned), batch_size
+        )
+    if sheet is not None and not (folder or finder):
         raise InputError(
             f"A label table goes with a folder of images, but {source if isinstance(source, str) else 'source'} "
             "is not a folder. To index the files that a table lists, pass that table as the source."
         )
 
-    text_cols = columns.column_names("text_cols", text_cols)
-    if annotations is not None:
-        if folder is None or labels is not None or page_col is not None or text_cols:
-            raise InputError("annotations go with a folder of images, and without labels, page_col or text_cols.")
-        return finish(annotated_table(folder, annotations, options, x_col=x_col, known=known), batch_size)
-
-    scanned = None
-    if folder is not None and sheet is None:
-        scanned = _images_in(folder, options, known or {})
-        table = pd.DataFrame({"filename": pd.Series(list(scanned), dtype=object)})
+    if found is None:
+        table = listed_files(source if sheet is None else sheet, x_col, directory, folder, storage, text_cols)  # type: ignore[arg-type]
+    elif finder is not None and sheet is not None:
+        table = listed_members(sheet, x_col, finder, found.scanned, storage, text_cols)
     else:
-        table = _listed(source if sheet is None else sheet, x_col, directory, folder, storage, text_cols)
+        table = found.table
     if table.empty:
-        raise InputError(f"There is no image in {folder or 'the source'}.")
+        raise InputError(f"There is no image in {path or 'the source'}.")
     for column in text_cols:
-        columns.require_column(table, column, "text_cols")
-    if inferred:
-        _infer_labels(table, folder)
+        if rule != "captions" or column != "text":
+            columns.require_column(table, column, "text_cols")
     if page_col is not None:
         page_col = columns.require_column(table, page_col, "page_col")
     if "batch_idx" in table.columns and not is_index(table) and batch_size is not None:
         raise columns.reserved_error("batch_idx", "this table is not an index")
+
     listed = table["filename"].tolist()
-    table = measure(table, "filename", options, page_col=page_col, known=known, scanned=scanned)
-    if scanned is None:
-        check_labels(table, text_cols=text_cols)
-    if folder is not None and sheet is not None:
-        _report_unlisted(folder, {*listed, *table["filename"]}, storage)
+    table = measure(table, "filename", options, page_col=page_col, known=known, scanned=found and found.scanned)
+    if rule is not None and not table.empty:
+        table = with_captions(table, options) if rule == "captions" else with_inferred_labels(table, folder)
+    if found is None or sheet is not None or not (folder or found.containers):
+        check_labels(table, text_cols=[*text_cols, *(["text"] if rule == "captions" else [])])
+    if sheet is not None:
+        images = [name for name in in_folder if files.suffix(name) in IMAGE_SUFFIXES]
+        _report_unlisted(finder.names if finder else _placed(images, str(folder)), {*listed, *table["filename"]})
     return finish(table, batch_size)
+
+
+def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
+    """Whether `path` is a table that names images, and not a glob or a Parquet file that holds them."""
+    if files.suffix(path) not in TABLE_SUFFIXES:
+        return False
+    if files.suffix(path) != ".parquet":
+        return True
+    return gather.expanded(path, options.storage_options) is None and not parquet_holds_images(path, x_col, options)
+
+
+def _may_hold_only_containers(names: list[str]) -> bool:
+    return not any(files.suffix(name) in IMAGE_SUFFIXES for name in names) and any(map(is_named_as_container, names))
+
+
+def _placed(names: list[str], folder: str) -> list[str]:
+    before, after = files.affixes(folder)
+    return [before + name + after for name in names]
+
+
+def _with_paths(names: list[str]) -> Iterable[tuple[str, str]]:
+    """Each image's path within its container, and its name. Of several containers, each counts as a folder."""
+    members = [name for name in names if is_member(name)]
+    folders = {name: os.path.basename(files.own_path(place_of(name).container)).partition(".")[0] for name in members}
+    several = len(set(folders.values())) > 1
+    return [(f"{folders[name]}/" * several + member_of(name), name) for name in members]
+
+
+def _gathered(
+    source: Any, x_col: str | None, directory: files.PathLike | None, options: ScanOptions, known: Mapping[str, Scanned]
+) -> gather.Gathered:
+    """From one path, a glob, one image, or a list of any of those."""
+    if isinstance(source, str | os.PathLike):
+        name = files.absolute(source)
+        if (matches := gather.expanded(name, options.storage_options)) is not None:
+            return gather.from_names(matches, x_col, options, known, named=False)
+        if not files.is_url(name) and not is_member(name) and not os.path.exists(name):
+            raise InputError(f"There is no folder or file {name}.")
+        return gather.from_names([name], x_col, options, known, named=True)
+    axes = len(getattr(source, "shape", ()))
+    if axes in (2, 3):
+        raise InputError(
+            f"An array of shape {tuple(source.shape)} may be one image or several. Pass [array] or list(array)."
+        )
+    if not axes and not is_image(source) and not isinstance(source, Iterable):
+        raise InputError(f"The source must be a path, a DataFrame or a list, not {type(source).__name__}.")
+    is_one = not axes and is_image(source)
+    cells = pd.DataFrame({"filename": pd.Series(object_column([source] if is_one else list(source)), dtype=object)})
+    base = os.getcwd() if directory is None else files.absolute(directory)
+    return gather.from_names(columns.absolute_names(cells, "filename", base), x_col, options, known, named=True)
 
 
 def finish(table: pd.DataFrame, batch_size: int | None) -> pd.DataFrame:
@@ -143,82 +224,7 @@ def finish(table: pd.DataFrame, batch_size: int | None) -> pd.DataFrame:
     return table[[column for column in table.columns if column not in ours] + ours]
 
 
-def _images_in(folder: str, options: ScanOptions, known: Mapping[str, Scanned]) -> dict[str, Scanned | Exception]:
-    before, after = files.affixes(folder)
-    names = [before + name + after for name in walk(folder, options.storage_options)]
-    images, strangers = {}, []
-    for name, result in zip(names, scan(names, options, known), strict=True):
-        if not isinstance(result, NotAnImageError) or files.suffix(name) in IMAGE_SUFFIXES:
-            images[name] = result
-        elif not is_companion(name):
-            strangers.append(f"{name}: {result}" if isinstance(result, RawPhotoError) else name)
-    if strangers:
-        warn(f"Passed over {counted(len(strangers), 'file')} of no known image format:{listing(strangers)}")
-    return images
-
-
-def _listed(
-    source: IndexLike,
-    x_col: str,
-    directory: files.PathLike | None,
-    folder: str | None,
-    storage: files.StorageOptions,
-    text_cols: Sequence[str],
-) -> pd.DataFrame:
-    """The user's table or list, as a new table with absolute names in `filename`."""
-    base = os.getcwd()
-    if isinstance(source, pd.DataFrame):
-        table = source.reset_index(drop=source.index.name is None or source.index.name in source.columns)
-    elif not isinstance(source, str | os.PathLike):
-        table = pd.DataFrame({x_col: pd.Series(list(source), dtype=object)})
-    elif files.suffix(path := files.absolute(source)) in TABLE_SUFFIXES or folder is not None:
-        table, base = read_table(path, x_col=x_col, storage_options=storage, text_cols=text_cols), files.parent(path)
-    elif files.is_url(path) or os.path.exists(path):
-        table = pd.DataFrame({x_col: [path]})
-    else:
-        raise InputError(f"There is no folder or file {path}.")
-    column = columns.require_column(table, x_col, "x_col")
-    if column != "filename" and "filename" in table.columns:
-        raise columns.reserved_error("filename", f"the names are to come from {column!r}")
-    if directory is not None:
-        base = files.absolute(directory)
-    elif folder is not None and not _lie_in(folder, columns.absolute_names(table.head(20), column, base)):
-        base = folder
-    table[column] = columns.text_column(columns.absolute_names(table, column, base), table)
-    return table.rename(columns={column: "filename"})
-
-
-def _lie_in(folder: str, names: list[str]) -> bool:
-    """Whether names, as resolved against their own table's place, already lead to files in `folder`."""
-    before, _ = files.affixes(folder)
-    names = [name.replace("\\", "/") if os.sep == "/" else name for name in names]
-    return any(name.startswith(before) and (files.is_url(name) or os.path.exists(name)) for name in names)
-
-
-def _infer_labels(table: pd.DataFrame, folder: str | None) -> None:
-    """Under a folder the class is the first sub-folder, as in Keras; in a list, the file's own folder."""
-    if "label" in table.columns:
-        raise InputError("The table has a column 'label' already. Leave out labels=\"inferred\", or rename it.")
-    before = files.affixes(folder)[0] if folder else ""
-    labels: list[Any] = []
-    for name in table["filename"]:
-        parts = name[len(before) :].partition("::")[0].replace(os.sep, "/").split("/")
-        labels.append(None if len(parts) < 2 else parts[0] if folder else parts[-2])
-    loose = table["filename"].to_numpy()[np.array([label is None for label in labels])].tolist()
-    if loose:
-        raise InputError(
-            f'labels="inferred" needs a sub-folder for each class, but these images are in none:{listing(loose)}'
-        )
-    table["label"] = columns.text_column(labels, table)
-
-
-def _report_unlisted(folder: str, listed: set[str], storage: files.StorageOptions) -> None:
-    before, after = files.affixes(folder)
-    names = (before + name + after for name in walk(folder, storage))
-    unlisted = [
-        name
-        for name in names
-        if name not in listed and files.suffix(name) in IMAGE_SUFFIXES and files.join(folder, name) not in listed
-    ]
+def _report_unlisted(images: list[str], listed: set[str]) -> None:
+    unlisted = [name for name in images if name not in listed and files.join("", name) not in listed]
     if unlisted:
         warn(f"Left out {counted(len(unlisted), 'image')} that the label table does not list:{listing(unlisted)}")

@@ -9,11 +9,14 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.index.cells import SHEET_ERROR, warn_of_spellings
 from keras_buckets.index.columns import RESERVED, box_columns, find_column, image_ids, place
 from keras_buckets.index.numbering import IntArray
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
-_PADDED = re.compile(r"0\d+")
+_WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,400}))(\.0*)?", re.ASCII)
+# Beside a column of class names, the column that gives each class's place in their order.
+CLASS_NUMBER = "_class_number"
 
 
 def class_name(label: Any) -> Any:
@@ -25,15 +28,42 @@ def class_name(label: Any) -> Any:
 
 
 def class_key(label: Any) -> Any:
-    """What makes two labels one class. A code with leading zeros is text, not a number.
+    """What makes two labels one class. Text is a number only if it is a whole one, or is how Python writes that number.
 
-    >>> [class_key(label) for label in (90, "90.0", " 90", "007", "None")]
-    [90, 90, 90, '007', 'None']
+    >>> [class_key(label) for label in (90, "90.0", " 90", "007", "None", "3.1", "3.10", "2E1")]
+    [90, 90, 90, '007', 'None', 3.1, '3.10', '2E1']
     """
     name = class_name(label)
-    if isinstance(name, str) and _NUMBER.fullmatch(name) and not _PADDED.fullmatch(name):
-        return int(name) if name.lstrip("+-").isdigit() else class_name(float(name))
-    return name
+    if not isinstance(name, str) or not _NUMBER.fullmatch(name):
+        return name
+    if whole := _WHOLE.fullmatch(name):
+        return int(whole[1])
+    return float(name) if repr(float(name)) == name else name
+
+
+def _as_number(key: Any) -> Any:
+    """The number that a label such as `0.50` may stand for. A code with leading zeros stands for none."""
+    return float(key) if isinstance(key, str) and _NUMBER.fullmatch(key) and not key.isdigit() else key
+
+
+def class_numbers(labels: Sequence[Any], names: Sequence[Any]) -> list[int | None]:
+    """Each label's place among the classes. `0.50` is the class 0.5, with a warning, if no other label is."""
+    numbers = {class_key(name): number for number, name in enumerate(names)}
+    if len(numbers) < len(names):
+        raise InputError(f"class_names lists a class twice: {names}.")
+    found = [numbers.get(class_key(label)) for label in labels]
+    if None in found:
+        free: dict[Any, list[int]] = {}
+        for number in sorted(set(numbers.values()).difference(found)):
+            free.setdefault(_as_number(class_key(names[number])), []).append(number)
+        taken = []
+        for position, label in enumerate(labels):
+            if found[position] is None and len(alike := free.pop(_as_number(class_key(label)), [])) == 1:
+                found[position] = alike[0]
+                taken.append(f"{label!r} for {names[alike[0]]!r}")
+        if taken and None not in found:
+            warn(f"These labels are taken for classes that are written differently:{listing(taken)}")
+    return found
 
 
 def _factorize(cells: "pd.Series[Any]", column: Any, where: Callable[[int], str]) -> tuple[IntArray, list[Any]]:
@@ -41,27 +71,41 @@ def _factorize(cells: "pd.Series[Any]", column: Any, where: Callable[[int], str]
         codes, distinct = pd.factorize(cells)
     except TypeError:
         raise InputError(
-            f'The column {column!r} holds lists or arrays, not classes. Pass label_mode="multi" for several classes, '
-            '"boxes" for those of boxes, or "raw" to use numbers as they are.'
+            f'The column {column!r} holds lists or arrays, not classes. Pass label_mode="multi" to get a one for '
+            'each class of a row, "boxes" if they are the classes of boxes, or "raw" if they are numbers.'
         ) from None
     labels = [class_name(label) for label in distinct]
-    empty = np.array([label == "" for label in labels] + [True])[codes]
+    blank = [isinstance(label, str) and (not label or SHEET_ERROR.fullmatch(label) is not None) for label in labels]
+    empty = np.array([*blank, True])[codes]
     if empty.any():
         rows = [where(int(row)) for row in np.flatnonzero(empty)]
         raise InputError(
             f"The column {column!r} is empty in {counted(len(rows), 'row')}:{listing(rows)}\n"
-            "Fill it in, or remove those rows."
+            "Fill it in, or remove those rows. A spreadsheet's error, such as #N/A, counts as empty."
         )
     return codes.astype(np.int64), labels
 
 
 def encode(table: pd.DataFrame, column: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
-    """Each row's class number, and the classes: those given, in their order, or else the sorted labels."""
-    return encode_cells(table[column], column, class_names, lambda row: place(table, row))
+    """Each row's class number, and the classes: those given, in their order, or else the sorted labels.
+
+    The classes of a container keep the order that it states.
+    """
+    numbers, names = encode_cells(table[column], column, class_names, lambda row: place(table, row))
+    if class_names is None and f"{column}{CLASS_NUMBER}" in table.columns:
+        stated = pd.to_numeric(table[f"{column}{CLASS_NUMBER}"], errors="coerce").groupby(numbers).median()
+        order = np.argsort(stated.to_numpy(np.float64), kind="stable")
+        return np.argsort(order)[numbers], [names[number] for number in order]
+    return numbers, names
 
 
 def encode_cells(
-    cells: "pd.Series[Any]", column: Any, class_names: Sequence[Any] | None, where: Callable[[int], str]
+    cells: "pd.Series[Any]",
+    column: Any,
+    class_names: Sequence[Any] | None,
+    where: Callable[[int], str],
+    *,
+    warns: bool = True,
 ) -> tuple[IntArray, list[Any]]:
     """As `encode`, for any cells. `where` names the place of one in a message."""
     codes, labels = _factorize(cells, column, where)
@@ -72,16 +116,19 @@ def encode_cells(
         names.sort(key=lambda name: (float(name) if numeric else 0, str(name)))
     else:
         names = [class_name(name) for name in class_names]
-    numbers = {class_key(name): number for number, name in enumerate(names)}
-    if len(numbers) < len(names):
-        raise InputError(f"class_names lists a class twice: {names}.")
-    for code, key in enumerate(keys):
-        if key not in numbers:
-            raise InputError(
-                f"{where(int(np.argmax(codes == code)))}: the {column} {labels[code]!r} is not among the "
-                f"classes {names}. Correct the row, or add the class to class_names."
-            )
-    return np.array([numbers[key] for key in keys], np.int64)[codes], names
+    numbers = class_numbers(labels, names)
+    if None in numbers:
+        code = numbers.index(None)
+        raise InputError(
+            f"{where(int(np.argmax(codes == code)))}: the {column} {labels[code]!r} is not among the "
+            f"classes {names}. Correct the row, or add the class to class_names."
+        )
+    if len(set(keys)) < len(keys) and warns:
+        ways: dict[Any, dict[str, None]] = {}
+        for key, label in zip(keys, labels, strict=True):
+            ways.setdefault(key, {})[str(label)] = None
+        warn_of_spellings({key: list(each) for key, each in ways.items() if len(each) > 1}, column)
+    return np.array(numbers, np.int64)[codes], names
 
 
 def label_column(table: pd.DataFrame, x_col: Any = "filename") -> Any:
@@ -104,7 +151,7 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collec
         named = column in (find_column(table, "label"), find_column(table, "rotation"))
         filled = table[column] if named else table[column].astype(object).where(table[column].notna(), "(empty)")
         if named or not table[x_col].is_unique:
-            classes = encode_cells(filled, column, None, lambda row: place(table, row))[0]
+            classes = encode_cells(filled, column, None, lambda row: place(table, row), warns=False)[0]
     if table[x_col].is_unique:
         return
     images = image_ids(table, x_col, "page", "turn")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,12 @@ import pandas as pd
 
 from keras_buckets import files
 from keras_buckets.checks import whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import ImageError, InputError
+from keras_buckets.formats import in_memory
+from keras_buckets.index.lists import is_empty
 from keras_buckets.index.numbering import IntArray, batch_numbers, group_sizes, usable_batches
+from keras_buckets.sources.memory import HeldName, hold
+from keras_buckets.sources.places import is_member
 
 RESERVED = ("width", "height", "wxh", "batch_idx", "file_size", "file_mtime", "orientation", "turn", "page")
 
@@ -78,14 +82,6 @@ def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
     return column
 
 
-def column_names(argument: str, value: Any) -> list[str]:
-    """One name, several or `None`, as a list."""
-    names = [] if value is None else [value] if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"{argument} must be a list of column names, not {value!r}.")
-    return list(names)
-
-
 def place(table: pd.DataFrame, position: int) -> str:
     """A row, for a message. A table just read from a sheet has the sheet's own numbers in its index."""
     return f"{table.index.name} {table.index[position]}" if _file_of(table) else f"row {position}"
@@ -147,9 +143,10 @@ def text_column(values: Iterable[Any], like: pd.DataFrame) -> "pd.Series[Any]":
 
 
 def absolute_names(table: pd.DataFrame, column: Any, folder: str) -> list[str]:
-    """A column of file names, the relative ones resolved against `folder`."""
+    """A column of file names, the relative ones resolved against `folder`. Images in it are held, and named."""
     names = table[column].tolist()
-    if set(map(type, names)) - {str} or not all(names):
+    if set(map(type, names)) - {str, HeldName} or not all(names):
+        names = _with_images_held(table, column, names)
         names = [file_name(table, column, position, name) for position, name in enumerate(names)]
     before, after = files.affixes(folder)
     # Joining by concatenation is ten times faster, and right unless some name needs normalising.
@@ -159,14 +156,50 @@ def absolute_names(table: pd.DataFrame, column: Any, folder: str) -> list[str]:
     return [name if name[0] == "/" else before + name + after for name in names]
 
 
+def _with_images_held(table: pd.DataFrame, column: Any, cells: list[Any]) -> list[Any]:
+    images = {}
+    for position, cell in enumerate(cells):
+        if not isinstance(cell, str | os.PathLike) and in_memory.is_image(cell):
+            try:
+                parts = in_memory.file_parts(cell)
+            except (OSError, ValueError, TypeError, RuntimeError) as error:
+                raise ImageError(f"{place(table, position)}: the image cannot be used: {error}.") from error
+            images[position] = f"{position}{in_memory.suffix_for(parts[0])}", parts
+    held = dict(zip(images, hold(list(images.values())), strict=True)) if images else {}
+    return [held.get(position, cell) for position, cell in enumerate(cells)]
+
+
+def member_columns(table: pd.DataFrame) -> list[Any]:
+    """The columns that name images in containers or in memory, judged by their first cell with anything in it."""
+    firsts = {
+        name: next((cell for cell in cells if isinstance(cell, str) or not is_empty(cell)), None)
+        for name, cells in table.items()
+        if cells.dtype.kind == "O"
+    }
+    return [name for name, cell in firsts.items() if isinstance(cell, str) and is_member(cell)]
+
+
+def make_names_absolute(table: pd.DataFrame, column: Any, folder: str) -> None:
+    """Resolve the names in `column`, and those of any further images in containers, such as masks."""
+    table[column] = text_column(absolute_names(table, column, folder), table)
+    for other in member_columns(table):
+        if other != column:
+            names = (files.join(folder, cell) if isinstance(cell, str) and cell else cell for cell in table[other])
+            table[other] = text_column(names, table)
+
+
 def file_name(table: pd.DataFrame, column: Any, position: int, cell: object) -> str:
     """One cell of a column of file names, as text."""
+    if isinstance(cell, HeldName):
+        return cell
+    if isinstance(cell, Mapping) and cell.get("path"):  # As Hugging Face names an image whose bytes it does not hold.
+        return str(cell["path"])
     if isinstance(cell, int) and not isinstance(cell, bool):
         return str(cell)
     if isinstance(cell, str | os.PathLike) and cell != "":
         return str(os.fspath(cell))
     raise InputError(
-        f"{place(table, position)}: the column {column!r} holds {cell!r}, not a file name. "
+        f"{place(table, position)}: the column {column!r} holds {cell!r:.200}, not a file name. "
         "Fill it in or remove the row."
     )
 

@@ -63,10 +63,11 @@ def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:
 
 def with_annotations_restored(table: pd.DataFrame) -> pd.DataFrame:
     """After reading: `boxes`, `label` and `keypoints` as `build_index` gives them, if that is what they are."""
-    if not {"boxes", "label", "wxh"} <= set(table.columns):
+    of_labels = "box_label" if "box_label" in table.columns else "label"
+    if not {"boxes", of_labels, "wxh"} <= set(table.columns):
         return table
-    labels = [as_list(cell) for cell in table["label"].tolist()]
-    restored: dict[str, list[Any]] = {"label": labels}
+    labels = [as_list(cell) for cell in table[of_labels].tolist()]
+    restored: dict[str, list[Any]] = {of_labels: labels}
     try:
         for name in {"boxes", "keypoints"} & set(table.columns):
             arrays = [np.array(as_list(cell), np.float64) for cell in table[name].tolist()]

@@ -3,11 +3,12 @@
 import io
 import pickle
 import re
+import zoneinfo
 from typing import Any, cast
 
 import pandas as pd
 
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, warn
 
 _NUMPY = {
     "multiarray": "_reconstruct scalar",
@@ -18,6 +19,10 @@ _ALLOWED = {
     "_codecs": "encode",
     "datetime": "date time datetime timedelta timezone",
     "decimal": "Decimal",
+    "uuid": "UUID",
+    "zoneinfo": "ZoneInfo",
+    "pytz": "_p _UTC FixedOffset",
+    "dateutil.tz.tz": "tzutc tzoffset",
     "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
     "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
     "numpy": "dtype ndarray",
@@ -33,19 +38,46 @@ _PANDAS = frozenset(
     StringDtype StringArray ArrowStringArray DatetimeArray TimedeltaArray DatetimeTZDtype IntegerArray FloatingArray
     BooleanArray BooleanDtype Float32Dtype Float64Dtype Int8Dtype Int16Dtype Int32Dtype Int64Dtype UInt8Dtype
     UInt16Dtype UInt32Dtype UInt64Dtype NA _unpickle_timestamp _timedelta_unpickle _nat_unpickle __nat_unpickle Day
-    Hour Minute Second
+    Hour Minute Second Interval IntervalArray IntervalDtype IntervalIndex _new_IntervalIndex Period PeriodArray
+    PeriodDtype PeriodIndex TimedeltaIndex __pyx_unpickle_IntervalMixin
+    Milli Micro Nano Week BusinessDay MonthEnd QuarterEnd YearEnd
     """.split()
 )
 
 
+_PROTOCOL = 4  # Under protocol 5, NumPy 2 names a module that NumPy 1.26 lacks.
+
+
+def _zone_maker(owner: Any, name: str) -> Any:
+    """In place of `getattr`, which a table needs only for a time zone."""
+    if owner is not zoneinfo.ZoneInfo or name != "_unpickle":
+        raise _refusal(f"builtins.getattr for {name}")
+    return lambda key, cached: zoneinfo.ZoneInfo(key)
+
+
+def _refusal(call: str) -> InputError:
+    return InputError(
+        f"it would call {call}, which a table does not need. Nothing was run. "
+        "If you trust the file, open it with read_index(path, trust_pickle=True)"
+    )
+
+
+class _TablePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """pandas 3 adds a flag to the state of its arrays of times, which pandas 2.2 refuses."""
+        if not isinstance(value, pd.arrays.DatetimeArray | pd.arrays.TimedeltaArray | pd.arrays.PeriodArray):
+            return NotImplemented
+        function, arguments, state = cast(Any, value).__reduce__()[:3]
+        return function, arguments, (*state[:2], {} if isinstance(value, pd.arrays.PeriodArray) else {"_freq": None})
+
+
 class _TableUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _zone_maker
         from_pandas = name in _PANDAS and _PANDAS_MODULES.fullmatch(module)
         if not from_pandas and name not in _ALLOWED.get(module, "").split():
-            raise InputError(
-                f"it would call {module}.{name}, which a table does not need. Nothing was run. "
-                "If you trust the file, open it with read_index(path, trust_pickle=True)"
-            )
+            raise _refusal(f"{module}.{name}")
         return super().find_class(module, name)
 
 
@@ -57,12 +89,22 @@ def load(data: bytes, *, trusted: bool) -> pd.DataFrame:
     return table
 
 
-def dump(table: pd.DataFrame) -> bytes:
-    """A pickle that pandas 2.2 opens without pyarrow: text and categories as objects, column names too."""
-    plain = table.copy()
+def dump(table: pd.DataFrame, name: str) -> bytes:
+    """A pickle that pandas 2.2 opens without pyarrow: text and categories as objects, column names too.
+
+    It is read back, so that a cell which `read_index` would refuse is reported now. `name` is the file's.
+    """
+    plain, file = table.copy(), io.BytesIO()
     for position, dtype in enumerate(table.dtypes):
-        if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype | pd.ArrowDtype):
+        if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype | pd.ArrowDtype | pd.IntervalDtype):
             plain.isetitem(position, cast(Any, table.iloc[:, position].astype(object)))
+        elif isinstance(dtype, pd.SparseDtype):
+            plain.isetitem(position, table.iloc[:, position].to_numpy())
     plain.columns = pd.Index(list(table.columns), dtype=object)
     plain.attrs = {}
-    return pickle.dumps(plain, protocol=5)
+    _TablePickler(file, _PROTOCOL).dump(plain)
+    try:
+        load(file.getvalue(), trusted=False)
+    except InputError as error:
+        warn(f"The table holds objects of its own, so opening {name} will be refused: {error}. Or store them as text.")
+    return file.getvalue()

@@ -1,20 +1,20 @@
 """Reading the headers of many files."""
 
-import contextlib
-import os
-import unicodedata
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from keras_buckets import files
 from keras_buckets.checks import finite_number, one_of, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats.headers import HeaderReader
+from keras_buckets.index.names import NameFinder
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for
 
 DEFAULT_DPI = 200
+SAME_TIME = 1e-5  # In seconds. A time in an index may have been through text.
 
 
 @dataclass(frozen=True)
@@ -57,43 +57,55 @@ class Scanned(NamedTuple):
 
 def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> list[Scanned | Exception]:
     """What each file's header says, or why it cannot be read. A `known` file is opened only if it changed."""
-    return map_files(_Scanner(options, known).scan_or_fault, names, "Reading sizes", workers=options.workers)
+    return map_files(Scanner(options, known).scan_or_fault, names, "Reading sizes", workers=options.workers)
 
 
-class _Scanner:
+class Scanner:
+    """Reads headers. A fault is returned and not raised, so that all of them can be reported together."""
+
     def __init__(self, options: ScanOptions, known: Mapping[str, Scanned]) -> None:
         self._storage, self._dpi, self._known = options.storage_options, options.dpi, known
         self._apply_exif = options.exif == "apply"
-        self._headers = HeaderReader()
+        self._headers, self._finder = HeaderReader(), NameFinder(options.storage_options)
 
     def scan_or_fault(self, name: str) -> Scanned | Exception:
+        """The result bears the name of the file that was found; see `names.py`."""
         try:
             try:
                 return self._scan(name)
             except FileNotFoundError:
-                for spelling in _other_spellings(name):
-                    with contextlib.suppress(FileNotFoundError):
-                        return self._scan(spelling)
-                raise
+                if (found := self._finder.find(name)) == name:
+                    raise
+                return self._scan(found)
         except ImportError:
             raise
         except Exception as error:  # Pillow and the object stores raise many kinds.
             return error.with_traceback(None)
 
+    def scan_bytes(self, name: str, data: bytes, mtime: float) -> Scanned | Exception:
+        """The same for an image that has been read already."""
+        try:
+            return Scanned(name, len(data), mtime, *self.pages(io.BytesIO(data)))
+        except ImportError:
+            raise
+        except Exception as error:
+            return ImageError(files.reason(error))  # A new error, since the old one's frames hold the data.
+
     def _scan(self, name: str) -> Scanned:
         source = source_for(name, self._storage)
         if (before := self._known.get(name)) is not None:
             size, mtime = source.stat(name)
-            if before.size == size and abs(before.mtime - mtime) < 1e-5:  # The time may have been through text.
+            if before.size == size and abs(before.mtime - mtime) < SAME_TIME:
                 return before
 
         def read() -> Scanned:
             with source.open(name) as file:
-                return Scanned(name, *source.stat(name, file), *self._pages(file))
+                return Scanned(name, *source.stat(name, file), *self.pages(file))
 
         return source.retrying(read)
 
-    def _pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
+    def pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
+        """The `pages` and `oblong` of a `Scanned`."""
         pages = self._headers.pages(file, dpi=self._dpi)
         if len(pages) == 1 and pages[0].orientation == 1:  # Nearly every file.
             return (pages[0][:3],), pages[0].oblong
@@ -102,15 +114,3 @@ class _Scanner:
             return tuple((page.height, page.width, 1) for page in pages), oblong
         shown = ((page.width, page.height, page.orientation) if page.orientation > 4 else page[:3] for page in pages)
         return tuple(shown), oblong
-
-
-def _other_spellings(name: str) -> list[str]:
-    """What the name may have been before it passed through a spreadsheet or another system."""
-    plain = "/".join(part.strip() for part in name.replace("\\", "/").replace("\xa0", " ").split("/"))
-    if not files.is_url(plain):
-        plain = os.path.normpath(plain)
-    folder, slash, base = plain.rpartition("/")
-    forms = [plain]
-    for form in ("NFC", "NFD"):
-        forms += [unicodedata.normalize(form, plain), folder + slash + unicodedata.normalize(form, base)]
-    return [form for form in dict.fromkeys(forms) if form != name]

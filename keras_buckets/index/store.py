@@ -7,13 +7,15 @@ from typing import Any
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.checks import column_names
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.build import IndexLike, build, finish
+from keras_buckets.index.build import IndexLike, build, finish, is_table
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.tables import TABLE_SUFFIXES, read_table, write_table
+from keras_buckets.index.tables import read_table, write_table
+from keras_buckets.sources.places import is_member, place_of
 
 
 def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: files.StorageOptions = None) -> None:
@@ -26,8 +28,9 @@ def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: f
     name = files.absolute(path)
     column = columns.require_column(table, "filename", "x_col")
     stored = table.reset_index(drop=True)
-    names = columns.absolute_names(stored, column, os.getcwd())
-    stored[column] = columns.text_column(_relative(names, _folder_of(name)), stored)
+    columns.make_names_absolute(stored, column, os.getcwd())
+    for each in dict.fromkeys([column, *columns.member_columns(stored)]):
+        stored[each] = columns.text_column(_relative(stored[each].tolist(), _folder_of(name)), stored)
     write_table(stored, name, storage_options=storage_options)
 
 
@@ -36,16 +39,25 @@ def _folder_of(name: str) -> str:
     return files.parent(os.path.realpath(name) if os.path.islink(name) else name)
 
 
-def _relative(names: list[str], folder: str) -> list[str]:
+def _relative(names: list[Any], folder: str) -> list[Any]:
     before, after = files.affixes(folder)
     folders: dict[str, str] = {}
 
-    def relative(name: str) -> str:
+    def relative(name: Any) -> Any:
+        if not isinstance(name, str) or not name:
+            return name
+        if name.startswith(files.HELD):
+            raise InputError(
+                "The table lists images that are held in memory, which an index cannot name for another program. "
+                "Save them as files and index those, or keep the table together with its images by table.to_pickle."
+            )
         if name.startswith(before) and name.endswith(after) and not files.is_url(name[len(before) :]):
             return name[len(before) : len(name) - len(after)].replace(os.sep, "/")
         if files.is_url(name) or files.is_url(folder):
             return name
-        head, tail = os.path.split(name)
+        container = place_of(name).container if is_member(name) else name
+        head = os.path.dirname(container)
+        tail = name[len(head) :].lstrip(os.sep).replace(os.sep, "/")
         if head not in folders:
             try:
                 folders[head] = os.path.relpath(head, folder).replace(os.sep, "/")
@@ -75,14 +87,17 @@ def read_index(
         text_cols: Columns that are kept as they are written, such as transcripts, in which `007` is not a number.
     """
     name = files.absolute(path)
-    text_cols = columns.column_names("text_cols", text_cols)
+    text_cols = column_names("text_cols", text_cols)
+    options = ScanOptions(storage_options=storage_options)
+    if files.suffix(name) == ".parquet" and not is_table(name, None, options):
+        return build(name, None, options, batch_size=None, text_cols=text_cols)
     table = read_table(
         name, x_col="filename", trust_pickle=trust_pickle, storage_options=storage_options, text_cols=text_cols
     )
     for column in text_cols:
         columns.require_column(table, column, "text_cols")
     folder = _folder_of(name) if directory is None else files.absolute(directory)
-    table = _complete(table, "filename", folder, ScanOptions(storage_options=storage_options), text_cols, sheet=True)
+    table = _complete(table, "filename", folder, options, text_cols, sheet=True)
     return table if columns.stored_batches(table) is not None else finish(table, None)
 
 
@@ -94,15 +109,15 @@ def open_index(
     options: ScanOptions,
     text_cols: Collection[Any] = (),
 ) -> tuple[pd.DataFrame, str]:
-    """An index from a file, DataFrame, folder or list, and the folder that relative names resolve against."""
-    base = os.getcwd()
+    """An index from anything that `build_index` takes, and the folder that relative names resolve against."""
+    base, inside = os.getcwd(), None if x_col == "filename" else x_col
     if isinstance(source, pd.DataFrame):
         table = source.copy()
-    elif isinstance(source, str | os.PathLike) and files.suffix(name := files.absolute(source)) in TABLE_SUFFIXES:
+    elif isinstance(source, str | os.PathLike) and is_table(name := files.absolute(source), inside, options):
         table = read_table(name, x_col=x_col, storage_options=options.storage_options, text_cols=text_cols)
         base = _folder_of(name)
     else:
-        table = build(source, None, options, batch_size=None, directory=directory)
+        table = build(source, None, options, batch_size=None, directory=directory, x_col=x_col)
         return table.rename(columns={"filename": x_col}), base
     base = base if directory is None else files.absolute(directory)
     return _complete(table, x_col, base, options, text_cols, sheet=not isinstance(source, pd.DataFrame)), base
@@ -112,7 +127,7 @@ def _complete(
     table: pd.DataFrame, x_col: Any, folder: str, options: ScanOptions, text_cols: Collection[Any], *, sheet: bool
 ) -> pd.DataFrame:
     table = table.rename(columns={columns.require_column(table, x_col, "x_col"): x_col})
-    table[x_col] = columns.text_column(columns.absolute_names(table, x_col, folder), table)
+    columns.make_names_absolute(table, x_col, folder)
     # An `orientation` that this package did not write may be the user's label; the headers tell.
     doubtful = "orientation" in table.columns and "file_size" not in table.columns
     if not is_index(table) or table["width"].isna().any() or (doubtful and (table["orientation"] != 1).any()):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -13,10 +14,11 @@ from keras_buckets import files
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import InputError
 from keras_buckets.index import pickles, sheets
-from keras_buckets.index.cells import decode_text, escape_formula
+from keras_buckets.index.cells import decode_text, escape_formula, reads_back_as_text
 from keras_buckets.index.columns import find_column
-from keras_buckets.index.lists import with_annotations_restored, with_plain_lists
-from keras_buckets.sources import source_for
+from keras_buckets.index.delimited import read_delimited
+from keras_buckets.index.lists import object_column, with_annotations_restored, with_plain_lists
+from keras_buckets.sources import source_for, storage_for
 
 WRITABLE_SUFFIXES = (".pkl", ".pickle", ".parquet", ".csv", ".json", ".jsonl")
 TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm")
@@ -46,11 +48,12 @@ def read_table(
         elif kind in (".json", ".jsonl", ".ndjson"):
             table = _read_json(decode_text(data, name), x_col)
         else:
-            table = sheets.read_delimited(decode_text(data, name), x_col, text_cols)
+            table = read_delimited(decode_text(data, name), x_col, text_cols)
     except (ImportError, Warning):
         raise
     except Exception as error:  # Unpickling and the spreadsheet libraries raise many kinds.
-        raise InputError(f"{name} cannot be read: {files.reason(error).rstrip('.')}.") from error
+        cause = files.reason(error).rstrip(".")
+        raise InputError(f"{cause}." if cause.startswith(name) else f"{name} cannot be read: {cause}.") from error
     table.index.name = f"{os.path.basename(name)}, {table.index.name}"
     return with_annotations_restored(table)
 
@@ -135,18 +138,26 @@ def write_table(table: pd.DataFrame, name: str, *, storage_options: files.Storag
         lines = [json.dumps(record, default=_plain) for record in records]
         data = ("[\n" + ",\n".join(lines) + "\n]\n" if kind == ".json" else "\n".join(lines) + "\n").encode()
     else:
-        data = pickles.dump(table)
-    source_for(name, storage_options).write(name, data)
+        data = pickles.dump(table, name)
+    storage_for(name, storage_options).write(name, data)
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    """CSV text in which no cell can be taken for a formula."""
+    """CSV text in which no cell can be taken for a formula.
+
+    In an index, the name of a column of text that would be read back as something else is put in quotes.
+    """
     table = with_plain_lists(table, as_text=True)
     safe = table.rename(columns=escape_formula)
     for position, dtype in enumerate(table.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, table.iloc[:, position].astype(object).map(escape_formula).to_numpy(object))
-    return safe.to_csv(index=False, lineterminator="\r\n")
+            safe.isetitem(position, object_column([escape_formula(cell) for cell in table.iloc[:, position].tolist()]))
+    header = safe.head(0).to_csv(index=False, lineterminator="\r\n")
+    if "wxh" in table.columns:
+        for name, cells in table.items():
+            if cells.dtype.kind == "O" and name not in ("filename", "wxh") and not reads_back_as_text(cells):
+                header = re.sub(rf"(?<![^,]){re.escape(str(name))}(?=[,\r])", r'"\g<0>"', header, count=1)
+    return header + safe.to_csv(index=False, header=False, lineterminator="\r\n")
 
 
 def _plain(value: Any) -> Any:

@@ -2,9 +2,10 @@
 
 import os
 import unicodedata
+from collections.abc import Iterable
 
 from keras_buckets import files
-from keras_buckets.sources import source_for
+from keras_buckets.sources import storage_for
 
 IMAGE_SUFFIXES = frozenset(
     """
@@ -26,4 +27,8 @@ def is_companion(name: str) -> bool:
 
 def walk(folder: str, options: files.StorageOptions) -> list[str]:
     """The names, relative and with forward slashes, of all files but hidden ones and system litter."""
-    return sorted(source_for(folder, options).names(folder), key=lambda name: unicodedata.normalize("NFC", name))
+    return in_order(storage_for(folder, options).names(folder))
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: unicodedata.normalize("NFC", name))

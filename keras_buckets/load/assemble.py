@@ -10,9 +10,9 @@ from keras_buckets.errors import listing, warn
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.batch_transform import BatchTransform, Parts
 from keras_buckets.load.fields.base import Finishing
-from keras_buckets.load.fields.options import IMAGE_KEY, MASK_KEY
 from keras_buckets.load.fields.targets import Targets
 from keras_buckets.load.map_batch import BatchInfo, map_batch
+from keras_buckets.load.model_inputs import model_inputs, rescaled
 from keras_buckets.load.options import Options
 from keras_buckets.load.prefetch import Loaded
 from keras_buckets.plan.buckets import BucketPlan
@@ -76,7 +76,7 @@ class Assembler:
             warps = warps if shown is None else [warps[position] for position in shown.tolist()]
         parts = self._parts(loaded, rows, warps)
         if self._transform is not None:
-            parts = self._rescaled(self._transform(parts, options.plan.seed, place))
+            parts = rescaled(self._transform(parts, options.plan.seed, place), options.sample.rescale)
 
         weights = None
         if self._weighted:
@@ -86,7 +86,7 @@ class Assembler:
         if None in targets.fields:
             finishing = Finishing(rows, step.canvas, weights, parts.inside, targets.of_classes)
             y, weights = targets.fields[None].finish(parts.labels.get(None, parts.dense), finishing)  # type: ignore[arg-type]
-        x = self._inputs(parts, rows)
+        x = model_inputs(parts, {name: column[rows] for name, column in targets.inputs.items()}, options.batch)
         if options.batch.map_batch is not None:
             rng = generator(options.plan.seed, Stream.MAP_BATCH, *place)
             info = BatchInfo.of(rows, [each.both() for each in warps], rng)
@@ -104,23 +104,6 @@ class Assembler:
         labels = {key: field.take(rows) for key, field in targets.fields.items() if field.spatial is None}
         weights = None if targets.of_rows is None else targets.of_rows[rows]
         return Parts(images, dense[0] if dense else None, labels, weights, inside)
-
-    def _rescaled(self, parts: Parts) -> Parts:
-        """Workers rescale, unless a batch transform has to come first. Paired images have a channel axis."""
-        if self._options.sample.rescale is None:
-            return parts
-        factor = np.float32(self._options.sample.rescale)
-        if parts.dense is not None and parts.dense.ndim == 4:
-            parts = parts._replace(dense=np.multiply(parts.dense, factor, dtype=np.float32))
-        return parts._replace(images=np.multiply(parts.images, factor, dtype=np.float32))
-
-    def _inputs(self, parts: Parts, rows: IntArray) -> Any:
-        x, options = {IMAGE_KEY: parts.images}, self._options.batch
-        if options.return_mask and parts.inside is not None:
-            x[MASK_KEY] = np.expand_dims(parts.inside, 1 if options.channels_first else -1)
-        if self._targets.inputs:
-            return {**x, **{name: column[rows] for name, column in self._targets.inputs.items()}}
-        return tuple(x.values()) if options.return_mask else parts.images
 
     def _fill_gaps(self, loaded: Loaded) -> tuple[IntArray | None, NDArray[np.bool_] | None]:
         """Put repeats in the places of filler and of unreadable rows.

@@ -13,7 +13,6 @@ from keras_buckets.load.options import Options, marked
 from keras_buckets.load.pixels.options import MEASURES
 from keras_buckets.sources import source_for
 
-_VERSIONS = (1, 2)
 # The options that came with version 2, each with the value that a config of version 1 stands for.
 _SINCE_VERSION_2: dict[str, Any] = {
     "data_format": "channels_last",
@@ -22,6 +21,11 @@ _SINCE_VERSION_2: dict[str, Any] = {
     **dict.fromkeys([*MEASURES, "label_separator", "ignore_class", "text_stride", "inputs"]),
 }
 TRANSFORMS = ("transform", "batch_transform", "map_batch")
+
+
+def _version_for(saved: Mapping[str, Any]) -> int:
+    """A number of channels as `color_mode` also came with version 2."""
+    return 2 if saved.keys() & _SINCE_VERSION_2.keys() or not isinstance(saved.get("color_mode", ""), str) else 1
 
 
 def make_config(options: Options) -> dict[str, Any]:
@@ -36,7 +40,7 @@ def make_config(options: Options) -> dict[str, Any]:
             del saved[name]
     transforms = options.sample.transform, options.batch.batch_transform, options.batch.map_batch
     config = {
-        "keras_buckets_config": 2 if saved.keys() & _SINCE_VERSION_2.keys() else 1,
+        "keras_buckets_config": _version_for(saved),
         "options": saved,
         "transforms": [name for name, transform in zip(TRANSFORMS, transforms, strict=True) if transform is not None],
     }
@@ -76,7 +80,7 @@ def _checked(config: Mapping[str, Any] | files.PathLike, storage_options: files.
             raise InputError(f"The config {name} cannot be read: {files.reason(error)}.") from error
     if not isinstance(config, Mapping) or not isinstance(config.get("options"), Mapping):
         raise InputError(f"{name} is not the result of get_config().")
-    version, names = config.get("keras_buckets_config"), set(config["options"])
-    if names - set(marked("saved")) or version != _VERSIONS[bool(names & _SINCE_VERSION_2.keys())]:
+    saved = config["options"]
+    if set(saved) - set(marked("saved")) or config.get("keras_buckets_config") != _version_for(saved):
         raise InputError(f"{name} is not of a version that this keras_buckets reads. Upgrade the package.")
     return config

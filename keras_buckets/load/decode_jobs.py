@@ -12,6 +12,7 @@ from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pool.job import Buffer, Place
 from keras_buckets.load.store import codec
 from keras_buckets.load.store.checksums import file_checksum
+from keras_buckets.sources.places import is_member
 
 
 class DecodeJob:
@@ -29,7 +30,9 @@ class DecodeJob:
 
 def encoded(decoder: Decoder, ref: ImageRef) -> tuple[int, bytes, int]:
     """An image's codec, its bytes, and its file's checksum."""
-    return *codec.encode(decoder.read(ref)), 0 if files.is_url(ref.name) else file_checksum(ref.name)
+    return *codec.encode(decoder.read(ref)), 0 if files.is_url(ref.name) or is_member(ref.name) else file_checksum(
+        ref.name
+    )
 
 
 def verdict(decoder: Decoder, ref: ImageRef) -> tuple[str, str]:

@@ -26,6 +26,7 @@ from keras_buckets.plan import summary
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.step import Ranks
+from keras_buckets.sources.places import warn_if_slow
 
 
 class Loader:
@@ -34,7 +35,7 @@ class Loader:
     Args:
         table: An index with absolute names. It is kept, with its `batch_idx` brought up to date.
         folder: What the file names in its other columns resolve against.
-        options: With no `interpolation`, the loader takes the pack's, and `self.options` names the result.
+        options: The loader settles what they leave to the pack or to the arrays; `self.options` has the result.
         ranks: This process's share of each step.
         fill_rare: See `BucketPlan`.
     """
@@ -44,15 +45,17 @@ class Loader:
     ) -> None:
         if table.empty:
             raise InputError("The table has no rows, so there is no batch to give.")
-        white = np.iinfo(options.pixels.dtype).max
-        if options.sample.transform is None and not 0 <= options.sample.pad_value <= white:
-            raise InputError(f"pad_value is in pixel units, 0 to {white}, not {options.sample.pad_value}.")
         self.table, self.folder = table, folder
         self._rows = Rows(table, options.table.x_col, options.pixels.sizing)
-        pack = None
-        if options.store.pack is not None:
-            pack = match(Pack(local_pack_path(options.store.pack)), self._rows, options.pixels)
-        self.options = options = options.override(interpolation=pack.filter if pack else options.pixels.filter)
+        pixels, pack = options.pixels, None
+        if options.store.pack is None:
+            pixels = pixels.for_arrays(self._rows.first_array(options.table.storage_options))
+            warn_if_slow(self._rows.names)
+        else:
+            pack = match(Pack(local_pack_path(options.store.pack)), self._rows, pixels)
+            pixels = pack.options
+        self.options = options = replace(options, pixels=replace(pixels, interpolation=pixels.filter))
+        options.check_pixel_values()
         columns = Columns(table, folder, options.table.x_col, options.table.storage_options)
         self.targets = Targets(columns, options.fields, options.image())
         self._prefetcher = Prefetcher(self._rows, list(self.targets.fields.values()), options, pack)

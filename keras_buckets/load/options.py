@@ -8,6 +8,7 @@ from keras_buckets.checks import one_of, option
 from keras_buckets.errors import InputError
 from keras_buckets.load.fields.image import ImagePixels
 from keras_buckets.load.fields.options import FieldOptions
+from keras_buckets.load.pixels.arrays import value_range
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import WorkerOptions
 from keras_buckets.load.sample import SampleOptions
@@ -114,6 +115,16 @@ class Options:
         return ImagePixels(
             pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, rescale, batch.channels_first, only_capped
         )
+
+    def check_pixel_values(self) -> None:
+        """Refuse what does not suit the images' channels and dtype, once those are known."""
+        pixels, pad_value = self.pixels, self.sample.pad_value
+        least, greatest = value_range(pixels.dtype)
+        if self.sample.transform is None and not least <= pad_value <= greatest:
+            raise InputError(f"pad_value is in pixel units, {least} to {greatest}, not {pad_value}.")
+        resampled = pixels.max_side or pixels.measures() or self.plan.scales or self.plan.shape_mode == "resize"
+        if resampled and (pixels.color_mode, pixels.dtype) == (4, "uint8") and pixels.filter != "nearest":
+            raise InputError('Resizing would take the fourth channel of uint8 for opacity. Pass dtype="float32".')
 
     def keywords(self, mark: str) -> dict[str, Any]:
         """The options that are marked `"saved"` or `"kept"`; see `checks.option`."""

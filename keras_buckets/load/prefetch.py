@@ -224,6 +224,6 @@ class Prefetcher:
             tasks.append(Fill(refs, cells, planned, copies, step.epoch, start, length, step.canvas, layout.specs))
         # Copying from the cache takes less time than a message to a process.
         only_copies = self.cache is not None and self._options.sample.transform is None and not self._fields
-        only_copies = only_copies and step.scale == 1 and not self._rows.enlarged
+        only_copies = only_copies and step.scale == 1 and not self._rows.resampled_again
         run_in_parent = only_copies and all(place[0] > FILE for task in tasks for place in task.refs.places or ())
         return _Started(step, pool.submit(tasks, layout.size, run_in_parent=run_in_parent), layout)

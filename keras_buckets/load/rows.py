@@ -1,5 +1,6 @@
 """An index as flat arrays, from which a batch's rows are cut in a time that does not grow with the table."""
 
+import contextlib
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,9 @@ import pandas as pd
 import xxhash
 from numpy.typing import NDArray
 
+from keras_buckets import files
 from keras_buckets.errors import InputError
+from keras_buckets.formats import npy
 from keras_buckets.index import columns
 from keras_buckets.index.numbering import IntArray, group_sizes
 from keras_buckets.load.image_ref import ImageRef, RefBlock
@@ -18,18 +21,22 @@ from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.scales import scaled
 from keras_buckets.plan.sizing.base import Sizing
 from keras_buckets.plan.sizing.max_side import MaxSide
-from keras_buckets.plan.sizing.measures import Measure
 from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
 from keras_buckets.plan.warp import Size
+from keras_buckets.sources import source_for
 
 _FIELDS = ImageRef._fields[2:10]
+_ARRAYS_TRIED = 32
 _OWN_SIZE = MaxSide(None)
 _PIXELS_PER_FILE = 20_000  # What opening a file costs, in decoded pixels.
 _WORTH_PROCESSES = 100_000_000
 
 
 class Rows:
-    """The rows of an index. `sizes` holds each row's (height, width) after the sizing rule and `turn`."""
+    """The rows of an index. `sizes` holds each row's (height, width) after the sizing rule and `turn`.
+
+    `resampled_again` says that some row's planned size differs from the one at which it is decoded and stored.
+    """
 
     def __init__(self, table: pd.DataFrame, x_col: Any = "filename", sizing: Sizing = _OWN_SIZE) -> None:
         self._table, self._x_col = table, x_col
@@ -45,14 +52,23 @@ class Rows:
         self._numbers[:, :2], self._numbers[:, 2:4] = displayed, sizing.stored(displayed)
         self.sizes = sizing.planned(self._turned_sizes())
         self.resized = sizing != _OWN_SIZE
-        self.enlarged = self.resized and bool((self.sizes.prod(axis=1) != self.stored_pixels()).any())
-        self._by_aspect = isinstance(sizing, Measure) and sizing.kind != "min_side"
+        self.resampled_again = self.resized and bool((self.sizes.prod(axis=1) != self.stored_pixels()).any())
+        self._by_aspect = sizing.by_aspect
 
     def _turned_sizes(self) -> IntArray:
         return np.stack([columns.integers(self._table, "height"), columns.integers(self._table, "width")], axis=1)
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def first_array(self, storage: files.StorageOptions) -> npy.Stored | None:
+        """How the first readable image is stored, if the images are `.npy` files or arrays."""
+        for name in self.names[:_ARRAYS_TRIED].tolist():
+            if files.suffix(name) != ".npy":
+                break
+            with contextlib.suppress(OSError, InputError), source_for(name, storage).open(name) as file:
+                return npy.stored(file)  # A file that fails is reported when its batch comes.
+        return None
 
     def worth_processes(self) -> bool:
         """Whether decoding all rows once takes about as long as starting processes, or longer."""

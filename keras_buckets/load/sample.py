@@ -9,6 +9,7 @@ import numpy as np
 from keras_buckets.checks import finite_number, height_and_width, one_of, option
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.load.fields.base import Call, Spatial, TransformError
+from keras_buckets.load.fields.image import ImagePixels
 from keras_buckets.load.image_ref import ImageRef, RefBlock
 from keras_buckets.load.layout import ArraySpec, Layout
 from keras_buckets.load.pixels.arrays import Pixels
@@ -143,6 +144,16 @@ class SampleJob:
         """One image outside any batch, so that the transform may give it any size."""
         warp = whole(ref[2:4], TURNS[ref.turn], oriented_size((ref.out_height, ref.out_width), TURNS[ref.turn]))
         return self._transformed(ref, self._read(ref, [], Reader(self._decoder)), warp, None, seed, place)[0]
+
+    def alone(self, ref: ImageRef, pixels: Pixels, warps: Warps, place: tuple[int, ...]) -> Pixels:
+        """One image that has been read, as it would lie in a batch, but with its channels last."""
+        image, warp = self._spatials[0], warps.both()
+        if self._transform is not None:
+            warp = warps.after
+            (pixels,) = self._transformed(ref, [pixels], warps.before, warp.size, self._placement.seed, place)
+        if isinstance(image, ImagePixels) and image.rescale is not None:
+            return image.warp(pixels, warp, np.empty((*warp.canvas, pixels.shape[2]), np.float32))
+        return image.warp(pixels, warp)
 
     def _read(self, ref: ImageRef, cells: list[Any], reader: Reader) -> list[Pixels]:
         return [spatial.read(cell, ref, reader) for spatial, cell in zip(self._spatials, [None, *cells], strict=True)]

@@ -5,14 +5,17 @@ from collections import defaultdict
 from typing import Any
 
 from keras_buckets import files
-from keras_buckets.index.scan import ScanOptions
+from keras_buckets.errors import counted, warn
+from keras_buckets.index.scan import SAME_TIME, ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.decode_jobs import DecodeJob, verdict
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import Pool, WorkerOptions
 from keras_buckets.load.rows import Rows
-from keras_buckets.progress import progress_bar
+from keras_buckets.progress import map_files, progress_bar
+from keras_buckets.sources import source_for
+from keras_buckets.sources.places import is_member, place_of
 
 _TASK = 8
 
@@ -21,7 +24,8 @@ def decode_all(
     table_rows: Rows, *, workers: int | None, storage_options: files.StorageOptions
 ) -> list[tuple[str, str]]:
     """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
-    rows, job = table_rows.first_rows, DecodeJob(verdict, Decoder(PixelOptions("rgb"), storage_options))
+    options = PixelOptions("rgb").for_arrays(table_rows.first_array(storage_options))
+    rows, job = table_rows.first_rows, DecodeJob(verdict, Decoder(options, storage_options))
     pool = Pool(job, WorkerOptions(workers), prefer_processes=table_rows.worth_processes())
     verdicts: list[tuple[str, str]] = []
     with contextlib.closing(pool), progress_bar(len(rows), "Decoding", unit="image") as bar:
@@ -31,6 +35,29 @@ def decode_all(
             verdicts += results
             bar.update(len(results))
     return verdicts
+
+
+def _add_changed_times(verdicts: list[tuple[str, str]], rows: Rows, index: str, storage: files.StorageOptions) -> None:
+    """A file may change and keep its size, which only its time shows. Copying changes all times, and is no fault."""
+    names, indexed = rows.names[rows.first_rows].tolist(), rows.mtimes()[rows.first_rows].tolist()
+    files_of = [place_of(name).container if is_member(name) else name for name in names]
+    read = [image for image, (kind, _) in enumerate(verdicts) if kind == "ok" and indexed[image] > 0]
+    one_of_each = {files_of[image]: image for image in reversed(read)}
+    times = map_files(
+        lambda name: source_for(name, storage).stat(name)[1],
+        [names[at] for at in one_of_each.values()],
+        "Checking times",
+    )
+    changed = [at for at, now in zip(one_of_each.values(), times, strict=True) if abs(now - indexed[at]) > SAME_TIME]
+    if len(changed) * 2 > len(times):
+        warn(
+            f"{len(changed):,} of the {counted(len(times), 'file')} of {index} have another time than the index says, "
+            "as after a copy. Their sizes agree. If they were edited, run keras-buckets index --update."
+        )
+        return
+    for image in changed:
+        where = f"row {rows.first_rows[image]}, {files_of[image]}"
+        verdicts[image] = "changed", f"{where} was written to after indexing, though its size is the same."
 
 
 def find_faults(
@@ -55,6 +82,7 @@ def find_faults(
         table_rows = Rows(table)
         rows = table_rows.first_rows
         verdicts = decode_all(table_rows, workers=workers, storage_options=storage_options)
+        _add_changed_times(verdicts, table_rows, index, storage_options)
         # Turned copies of a page are meant; the same page at the same turn is listed twice.
         images, turns, pages = (
             table_rows.images.tolist(),

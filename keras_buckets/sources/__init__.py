@@ -1,19 +1,23 @@
 """Where files come from. Indexing and loading reach every file through a `Source`."""
 
-from keras_buckets.files import StorageOptions
-from keras_buckets.sources.base import Source
+from keras_buckets import files
+from keras_buckets.sources import memory
+from keras_buckets.sources.base import Source, Storage
 from keras_buckets.sources.local import LocalSource
+from keras_buckets.sources.members import MemberSource
+from keras_buckets.sources.places import is_member
 from keras_buckets.sources.remote import RemoteSource
 
-__all__ = ["Source", "source_for"]
-
-# The first one that serves a name is used for it.
-_KINDS: tuple[type[Source], ...] = (RemoteSource, LocalSource)
+__all__ = ["Source", "Storage", "source_for", "storage_for"]
 
 
-def source_for(name: str, options: StorageOptions = None) -> Source:
-    """The source that serves an absolute `name`."""
-    for kind in _KINDS:
-        if kind.serves(name):
-            break
-    return kind(options)
+def storage_for(name: str, options: files.StorageOptions = None) -> Storage:
+    """The storage that holds the file or folder with this absolute name."""
+    return RemoteSource(options) if files.is_url(name) else LocalSource()
+
+
+def source_for(name: str, options: files.StorageOptions = None) -> Source:
+    """The source that reads an absolute `name`, which may also be that of an image in a container or in memory."""
+    if not is_member(name):
+        return storage_for(name, options)
+    return MemberSource(memory.Blocks() if name.startswith(files.HELD) else storage_for(name, options))

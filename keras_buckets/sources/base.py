@@ -3,29 +3,18 @@
 from collections.abc import Callable
 from typing import IO, Protocol, TypeVar
 
-from keras_buckets.files import StorageOptions
+from keras_buckets.errors import ImageError
 
 _T = TypeVar("_T")
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+_BLOCK = 16 * 2**20
 
 
 class Source(Protocol):
-    """One kind of storage. Names are absolute, and a missing file is a `FileNotFoundError`.
+    """Reads the files of one kind of storage. Names are absolute, and a missing file is a `FileNotFoundError`.
 
-    A source is cheap to make and can be pickled. It opens any connection once in each process.
+    A source is cheap to make and can be pickled. Several threads may use it at once.
     """
-
-    def __init__(self, options: StorageOptions) -> None: ...
-
-    @staticmethod
-    def serves(name: str) -> bool:
-        """Whether this kind of source opens `name`."""
-
-    def is_folder(self, name: str) -> bool:
-        """Whether `name` is a folder, or a prefix in an object store."""
-
-    def names(self, folder: str) -> list[str]:
-        """The files under `folder`, except litter, as relative names with forward slashes, in any order."""
 
     def stat(self, name: str, opened: IO[bytes] | None = None) -> tuple[int, float]:
         """The byte count and the time of the last change in seconds, which is 0 where no time is kept.
@@ -39,13 +28,43 @@ class Source(Protocol):
     def open(self, name: str) -> IO[bytes]:
         """The file, for reading small parts here and there."""
 
-    def write(self, name: str, data: bytes) -> None:
-        """Write a file that appears only once it is whole."""
-
     def retrying(self, action: Callable[[], _T]) -> _T:
         """Run `action`, which reads from `open`. Run it again after a fault that may be temporary."""
+
+
+class Storage(Source, Protocol):
+    """A source that has folders, and that can be written to. It opens any connection once in each process."""
+
+    def is_folder(self, name: str) -> bool:
+        """Whether `name` is a folder, or a prefix in an object store."""
+
+    def names(self, folder: str) -> list[str]:
+        """The files under `folder`, except litter, as relative names with forward slashes, in any order."""
+
+    def entries(self, folder: str) -> list[str]:
+        """The names of the files and folders that lie directly in `folder`."""
+
+    def glob(self, pattern: str) -> list[str]:
+        """The absolute names of the files that match, in any order."""
+
+    def read_part(self, name: str, offset: int, length: int) -> bytes:
+        """Some bytes of a file. There are fewer if the file ends before them."""
+
+    def write(self, name: str, data: bytes) -> None:
+        """Write a file that appears only once it is whole."""
 
 
 def is_litter(part: str) -> bool:
     """Whether a file or folder of this name is hidden, or was left by an operating system."""
     return part.startswith(".") or part.lower() in _LITTER
+
+
+def read_exactly(file: IO[bytes], length: int) -> bytes:
+    """The next `length` bytes. They are read in blocks, so a length that the file does not have allocates little."""
+    parts: list[bytes] = []
+    while length > 0:
+        if not (part := file.read(min(length, _BLOCK))):
+            raise ImageError("it is cut short")
+        parts.append(part)
+        length -= len(part)
+    return b"".join(parts)

@@ -1,5 +1,6 @@
 """Files that the operating system opens."""
 
+import glob
 import io
 import os
 from collections.abc import Callable
@@ -14,14 +15,7 @@ _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class LocalSource:
-    """See `Source`."""
-
-    def __init__(self, options: files.StorageOptions) -> None:
-        pass
-
-    @staticmethod
-    def serves(name: str) -> bool:
-        return not files.is_url(name)
+    """See `Storage`."""
 
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(name)
@@ -31,6 +25,17 @@ class LocalSource:
         names: list[str] = []
         _collect(folder, "", frozenset(), names)
         return names
+
+    def entries(self, folder: str) -> list[str]:
+        return os.listdir(folder)
+
+    def glob(self, pattern: str) -> list[str]:
+        """The folders at the start of the pattern that exist are taken as they are, even with brackets in them."""
+        root = os.path.dirname(pattern)
+        while not os.path.isdir(root) and root != os.path.dirname(root):
+            root = os.path.dirname(root)
+        found = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
+        return [path for name in found if os.path.isfile(path := os.path.join(root, name))]
 
     def stat(self, name: str, opened: IO[bytes] | None = None) -> tuple[int, float]:
         status = os.stat(name) if opened is None else os.fstat(opened.fileno())
@@ -48,6 +53,14 @@ class LocalSource:
                 return data
         with open(name, "rb", buffering=0) as file:
             return file.readall()
+
+    def read_part(self, name: str, offset: int, length: int) -> bytes:
+        descriptor = os.open(name, _READ_FLAGS)
+        try:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.read(descriptor, length)
+        finally:
+            os.close(descriptor)
 
     def open(self, name: str) -> IO[bytes]:
         return cast(IO[bytes], io.FileIO(name))

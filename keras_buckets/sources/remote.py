@@ -1,12 +1,15 @@
 """URLs, through fsspec."""
 
+import contextlib
 import functools
+import io
 import os
 import pickle
 import re
+import threading
 import time
 from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from keras_buckets import files
 from keras_buckets.checks import optional_module
@@ -16,46 +19,69 @@ _T = TypeVar("_T")
 _RANGE_BYTES = 16 * 1024
 _RETRY_PAUSES = (0.1, 0.4, 1.6)
 _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, ValueError, KeyError, TypeError)
+# These file systems share one open file, or one list of what they have cached, among all their readers.
+_ONE_AT_A_TIME = re.compile(r"(?:^|::)(?:tar|libarchive|filecache|blockcache|cached):")
+_DOWNLOADS_AT_ONCE = 64
+_locks: dict[int, Any] = {}
+
+
+class _System(NamedTuple):
+    """A file system, and the locks of which a reader must hold one. Most need none."""
+
+    files: Any
+    locks: list[Any]
+
+    def lock(self, path: str) -> Any:
+        return self.locks[hash(path) % len(self.locks)] if self.locks else contextlib.nullcontext()
 
 
 class RemoteSource:
-    """See `Source`."""
+    """See `Storage`."""
 
     def __init__(self, options: files.StorageOptions) -> None:
         self._options = options
 
-    @staticmethod
-    def serves(name: str) -> bool:
-        return files.is_url(name)
-
     def is_folder(self, name: str) -> bool:
-        system, path = self._locate(name)
-        return not path or bool(self.retrying(lambda: system.isdir(path)))
+        return bool(self._call(name, lambda system, path: not path or system.isdir(path)))
 
     def names(self, folder: str) -> list[str]:
-        system, path = self._locate(folder)
-        found = (name[len(path) :].lstrip("/") for name in self.retrying(lambda: system.find(path)))
+        found = self._call(folder, lambda system, path: [name[len(path) :].lstrip("/") for name in system.find(path)])
         return [name for name in found if name[-1:] not in ("", "/") and not any(map(is_litter, name.split("/")))]
 
+    def entries(self, folder: str) -> list[str]:
+        found = self._call(folder, lambda system, path: system.ls(path, detail=False))
+        return [name.rstrip("/").rpartition("/")[2] for name in found]
+
+    def glob(self, pattern: str) -> list[str]:
+        before, inner, after = files.split_chain(pattern)
+        found = self._call(pattern, lambda system, path: system.glob(path, detail=True))
+        protocol = inner[: inner.find("://") + 3] if "://" in inner else ""
+        paths = [path for path, info in found.items() if info["type"] != "directory"]
+        return [before + (path if "://" in path else protocol + path) + after for path in paths]
+
     def stat(self, name: str, opened: IO[bytes] | None = None) -> tuple[int, float]:
-        system, path = self._locate(name)
-        info = self.retrying(lambda: system.info(path))
+        """An object store has told the size and the time when the file was opened."""
+        info = getattr(opened, "details", None) or self._call(name, lambda system, path: system.info(path))
         changed = info.get("LastModified") or info.get("mtime") or 0
         return int(info["size"]), changed.timestamp() if hasattr(changed, "timestamp") else float(changed)
 
     def read(self, name: str, *, size: int = -1) -> bytes:
-        system, path = self._locate(name)
-        return bytes(self.retrying(lambda: system.cat_file(path)))
+        return bytes(self._call(name, lambda system, path: system.cat_file(path)))
+
+    def read_part(self, name: str, offset: int, length: int) -> bytes:
+        return bytes(self._call(name, lambda system, path: system.cat_file(path, start=offset, end=offset + length)))
 
     def open(self, name: str) -> IO[bytes]:
         system, path = self._locate(name)
-        file: IO[bytes] = system.open(path, "rb", block_size=_RANGE_BYTES)
+        if len(system.locks) == 1:
+            return io.BytesIO(self.read(name))
+        with system.lock(path):
+            file: IO[bytes] = system.files.open(path, "rb", block_size=_RANGE_BYTES)
         return file
 
     def write(self, name: str, data: bytes) -> None:
         """Object stores show an upload only once it is complete."""
-        system, path = self._locate(name)
-        self.retrying(lambda: system.pipe_file(path, data))
+        self._call(name, lambda system, path: system.pipe_file(path, data))
 
     def retrying(self, action: Callable[[], _T]) -> _T:
         for pause in _RETRY_PAUSES:
@@ -67,18 +93,31 @@ class RemoteSource:
                 time.sleep(pause)
         return action()
 
-    def _locate(self, url: str) -> tuple[Any, str]:
-        """The file system of `url`, and the path within it."""
-        inner, link, outer = url.partition("::")
-        root = re.sub(r"://.*", "://", inner) + link + outer if link else "/".join(url.split("/")[:3])
-        system = _filesystem(root, pickle.dumps(dict(self._options or {})), os.getpid())
-        return system, system._strip_protocol(inner)
+    def _call(self, url: str, action: Callable[[Any, str], _T]) -> _T:
+        """`action` of the file system of `url` and the path within it."""
+        system, path = self._locate(url)
+        with system.lock(path):
+            return self.retrying(lambda: action(system.files, path))
+
+    def _locate(self, url: str) -> tuple[_System, str]:
+        before, inner, after = files.split_chain(url)
+        start = re.sub(r"://.*", "://", inner) if after else "/".join(inner.split("/")[:3]) if "://" in inner else "/"
+        with _connecting(os.getpid()):  # Threads that begin together must end with the same locks.
+            system = _connect(before + start + after, pickle.dumps(dict(self._options or {})), os.getpid())
+        return system, system.files._strip_protocol(inner)
+
+
+def _connecting(process: int) -> Any:
+    """A lock for each process, because a fork may copy one that is held."""
+    return _locks.setdefault(process, threading.Lock())
 
 
 @functools.lru_cache(maxsize=32)
-def _filesystem(root: str, options: bytes, process: int) -> Any:
+def _connect(root: str, options: bytes, process: int) -> _System:
     core = optional_module("fsspec.core", extra="remote")
     settings = pickle.loads(options)
     if root.startswith(("s3://", "gs://", "gcs://")) and "::" not in root:
         settings.setdefault("use_listings_cache", False)  # A remembered listing hides a changed file.
-    return core.url_to_fs(root, **settings)[0]
+    # Under simplecache, a second reader would take a file that is still being downloaded for a whole one.
+    locks = 1 if _ONE_AT_A_TIME.search(root) else _DOWNLOADS_AT_ONCE if "simplecache::" in root else 0
+    return _System(core.url_to_fs(root, **settings)[0], [threading.Lock() for _ in range(locks)])

@@ -3,6 +3,7 @@
 import json
 
 import openpyxl
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -81,9 +82,14 @@ def test_a_windows_encoding_is_read_with_a_warning(index):
         (",", ["1.234", "2", ".5"], [1.234, 2, 0.5]),
         (",", ["1", "2-", "(3)"], ["1", "2-", "(3)"]),
         (",", ["1e5", "2", "3"], ["1e5", "2", "3"]),
-        (",", ["90", "90.0", " 90"], [90, 90, 90]),
+        (",", ["90", "1.5", " 90"], [90, 1.5, 90]),
+        (",", ["1.50", "2.25", "3.00"], [1.5, 2.25, 3]),
+        (",", ["3.1", "3.10", "4"], ["3.1", "3.10", "4"]),
+        (",", ["3.2", "3.10", "4"], ["3.2", "3.10", "4"]),
+        (";", ["1,2", "1,20", "3"], ["1,2", "1,20", "3"]),
+        (",", ["2E+1", "20", "3"], ["2E+1", "20", "3"]),
         (",", ["007", "7", "12"], ["007", "7", "12"]),
-        (",", ["TRUE", "false", "True"], [True, False, True]),
+        (",", ["TRUE", "false", "TRUE"], [True, False, True]),
         (",", ["1.25e-3", "1E+2", "\u22121"], [0.00125, 100, -1]),
         (",", ["12345678901234567890", "1", "2"], ["12345678901234567890", "1", "2"]),
     ],
@@ -110,6 +116,16 @@ def test_numbers(index, separator, cells, values):
         ("filename,label\n,a\n", ".csv", "line 2.*not a file name"),
         ("filename,label\n007,a\nTotal,1\n", ".csv", "line 3: .*Total: no such file"),
         ("007,a\nNA,b\n", ".csv", "no header row.*x_col"),
+        *(
+            (f"filename,label\n007,a\nNA,{error}\n", ".csv", "empty in 1 row:\n.*line 3")
+            for error in ("#N/A", "#REF!", "#NV")
+        ),
+        ('{"007": "a", "NA": "#N/A"}', ".json", "empty in 1 row"),
+        ('filename,label\n007,a\nNA,"\né.png,"\n', ".csv", "line 3: a quotation mark joins 2 lines"),
+        ('label,filename\na,007\n",a.png\n",b.png\n', ".csv", "line 3: a quotation mark joins 2 lines"),
+        ('filename,label,by\r1.png,",me\r2.png,",me\r3.png,",me\r4.png,",me', ".csv", "line 2: a quotation mark joins"),
+        ("filename,label\n007,請求書\nNA,領収書\n".encode("cp932"), ".csv", "save it as UTF-8"),
+        ("filename,label\n007,、請求書x\n".encode("cp932"), ".csv", "save it as UTF-8"),
         (workbook(["filename", "label"], ["NA", "#N/A"]), ".xlsx", "labels.xlsx, row 2"),
     ],
     ids=lambda value: "",
@@ -121,4 +137,23 @@ def test_faults_name_their_row(index, content, suffix, message):
 
 def test_a_repeated_row_is_reported(index):
     with pytest.warns(kb.BucketsWarning, match="line 2 and labels.csv, line 3"):
-        assert len(index("filename,label\n007,90\n007,90.0\n")) == 2
+        assert len(index("filename,label\n007,90\n007, 90\n")) == 2
+
+
+@pytest.mark.parametrize("word", ["€5", "Ã©", "~^~^", "½ ¾"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_valid_unicode_is_never_taken_for_something_else(index, word, encoding):
+    assert index(f"filename,label\n007,{word}\n".encode(encoding))["label"].tolist() == [word]
+
+
+@pytest.mark.parametrize("words", [['"Come', "here", 'now"'], ['"', '"', "a"], ['5"', "b", '"'], ['"a', "b", "c"]])
+def test_a_quotation_mark_between_tabs_is_text(index, words):
+    lines = "".join(f"{name}\t{word}\n" for name, word in zip(NAMES, words, strict=True))
+    assert index("filename\tlabel\n" + lines, ".tsv")["label"].tolist() == words
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_cells_of_several_lines_and_long_cells_are_valid(index, separator):
+    cells = [f"Dear sir{separator} or\nmadam{separator} hello", 'a "b"', "12345 6 " * 30000 + "7"]
+    text = pd.DataFrame({"filename": NAMES, "label": cells}).to_csv(index=False, sep=separator)
+    assert index(text)["label"].tolist() == cells

@@ -3,12 +3,15 @@ import os
 import pickle
 import pickletools
 import sys
+from fractions import Fraction
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from helpers import load, painted, python, script
 from hypothesis import given
 from hypothesis import strategies as st
+from old_readers import unusual_columns
 from PIL import Image
 
 import keras_buckets as kb
@@ -79,12 +82,15 @@ def test_a_pickle_cannot_run_code(tmp_path):
     for module, name in (
         ("pandas", "read_pickle"),
         ("numpy", "load"),
-        ("builtins", "getattr"),
+        ("builtins", "eval"),
         ("pandas", "DataFrame.eval"),
     ):
         (tmp_path / "other.pkl").write_bytes(b"\x80\x04c" + f"{module}\n{name}\n.".encode())
         with pytest.raises(kb.InputError, match="Nothing was run"):
             kb.read_index(tmp_path / "other.pkl")
+    (tmp_path / "other.pkl").write_bytes(pickle.dumps(pd.DataFrame.from_dict))  # A method is fetched with getattr.
+    with pytest.raises(kb.InputError, match=r"getattr for from_dict.*Nothing was run"):
+        kb.read_index(tmp_path / "other.pkl")
     assert not (tmp_path / "ran").exists()
     assert len(kb.read_index(tmp_path / "index.pkl", trust_pickle=True)) == 1 and (tmp_path / "ran").exists()
 
@@ -115,3 +121,26 @@ def test_a_full_disk_or_a_kill_leaves_the_earlier_index(tmp_path, killed):
         done.returncode < 0 if killed else "index.pkl" in done.stderr.splitlines()[-1] and not list(tmp_path.glob(".*"))
     )
     assert len(kb.read_index(tmp_path / "index.pkl")) == 11
+
+
+def test_a_pickle_opens_again_whatever_its_columns(tmp_path):
+    table = painted(tmp_path, [(8, 8)] * 4).assign(**unusual_columns())
+    kb.write_index(table, tmp_path / "index.pkl")
+    assert kb.read_index(tmp_path / "index.pkl").astype(str).equals(table.astype(str))
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps(table.drop(columns="sparse")))
+    assert len(kb.read_index(tmp_path / "plain.pkl")) == 4
+    with pytest.warns(kb.BucketsWarning, match="objects of its own.*Fraction"):
+        kb.write_index(table.assign(share=Fraction(1, 3)), tmp_path / "index.pkl")
+
+
+def test_text_in_a_csv_stays_text(tmp_path):
+    columns = {"code": ["90", "180"], "flag": ["true", "false"], "note": ["#N/A", "ends "], "text": ["", "=1"]}
+    table = painted(tmp_path, [(8, 8)] * 2).assign(**columns, mask=[Path("=1+1.png"), Path("@a.png")])
+    kb.write_index(table, tmp_path / "index.csv")
+    assert pd.read_csv(tmp_path / "index.csv")["mask"].tolist() == ["'=1+1.png", "'@a.png"]
+    found = kb.read_index(tmp_path / "index.csv")
+    assert found[[*columns, "label", "mask"]].to_dict("list") == {
+        **columns,
+        "label": [0, 1],
+        "mask": ["=1+1.png", "@a.png"],
+    }

@@ -122,7 +122,7 @@ def test_nothing_is_left_behind(tmp_path, monkeypatch, how, memfd):
     if memfd != "python":  # As in conda's and uv's Pythons.
         monkeypatch.delattr(os, "memfd_create")
     if memfd is None:  # As on macOS and Windows.
-        monkeypatch.setattr("keras_buckets.load.pool.memory._anonymous_file", lambda: None)
+        monkeypatch.setattr("keras_buckets.shared_memory._anonymous_file", lambda: None)
         monkeypatch.delattr(os, "fork")
     table = painted(tmp_path)  # The first progress bar of a process starts a thread that stays.
     threads = threading.active_count()

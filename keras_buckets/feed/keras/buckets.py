@@ -32,18 +32,18 @@ class BucketSequence(Face, EpochSequence):
     `model.predict(seq)` is not in the table's order: use `seq.predict(model)`.
 
     Args:
-        index: An index file or DataFrame; also any table of file names, a folder, or a list of paths.
+        index: An index file or DataFrame; also anything else that `build_index` takes.
         batch_size: Rows in a batch, on each rank. `None` keeps the index's `batch_idx`, or means 32.
         directory: What relative names resolve against.
-        x_col: The column of file names.
+        x_col: The column of file names, or a container's column of images.
         y_col: The label column; a list of columns for `label_mode="raw"`; or a dict of several outputs.
         weight_col: A column of sample weights.
         class_weight: As in `fit`, which refuses its own when batches carry weights.
         label_mode: `"int"`, `"categorical"` or `"binary"` for one class; `"multi"` for several; `"raw"` for numbers;
             `"text"`; `"boxes"`; `"keypoints"`; `"segmentation"`; `"image"` for a paired image; or `None`.
         class_names: The classes in order. By default the sorted labels.
-        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
-        dtype: `"uint16"` keeps 16-bit samples, and stretches 8-bit ones.
+        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`. Arrays that are no pictures keep their own channels.
+        dtype: `"uint16"` keeps 16-bit samples, and stretches 8-bit ones. Arrays keep their own, or take a wider one.
         rescale: A factor such as `1 / 255`, which makes the batches float32.
         max_side: Shrink larger images to this long side, keeping their aspect.
         interpolation: `"fast"`, `"bilinear"`, `"box"`, `"bicubic"` or `"lanczos"`, all antialiased; or `"nearest"`.
@@ -99,7 +99,7 @@ class BucketSequence(Face, EpochSequence):
         class_weight: Mapping[Any, float] | None = None,
         label_mode: str | Mapping[str, str] | None = "int",
         class_names: Sequence[Any] | Mapping[str, Any] | None = None,
-        color_mode: str = "rgb",
+        color_mode: str | int = "rgb",
         dtype: str = "uint8",
         rescale: float | None = None,
         max_side: int | None = None,

@@ -14,6 +14,11 @@ from keras_buckets.load.nested import is_text, mapped
 torch = optional_module("torch", extra="torch")
 
 
+def _widened(array: Any) -> Any:
+    """PyTorch's losses take class numbers only as int64."""
+    return array.astype(np.int64) if array.dtype == np.int32 else array
+
+
 class Tensors:
     """`framework="torch"`. See `Framework`."""
 
@@ -26,8 +31,13 @@ class Tensors:
         return torch_engine()
 
     def convert(self, batch: Batch, targets: Targets) -> Any:
-        if batch.y is not None and any(field.holds_class_numbers for field in targets.fields.values()):
-            batch = batch._replace(y=mapped(lambda y: y.astype(np.int64) if y.dtype == np.int32 else y, batch.y))
+        of_classes = {key for key, field in targets.fields.items() if field.holds_class_numbers}
+        if None in of_classes and batch.y is not None:
+            batch = batch._replace(y=mapped(_widened, batch.y))
+        elif of_classes and isinstance(batch.y, dict):
+            batch = batch._replace(
+                y={key: mapped(_widened, y) if key in of_classes else y for key, y in batch.y.items()}
+            )
         return mapped(self._tensor, batch.as_tuple())
 
     def _tensor(self, array: Any) -> Any:

@@ -18,17 +18,17 @@ from keras_buckets.index.scan import Scanned, ScanOptions
 
 
 def annotated_table(
-    folder: str,
+    finder: ImageFinder,
     annotations: files.PathLike | pd.DataFrame,
     options: ScanOptions,
     *,
     x_col: str,
     known: Mapping[str, Scanned] | None,
+    scanned: Mapping[str, Scanned | Exception] | None,
 ) -> pd.DataFrame:
     """A measured table with a row for each annotated image, and its objects in pixels as displayed."""
-    finder = ImageFinder(folder, options.storage_options)
     if not finder.names:
-        raise InputError(f"There is no image in {folder}.")
+        raise InputError(f"There is no image in {finder.folder}.")
     entries, leaves_out_empty = read_annotations(annotations, finder, x_col, options.storage_options)
     matched = _matched(entries, finder, options)
     others = [name for name in finder.names if name not in matched]
@@ -38,7 +38,11 @@ def annotated_table(
     elif others:
         warn(f"Left out {counted(len(others), 'image')} that the annotations do not list:{listing(others)}")
     table = measure(
-        pd.DataFrame({"filename": pd.Series(list(matched), dtype=object)}), "filename", options, known=known
+        pd.DataFrame({"filename": pd.Series(list(matched), dtype=object)}),
+        "filename",
+        options,
+        known=known,
+        scanned=scanned,
     )
     if "page" in table.columns:
         name = table["filename"][table["page"] > 0].iloc[0]

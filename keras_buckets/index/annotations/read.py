@@ -13,7 +13,7 @@ from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.tables import read_table
 from keras_buckets.index.walk import walk
 from keras_buckets.progress import map_files
-from keras_buckets.sources import source_for
+from keras_buckets.sources import storage_for
 
 _BAR = "Reading annotations"
 
@@ -27,7 +27,7 @@ def read_annotations(
     if not isinstance(annotations, str | os.PathLike):
         raise InputError(f"annotations must be a file, a folder or a DataFrame, not a {type(annotations).__name__}.")
     name = files.absolute(annotations)
-    if source_for(name, storage).is_folder(name):
+    if storage_for(name, storage).is_folder(name):
         return _read_folder(name, None, finder, storage)
     if files.suffix(name) in (".yaml", ".yml"):
         classes = yolo.read_classes(name, storage)
@@ -36,7 +36,7 @@ def read_annotations(
         # YOLO keeps labels beside the images, or in a tree in which the last folder `images` is `labels`.
         before, found, after = (finder.folder.replace(os.sep, "/") + "/").rpartition("/images/")
         labels = f"{before}/labels/{after}".rstrip("/")
-        apart = found and source_for(labels, storage).is_folder(labels)
+        apart = found and storage_for(labels, storage).is_folder(labels)
         return _read_folder(labels if apart else finder.folder, classes, finder, storage)
     if files.suffix(name) == ".xml":
         raise InputError(f"Pascal VOC has a file for each image. Pass the folder that holds {name}.")

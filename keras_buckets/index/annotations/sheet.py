@@ -8,6 +8,7 @@ import pandas as pd
 from keras_buckets.errors import InputError, warn
 from keras_buckets.index import columns
 from keras_buckets.index.annotations.base import Annotated, stated_size
+from keras_buckets.index.cells import to_numbers
 from keras_buckets.index.lists import is_empty
 from keras_buckets.index.numbering import first_true
 
@@ -82,9 +83,7 @@ def _first_of(table: pd.DataFrame, *names: str) -> Any:
 
 def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
     """NaN for empty cells."""
-    values = np.column_stack(
-        [pd.to_numeric(table[name], errors="coerce").to_numpy(float, na_value=np.nan) for name in names]
-    )
+    values = np.column_stack([to_numbers(table[name]).to_numpy(float, na_value=np.nan) for name in names])
     if (row := first_true((~np.isfinite(values) & table[names].notna().to_numpy()).any(axis=1))) is not None:
         raise InputError(
             f"{columns.place(table, row)}: {names} must be numbers, not {table[names].astype(str).iloc[row].tolist()}. "

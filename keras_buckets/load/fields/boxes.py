@@ -80,6 +80,8 @@ class Boxes(Field):
         of_boxes, of_labels = given.column, "label"
         if given.column != "boxes" and columns.has("boxes") and not columns.holds_arrays(given.column):
             of_boxes, of_labels = "boxes", given.column
+        if of_labels == "label" and columns.has("box_label"):  # The images have a label of their own.
+            of_labels = "box_label"
         boxes, self._counts = columns.arrays(of_boxes, (4,), "boxes as [x1, y1, x2, y2]")
         self._starts = starts_of(self._counts)
         if (box := first_true((boxes[:, 2] < boxes[:, 0]) | (boxes[:, 3] < boxes[:, 1]))) is not None:

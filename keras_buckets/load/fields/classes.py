@@ -35,8 +35,6 @@ class ClassNumbers(Field):
     class_names: list[Any]
 
     def __init__(self, given: Given) -> None:
-        if isinstance(given.column, list | tuple):
-            raise InputError('Several columns as y_col need label_mode="raw"; several outputs need a dict.')
         numbers, self.class_names = given.columns.classes(given.column, given.class_names)
         self.classes = self._numbers = numbers.astype(np.int32)
         if given.class_names is not None:

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.errors import InputError
+from keras_buckets.index.cells import numbers_kept_as_text, to_numbers
 from keras_buckets.index.classes import encode, encode_cells
 from keras_buckets.index.columns import absolute_names, find_column, integers, place, require_column
 from keras_buckets.index.lists import as_list, is_empty
+from keras_buckets.index.names import NameFinder
 from keras_buckets.index.numbering import IntArray, first_true
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 
@@ -33,20 +35,32 @@ class Columns:
         """A row and its image, for a message."""
         return f"{place(self._table, row)}, {self._table[self._x_col].iloc[row]}"
 
-    def _cells(self, name: Any, argument: str = "y_col") -> list[Any]:
+    def _one(self, name: Any, argument: str) -> Any:
         if isinstance(name, list | tuple):
             raise InputError('Several columns as y_col need label_mode="raw"; several outputs need a dict.')
-        return list(self._table[require_column(self._table, name, argument)].tolist())
+        return require_column(self._table, name, argument)
+
+    def _cells(self, name: Any, argument: str = "y_col") -> list[Any]:
+        return list(self._table[self._one(name, argument)].tolist())
 
     def file_names(self, name: Any) -> list[str]:
-        """Absolute names."""
-        return absolute_names(self._table, require_column(self._table, name, "y_col"), self._folder)
+        """The absolute names of the files that a column means."""
+        names, finder = (
+            absolute_names(self._table, require_column(self._table, name, "y_col"), self._folder),
+            NameFinder(self._storage),
+        )
+        for row, each in enumerate(names):
+            try:
+                names[row] = finder.find(each)
+            except InputError as error:
+                raise InputError(f"{self.place(row)}: in the column {name!r}, {error}.") from None
+        return names
 
     def classes(
         self, name: Any, class_names: Sequence[Any] | None, argument: str = "y_col"
     ) -> tuple[IntArray, list[Any]]:
         """Each row's class number, and the classes."""
-        return encode(self._table, require_column(self._table, name, argument), class_names)
+        return encode(self._table, self._one(name, argument), class_names)
 
     def class_lists(
         self, name: Any, class_names: Sequence[Any] | None, separator: str | None
@@ -107,7 +121,9 @@ class Columns:
 
     def numbers_or_texts(self, name: Any, argument: str) -> NDArray[Any]:
         """Strings as objects if the column begins with one, and otherwise as `numbers`."""
-        if isinstance(next((cell for cell in self._cells(name, argument) if not is_empty(cell)), None), str):
+        cells = self._cells(name, argument)
+        is_text = isinstance(next((cell for cell in cells if not is_empty(cell)), None), str)
+        if is_text and numbers_kept_as_text(cells) is None:
             return np.array(self.texts(name, argument), dtype=object)
         return self.numbers(name, argument)
 
@@ -130,12 +146,14 @@ class Columns:
         cells = self._table[column]
         values: NDArray[Any]
         if pd.api.types.is_scalar(cells.iloc[0]):
-            values = pd.to_numeric(cells, errors="coerce").to_numpy()
+            values = to_numbers(cells).to_numpy()
         else:
             for row, cell in enumerate(cells):
                 if np.shape(cell) != np.shape(cells.iloc[0]):
                     raise InputError(f"row {row}: {column!r} holds {cell!r}, which differs in length from row 0.")
             values = np.array(cells.tolist())
+            if values.dtype.kind in "US":
+                raise InputError(f'The column {column!r} holds lists of text. For classes, pass label_mode="multi".')
         if values.dtype.kind in "iu":
             return values
         values = np.where(pd.isna(values), np.nan, values).astype(np.float32)

@@ -4,11 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
-from keras_buckets.checks import one_of, option, whole_number
+from keras_buckets.checks import column_names, one_of, option, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.index.columns import column_names, find_column
 from keras_buckets.load.fields.registry import LABEL_MODES
 from keras_buckets.plan.box_formats import BOX_FORMATS
 
@@ -83,15 +80,8 @@ class FieldOptions:
     def has_targets(self) -> bool:
         return any(mode is not None for _, mode, _ in self.outputs().values())
 
-    def present_in(self, table: pd.DataFrame) -> bool:
-        """Whether the table has any of the label columns."""
-        return any(find_column(table, name) is not None for name in self._columns(verbatim_only=False))
-
-    def verbatim_columns(self) -> list[Any]:
-        """The columns that must be read from a file as text, if it has them."""
-        return self._columns(verbatim_only=True)
-
-    def _columns(self, *, verbatim_only: bool) -> list[Any]:
+    def columns(self, *, verbatim_only: bool = False) -> list[Any]:
+        """The label columns that a table may have, or only those that must be read from a file as text."""
         names: list[Any] = []
         for column, mode, _ in self.outputs().values():
             if mode is not None and (LABEL_MODES[mode].verbatim or not verbatim_only):

@@ -13,7 +13,7 @@ from keras_buckets.load.fields.base import Call, Field, Finishing, Given, Transf
 from keras_buckets.load.fields.image import ImagePixels, checked_pixels
 from keras_buckets.load.image_ref import ImageRef
 from keras_buckets.load.layout import ArraySpec
-from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.load.pixels.arrays import Pixels, value_range
 from keras_buckets.load.pixels.reader import Reader
 from keras_buckets.plan.warp import Size, Warp
 
@@ -63,7 +63,8 @@ class Pairs(Field):
         names = given.columns.file_names(given.column)
         self._names, self._factor = np.array(names, dtype=object), given.columns.whole_multiple(names)
         # With a transform, the image's padding is in that transform's units, which the target need not share.
-        pad_value = min(max(given.image.pad_value, 0), np.iinfo(given.image.dtype).max)
+        least, greatest = value_range(given.image.dtype)
+        pad_value = min(max(given.image.pad_value, least), greatest)
         self.spatial = PairedPixels(replace(given.image, pad_value=pad_value), self._factor)
 
     def take(self, rows: IntArray) -> Any:

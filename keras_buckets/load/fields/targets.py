@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.checks import finite_number
-from keras_buckets.errors import InputError
-from keras_buckets.index.classes import class_key, class_name
+from keras_buckets.errors import InputError, warn
+from keras_buckets.index.classes import class_key, class_name, class_numbers
 from keras_buckets.index.numbering import IntArray, first_true
 from keras_buckets.load.fields.base import Field, Given, Weights
 from keras_buckets.load.fields.columns import Columns
@@ -75,12 +75,26 @@ class Targets:
 
 def _class_weights(given: Mapping[Any, float], names: list[Any]) -> Weights:
     """Keys are class numbers, as in Keras; if they cannot be, class names. Other classes weigh 1."""
-    numbers: dict[Any, int] = {number: number for number in range(len(names))}
-    if not all(not isinstance(key, str) and key in numbers for key in given):
-        numbers = {class_key(name): number for number, name in enumerate(names)}
-    weights = np.ones(len(names), np.float32)
-    for key, weight in given.items():
-        if class_key(key) not in numbers:
-            raise InputError(f"class_weight has the key {key!r}. Use the class numbers, or the names {names}.")
-        weights[numbers[class_key(key)]] = finite_number(f"class_weight[{class_name(key)!r}]", weight)
+    keys, values = list(given), [finite_number(f"class_weight[{class_name(key)!r}]", given[key]) for key in given]
+    if values and min(values) < 0:
+        raise InputError(f"class_weight[{keys[values.index(min(values))]!r}] is {min(values)}. A weight is 0 or more.")
+
+    def weights_at(numbers: list[Any]) -> Weights:
+        weights = np.ones(len(names), np.float32)
+        weights[numbers] = values
+        return weights
+
+    if not all(not isinstance(key, str) and key in range(len(names)) for key in keys):
+        if None in (by_name := class_numbers(keys, names)):
+            raise InputError(
+                f"class_weight has the key {keys[by_name.index(None)]!r}. Use the class numbers, or the names {names}."
+            )
+        return weights_at(by_name)
+    weights, numbers = weights_at([int(key) for key in keys]), {class_key(name): at for at, name in enumerate(names)}
+    if all(key in numbers for key in keys) and (weights_at([numbers[key] for key in keys]) != weights).any():
+        warn(
+            f"The keys of class_weight are read as class numbers, as in Keras, so {keys} mean the labels "
+            f"{[names[int(key)] for key in keys]}. To mean the labels themselves, write the keys as text, such as "
+            f"{str(keys[0])!r}."
+        )
     return weights

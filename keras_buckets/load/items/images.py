@@ -26,6 +26,7 @@ from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.rows import Rows
 from keras_buckets.load.sample import SampleJob, SampleOptions
 from keras_buckets.load.verify import decode_all
+from keras_buckets.sources.places import warn_if_slow
 
 _WAY_OUT = "To leave it out of the batches, give the sampler the dataset itself: BucketBatchSampler(dataset)."
 
@@ -68,9 +69,7 @@ class ImageDataset:
         storage_options: files.StorageOptions = None,
         interpolation: str | None = None,
     ) -> None:
-        pixels = PixelOptions(color_mode, max_side, interpolation)
-        image = ImagePixels(pixels.channels, pixels.dtype, pixels.filter)
-        job = SampleJob(Decoder(pixels, storage_options), [image], SampleOptions(transform))
+        pixels, sample = PixelOptions(color_mode, max_side, interpolation), SampleOptions(transform)
         scan = ScanOptions("skip", storage_options=storage_options)
         table, folder = open_index(index, x_col="filename", directory=directory, options=scan)
         listed = table["filename"].tolist()
@@ -87,7 +86,13 @@ class ImageDataset:
         if any(field.spatial is not None for field in targets.fields.values()):
             raise InputError(f"label_mode={label_mode!r} needs BucketSequence or BucketLoader.")
         self.table, self.class_names = table, targets.class_names
-        self._images = Images(Rows(table, sizing=pixels.sizing), targets, ImageFetcher(job), listed, readable)
+        rows = Rows(table, sizing=pixels.sizing)
+        pixels = pixels.for_arrays(rows.first_array(storage_options))
+        warn_if_slow(rows.names)
+        job = SampleJob(
+            Decoder(pixels, storage_options), [ImagePixels(pixels.channels, pixels.dtype, pixels.filter)], sample
+        )
+        self._images = Images(rows, targets, ImageFetcher(job), listed, readable)
 
     def __len__(self) -> int:
         return len(self._images.rows)
@@ -152,7 +157,7 @@ def _label_by_folder(table: pd.DataFrame) -> None:
             f"The table has no column 'label', so each image's folder is taken for its class. "
             f"If the column {column!r} holds the labels, pass y_col={column!r}."
         )
-    table["label"] = [name.partition("::")[0].replace("\\", "/").split("/")[-2] for name in table["filename"]]
+    table["label"] = [files.own_path(name).split("/")[-2] for name in table["filename"]]
 
 
 def _readable(table: pd.DataFrame, storage_options: files.StorageOptions) -> Any:

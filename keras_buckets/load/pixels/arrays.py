@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 Pixels = NDArray[Any]
@@ -16,3 +17,10 @@ class Decoded(NamedTuple):
     pixels: Pixels
     orientation: int = 1
     extent: tuple[float, float] | None = None
+
+
+def value_range(dtype: str) -> tuple[float, float]:
+    """The least and the greatest value of a dtype."""
+    if dtype.startswith("float"):
+        return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max

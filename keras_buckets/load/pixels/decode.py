@@ -1,18 +1,20 @@
 """A file to pixels: check it against the index, decode it, and give it its colour mode, orientation and size."""
 
 import io
+from collections.abc import Hashable
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError
+from keras_buckets.formats import npy as npy_format
 from keras_buckets.formats import pillow
 from keras_buckets.formats import tiff as tiff_format
 from keras_buckets.formats.header import Header
 from keras_buckets.formats.headers import START_BYTES, HeaderReader, identify
 from keras_buckets.load.image_ref import ImageRef
-from keras_buckets.load.pixels import colour, geometry, jpeg, other_formats, pdf, png, tiff
+from keras_buckets.load.pixels import colour, geometry, jpeg, npy, other_formats, pdf, png, tiff
 from keras_buckets.load.pixels.arrays import Decoded, Pixels
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pixels.resize import resize, resize_window
@@ -49,6 +51,15 @@ class Decoder:
             ) from error
         return decoded.pixels if decoded.pixels is out else self._finished(decoded, ref)
 
+    def read_bytes(self, data: bytes, ref: ImageRef, out: Pixels | None = None) -> Pixels:
+        """As `read`, for the bytes of a file that lies nowhere. Decoders' errors are left to the caller."""
+        kind = identify(data)
+        if kind == "PDF":
+            decoded = self._pdf_page(io.BytesIO(data), None, ref)
+        else:
+            decoded = self._decode(None, io.BytesIO(data), data, kind, ref, out)
+        return decoded.pixels if decoded.pixels is out else self._finished(decoded, ref)
+
     def _read(self, source: Source, ref: ImageRef, out: Pixels | None) -> Decoded:
         with _open(source, ref) as file:
             if ref.file_size not in (-1, size := file.seek(0, 2)):
@@ -57,14 +68,21 @@ class Decoder:
             kind = identify(start)
             if kind != "PDF":
                 return self._decode(source, file, start, kind, ref, out)
-            version = ref.name, source.stat(ref.name)
-            grey, fast = self.options.channels == 1, self.options.filter == "fast"
-            return pdf.decode(file, version, ref, grey=grey, fast=fast)
+            return self._pdf_page(file, (ref.name, source.stat(ref.name)), ref)
+
+    def _pdf_page(self, file: IO[bytes], version: Hashable, ref: ImageRef) -> Decoded:
+        self._check_kind("PDF")
+        return pdf.decode(file, version, ref, grey=self.options.channels == 1, fast=self.options.filter == "fast")
+
+    def _check_kind(self, kind: str) -> None:
+        if kind != "NPY" and self.options.keeps_values:
+            raise ImageError(f"it is a {kind} picture, among arrays of {self.options.dtype}. Give all rows one kind")
 
     def _decode(
-        self, source: Source, file: IO[bytes], start: bytes, kind: str, ref: ImageRef, out: Pixels | None
+        self, source: Source | None, file: IO[bytes], start: bytes, kind: str, ref: ImageRef, out: Pixels | None
     ) -> Decoded:
         options = self.options
+        self._check_kind(kind)
         file, header = self._page(source, file, start, kind, ref.name, ref.page)
         orientation = ref.orientation or header.orientation
         height, width = oriented_size(header[:2], orientation)
@@ -85,6 +103,8 @@ class Decoder:
             pixels = png.decode(_all(file), header, options.dtype, may_hold_gil=self.may_hold_gil)
         elif kind == "TIFF":
             pixels = tiff.decode(file, header, options.dtype)
+        elif kind == "NPY":
+            pixels = npy.decode(_all(file), options)
         else:
             pixels = other_formats.decode(file, kind, options.dtype)
         if reduction > 1:
@@ -94,7 +114,7 @@ class Decoder:
         return Decoded(pixels, orientation)
 
     def _page(
-        self, source: Source, file: IO[bytes], start: bytes, kind: str, name: str, number: int
+        self, source: Source | None, file: IO[bytes], start: bytes, kind: str, name: str, number: int
     ) -> tuple[IO[bytes], Header]:
         """The file, seeming to begin with one of its pages, and that page's header."""
         pages = _tiff_pages(source, file, name, number) if kind == "TIFF" else None
@@ -107,7 +127,7 @@ class Decoder:
     def _finished(self, decoded: Decoded, ref: ImageRef) -> Pixels:
         pixels, orientation, extent = decoded
         options, size = self.options, (ref.out_height, ref.out_width)
-        if options.filter != "fast":
+        if options.filter != "fast" or options.keeps_values:
             pixels = geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)
             return resize(pixels, size, options.filter)
         # Channels are added and the image is turned once it is small.
@@ -167,6 +187,11 @@ class Companion(NamedTuple):
 def _stored_values(file: IO[bytes], kind: str, header: Header) -> Pixels:
     if kind == "TIFF":
         return tiff.stored_values(file, header)
+    if kind == "NPY":
+        values = npy_format.values(_all(file))
+        if values.dtype.kind == "f" and (values % 1).any():
+            raise ImageError("it holds fractions, which are no class numbers")
+        return values
     with pillow.opened(file, kind) as image:
         return colour.with_channels(np.asarray(image))
 
@@ -188,10 +213,10 @@ def _all(file: IO[bytes]) -> bytes:
     return file.read()
 
 
-def _tiff_pages(source: Source, file: IO[bytes], name: str, number: int) -> list[tiff_format.Page]:
+def _tiff_pages(source: Source | None, file: IO[bytes], name: str, number: int) -> list[tiff_format.Page]:
     """The file's pages. Those of long files are remembered, so that a late page costs what an early one does."""
-    if not number:
-        return tiff_format.pages(file, most=1)
+    if not number or source is None:
+        return tiff_format.pages(file, most=number + 1)
     key = name, source.stat(name)
     pages = _known_pages.get(key)
     if pages is None:

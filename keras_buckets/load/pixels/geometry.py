@@ -12,6 +12,7 @@ _ROTATIONS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_CO
 _MIRRORED = {2: 1, 4: 3, 5: 6, 7: 8}
 _QUARTERS = {8: 1, 3: 2, 6: 3}
 _SMALL_PART = 4
+_OPENCV_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
 
 
 def orient(pixels: Pixels, orientation: int) -> Pixels:
@@ -20,6 +21,8 @@ def orient(pixels: Pixels, orientation: int) -> Pixels:
         return pixels
     if orientation in _MIRRORED:
         return np.ascontiguousarray(orient(pixels, _MIRRORED[orientation])[:, ::-1])
+    if pixels.dtype not in _OPENCV_DTYPES or pixels.shape[2] > 4:
+        return np.ascontiguousarray(np.rot90(pixels, _QUARTERS[orientation]))
     turned = cv2.rotate(pixels, _ROTATIONS[orientation])
     return turned.reshape(*turned.shape[:2], -1)
 

@@ -1,25 +1,31 @@
 """The options that decide an image's stored pixels."""
 
-from dataclasses import dataclass
+import numbers
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from keras_buckets.checks import limit, one_of, option, whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.formats.npy import Stored
 from keras_buckets.plan.sizing.base import Sizing
 from keras_buckets.plan.sizing.max_side import MaxSide
 from keras_buckets.plan.sizing.measures import Measure
 
 _CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
 _INTERPOLATIONS = ("fast", "nearest", "box", "bilinear", "bicubic", "lanczos")
+_DTYPES = "uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64".split()
 MEASURES = ("height", "min_side", "area")
 
 
 @dataclass(frozen=True)
 class PixelOptions:
-    """All that a cache or pack depends on. An `interpolation` of `None` has not been chosen."""
+    """All that a cache or pack depends on. An `interpolation` of `None` has not been chosen.
 
-    color_mode: str = option("rgb", saved=True)
+    A number as `color_mode` stands for arrays with that many channels, whose values pass through as `dtype`.
+    """
+
+    color_mode: str | int = option("rgb", saved=True)
     max_side: int | None = option(None, saved=True)
     interpolation: str | None = option(None, saved=True)
     dtype: str = option("uint8", saved=True)
@@ -28,9 +34,12 @@ class PixelOptions:
     area: int | None = option(None, saved=True)
 
     def __post_init__(self) -> None:
-        one_of("color_mode", self.color_mode, _CHANNELS)
+        if isinstance(self.color_mode, numbers.Integral):
+            object.__setattr__(self, "color_mode", whole_number("color_mode", self.color_mode))
+        else:
+            one_of("color_mode", self.color_mode, _CHANNELS)
         one_of("interpolation", self.interpolation, (*_INTERPOLATIONS, None))
-        one_of("dtype", self.dtype, ("uint8", "uint16"))
+        one_of("dtype", self.dtype, _DTYPES)
         object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
         if self.max_side is not None:
             object.__setattr__(self, "max_side", whole_number("max_side", self.max_side))
@@ -45,7 +54,26 @@ class PixelOptions:
 
     @property
     def channels(self) -> int:
-        return _CHANNELS[self.color_mode]
+        return _CHANNELS[self.color_mode] if isinstance(self.color_mode, str) else self.color_mode
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether the images are arrays of numbers, and not pictures."""
+        return not isinstance(self.color_mode, str)
+
+    def for_arrays(self, first: Stored | None) -> "PixelOptions":
+        """These options for a table whose `first` image is such an array, or is no array."""
+        pictures = self.dtype in ("uint8", "uint16")
+        if first is None or (first.is_picture() and pictures):
+            if not pictures and not self.keeps_values:
+                raise InputError(
+                    f"dtype must be one of 'uint8', 'uint16' for pictures, not {self.dtype!r}. "
+                    "For floats, pass rescale=."
+                )
+            return self
+        own = np.dtype(np.uint8 if first.dtype == np.bool_ else first.dtype).name
+        channels = self.color_mode if self.keeps_values else first.shape[2]
+        return replace(self, color_mode=channels, dtype=own if self.dtype == "uint8" else self.dtype)
 
     @property
     def filter(self) -> str:

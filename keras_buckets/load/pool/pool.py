@@ -17,9 +17,10 @@ import numpy as np
 from keras_buckets.checks import one_of, option, whole_number
 from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.load.pool.job import Buffer, Job, Place
-from keras_buckets.load.pool.memory import Arena
 from keras_buckets.load.pool.process import Process
 from keras_buckets.load.pool.threads import Slot, Ticket, WorkerThreads
+from keras_buckets.shared_memory import Arena
+from keras_buckets.sources import memory
 
 ALIGNMENT = 64  # TensorFlow and JAX take an aligned array without copying it.
 _MOST_WORKERS = 16
@@ -72,7 +73,9 @@ class Pool:
         self.workers = options.count()
         self.depth = options.max_queue_size if self.workers else 0
         self.pid = os.getpid()
-        pickled = _pickled(job, options, prefer_processes) if self.workers else None
+        blocks = memory.living_blocks()  # Images in memory, which any task may name.
+        pickled = _pickled((job, blocks), options, prefer_processes) if self.workers else None
+        inherited = [*inherited, *(each for block in blocks if block.arena for each in block.arena.descriptors)]
         self.processes = pickled is not None
         self._arena = None
         if self.processes:
@@ -253,12 +256,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_note_fork)
 
 
-def _pickled(job: Job, options: WorkerOptions, prefer_processes: bool) -> bytes | None:
+def _pickled(job: tuple[Job, list[memory.Block]], options: WorkerOptions, prefer_processes: bool) -> bytes | None:
     """The job for processes, or `None` for threads."""
     if not (prefer_processes if options.use_multiprocessing is None else options.use_multiprocessing):
         return None
     try:
-        return bytes(cloudpickle.dumps(job))
+        with memory.pickling_for_workers():
+            return bytes(cloudpickle.dumps(job))
     except Exception as error:
         if options.use_multiprocessing is None:
             return None

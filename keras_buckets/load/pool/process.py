@@ -15,6 +15,7 @@ from typing import IO, Any, cast
 
 from keras_buckets.errors import WorkerError
 from keras_buckets.load.pool import worker
+from keras_buckets.sources.memory import pickling_for_workers
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from keras_buckets.load.pool.worker import main; main()"
 _ENVIRONMENT = {
@@ -63,7 +64,9 @@ class Process:
 
     def send(self, request: object) -> None:
         """Queue one task."""
-        self._send(pickle.dumps(request, protocol=5))
+        with pickling_for_workers():
+            message = pickle.dumps(request, protocol=5)
+        self._send(message)
 
     def _send(self, message: bytes) -> None:
         try:

@@ -12,8 +12,8 @@ import numpy as np
 
 from keras_buckets.errors import WorkerError
 from keras_buckets.load.pool.job import Buffer, Job
-from keras_buckets.load.pool.memory import Handle
 from keras_buckets.load.pool.process import Process
+from keras_buckets.shared_memory import Handle
 
 
 class Ticket:

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_buckets.errors import WorkerError
 from keras_buckets.load.pool.job import Place
-from keras_buckets.load.pool.memory import Handle, attach
+from keras_buckets.shared_memory import Handle, attach
 
 READY = b"keras_buckets worker ready\n"
 _LENGTH = struct.Struct("<Q")
@@ -104,7 +104,7 @@ def main() -> None:
         message = inbox.get()
         try:
             if job is None:
-                job, pickled_job = pickle.loads(pickled_job), b""
+                (job, _held_images), pickled_job = pickle.loads(pickled_job), b""
                 job.start(Place.PROCESS)
             task, slot, handle = pickle.loads(message)
             if slot not in blocks or blocks[slot][0] != handle:

@@ -13,8 +13,8 @@ from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.load.image_ref import FILE, WANTED, ImageRef
 from keras_buckets.load.pixels.arrays import Pixels
-from keras_buckets.load.pool.memory import Arena, Handle, attach
 from keras_buckets.load.store import codec
+from keras_buckets.shared_memory import Arena, Handle, attach
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*", re.IGNORECASE)
 _REFUSALS = 64

@@ -9,21 +9,24 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.errors import PackError, counted, listing, warn
+from keras_buckets.formats.npy import Stored
 from keras_buckets.index.numbering import IntArray
+from keras_buckets.index.scan import SAME_TIME
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.rows import Rows
 from keras_buckets.load.store.checksums import file_checksum
 from keras_buckets.load.store.pack import REBUILD, Directory, Pack, folder_digest, stored_options
 from keras_buckets.progress import map_files
+from keras_buckets.sources.places import is_member, place_of
 
-_SAME_TIME = 1e-5  # A time in an index may have been through text.
 _SAMPLED_FILES = 256
 
 
 def portable(name: str) -> str:
     """A name as a path with forward slashes, the member last if it is in an archive."""
     if files.is_url(name):
-        return "/".join(reversed(name.split("::")))
+        _, inner, after = files.split_chain(name)
+        return "/".join(reversed((inner + after).split("::")))
     return name.replace(os.sep, "/")
 
 
@@ -32,13 +35,17 @@ class MatchedPack(NamedTuple):
 
     pack: Pack
     places: IntArray
-    filter: str
+    options: PixelOptions
 
 
 def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
-    """Where the images of `table_rows` lie in the pack. Options with no `interpolation` take the pack's."""
+    """Where the images of `table_rows` lie in the pack. Options with no `interpolation` take the pack's, and so do
+    the channels and dtype of arrays."""
     directory = pack.directory()
     options = replace(options, interpolation=options.interpolation or directory.options.filter)
+    if directory.options.keeps_values:
+        own = Stored((1, 1, directory.options.channels), np.dtype(directory.options.dtype), False, 0)
+        options = options.for_arrays(own)
     built, wanted = stored_options(directory.options), stored_options(options)
     if not table_rows.resized:  # The filter plays no part in the stored pixels.
         del built["interpolation"], wanted["interpolation"]
@@ -54,7 +61,7 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
         folder, found = candidate
         entries = directory.entries[found]
         alike = ~_differs_from_index(entries, table_rows) & (found >= 0)
-        same_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) <= _SAME_TIME
+        same_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) <= SAME_TIME
         return (found >= 0).sum(), alike.sum(), folder_digest(folder) == directory.folder, same_time.sum()
 
     folder, found = candidates[0] if len(candidates) == 1 else max(candidates, key=agreement)
@@ -62,7 +69,7 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
     entries, moved = directory.entries[found], folder_digest(folder) != directory.folder
     on_disk = _changed_on_disk(names, entries, moved=moved)
     absent = np.isnan(on_disk)
-    by_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) > _SAME_TIME
+    by_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) > SAME_TIME
     differs = _differs_from_index(entries, table_rows) | np.where(absent, by_time, on_disk == 1)
     _refuse(pack, "holds other versions of", [names[image] for image in np.flatnonzero(differs)])
     # Files that were unpacked from one archive can agree in name, size and time, which is then in whole seconds.
@@ -72,7 +79,7 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
             "Their names and sizes agree, so it is used. Make sure that it is the pack of these images."
         )
     places = np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
-    return MatchedPack(pack, places, options.filter)
+    return MatchedPack(pack, places, options)
 
 
 def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[np.bool_]:
@@ -114,7 +121,7 @@ def _changed_on_disk(names: list[str], entries: NDArray[np.void], *, moved: bool
     not built from, equal times prove little, so a sample of files is judged by its bytes as well.
     """
     stamps = dict(zip(names, entries[["file_size", "file_mtime", "file_checksum"]].tolist(), strict=True))
-    local = [name for name in stamps if not files.is_url(name)]
+    local = [name for name in stamps if not files.is_url(name) and not is_member(name)]
     sample = set(local[:: len(local) // _SAMPLED_FILES + 1]) if moved else set()
 
     def has_changed(name: str) -> bool | None:
@@ -127,4 +134,12 @@ def _changed_on_disk(names: list[str], entries: NDArray[np.void], *, moved: bool
             return None
 
     verdicts = dict(zip(local, map_files(has_changed, local, "Checking the pack"), strict=True))
+    verdicts |= _changed_containers([name for name in stamps if is_member(name)])
     return np.array([verdicts.get(name) for name in names], np.float64)
+
+
+def _changed_containers(members: list[str]) -> dict[str, bool]:
+    """A member's name holds its checksum, so the pack has the right image unless the index itself is out of date."""
+    containers = [place_of(name)[:2] for name in members]
+    changed = {each: os.path.isfile(each[0]) and os.path.getsize(each[0]) != each[1] for each in set(containers)}
+    return {name: changed[each] for name, each in zip(members, containers, strict=True)}

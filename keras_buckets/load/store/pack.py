@@ -62,8 +62,8 @@ def stored_options(options: PixelOptions) -> dict[str, Any]:
 
 
 def version_for(options: PixelOptions) -> int:
-    """The lowest format version that can express the options. Version 2 adds `height`, `min_side` and `area`."""
-    return 2 if options.measures() else 1
+    """The lowest format version that can express the options. Version 2 adds size rules and arrays."""
+    return 2 if options.measures() or options.keeps_values else 1
 
 
 def folder_digest(folder: str) -> int:

@@ -47,7 +47,7 @@ def build_pack(
     index: IndexLike,
     path: files.PathLike,
     *,
-    color_mode: str = "rgb",
+    color_mode: str | int = "rgb",
     max_side: int | None = None,
     interpolation: str | None = None,
     dtype: str = "uint8",
@@ -72,6 +72,7 @@ def build_pack(
     if table.empty:
         raise InputError("The index has no rows, so there is nothing to pack.")
     table_rows = Rows(table, x_col, options.sizing)
+    options = options.for_arrays(table_rows.first_array(storage_options))
     _refuse_to_overwrite_other_files(target)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
@@ -119,6 +120,8 @@ def _entries(table_rows: Rows, storage: files.StorageOptions) -> NDArray[np.void
     def stat(name: str) -> tuple[int, float]:
         try:
             return source_for(name, storage).stat(name)
+        except ImageChangedError as error:
+            raise ImageChangedError(f"{name} {error}. Rebuild the index: keras-buckets index --update") from None
         except OSError as error:
             raise ImageError(f"{name} cannot be packed: {files.reason(error)}. Update the index.") from error
 

@@ -8,6 +8,10 @@ from keras_buckets.index.numbering import IntArray
 class Sizing(Protocol):
     """A rule for how large images are loaded."""
 
+    @property
+    def by_aspect(self) -> bool:
+        """Whether `shape_mode="resize"` gives each image the shape of nearest aspect, whatever its area."""
+
     def stored(self, sizes: IntArray) -> IntArray:
         """The sizes at which images of these displayed `sizes` are decoded, cached and packed.
 

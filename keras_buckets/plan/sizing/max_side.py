@@ -12,6 +12,7 @@ class MaxSide:
     """Shrinks images to a long side of `max_side`, keeping their aspect. It never enlarges. See `Sizing`."""
 
     max_side: int | None
+    by_aspect = False
 
     def planned(self, sizes: IntArray) -> IntArray:
         if self.max_side is None:

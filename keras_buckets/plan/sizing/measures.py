@@ -23,6 +23,10 @@ class Measure:
     value: int
     max_side: int | None
 
+    @property
+    def by_aspect(self) -> bool:
+        return self.kind != "min_side"
+
     def planned(self, sizes: IntArray) -> IntArray:
         return scaled(sizes, self._factors(self.kind, sizes))
 

@@ -1,4 +1,4 @@
-"""Memory that worker processes can write into.
+"""Memory that is shared with worker processes.
 
 On Linux it is one anonymous file that workers inherit: it needs no /dev/shm, only the pages in use count, and
 the kernel frees it however the processes end. Elsewhere it is `multiprocessing.shared_memory`.

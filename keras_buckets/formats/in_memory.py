@@ -1,0 +1,79 @@
+"""Bytes, PIL images and arrays as the files that would hold them, so that one decoder serves them all."""
+
+import contextlib
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from keras_buckets.errors import ImageError
+from keras_buckets.formats import npy
+from keras_buckets.formats.header import NotAnImageError
+from keras_buckets.formats.headers import START_BYTES, identify
+
+_SUFFIXES = {"JPEG": ".jpg", "JPEG2000": ".jp2"}
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+
+
+def is_image(value: object) -> bool:
+    """Whether this is an image itself, and not the name of one."""
+    if isinstance(value, Mapping):  # As Hugging Face holds images.
+        return value.get("bytes") is not None
+    if isinstance(value, bytes | bytearray | memoryview | Image.Image) or hasattr(value, "read"):
+        return not isinstance(value, io.TextIOBase)
+    return hasattr(value, "__array__") and len(getattr(value, "shape", ())) > 0
+
+
+def file_parts(image: Any) -> list[Any]:
+    """The bytes of a file with this image, in one or two parts."""
+    if isinstance(image, Mapping):
+        image = image["bytes"]
+    if isinstance(image, bytes | bytearray | memoryview):
+        return [bytes(image)]
+    if isinstance(image, Image.Image):
+        return _of_pillow(image)
+    if hasattr(image, "read"):
+        return [_whole(image)]
+    array = np.asarray(image)
+    if array.dtype.name == "bfloat16":  # NumPy's format lacks it, and float32 holds each of its values.
+        array = array.astype(np.float32)
+    if array.dtype.kind not in "buif" or not array.size:
+        raise ImageError(f"an array of {array.dtype} and shape {array.shape} is no image")
+    return npy.file_parts(array)
+
+
+def suffix_for(start: bytes) -> str:
+    """The usual suffix of a file that begins so, or nothing if it is no image."""
+    try:
+        kind = identify(start)
+    except NotAnImageError:
+        return ""
+    return _SUFFIXES.get(kind, f".{kind.lower()}")
+
+
+def _whole(file: Any) -> bytes:
+    with contextlib.suppress(AttributeError, OSError):  # A stream from the network cannot go back.
+        file.seek(0)
+    return bytes(file.read())
+
+
+def _of_pillow(image: Any) -> list[Any]:
+    """An image that is opened but not yet decoded is still its file, and then gives exactly that file's pixels."""
+    untouched = getattr(image, "tile", None) and image.fp and not image.decoderconfig
+    if untouched and not getattr(image, "is_animated", False) and suffix_for((data := _whole(image.fp))[:START_BYTES]):
+        return [data]
+    image.load()
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    plain = image.mode in ("L", "RGB", "RGBA") and orientation == 1 and "transparency" not in image.info
+    if plain or image.mode in ("F", "I"):
+        return npy.file_parts(np.asarray(image))
+    if image.mode not in _PNG_MODES:
+        image = image.convert(
+            "I;16" if image.mode.startswith("I") else "RGBA" if image.has_transparency_data else "RGB"
+        )
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=0, exif=tags)
+    return [file.getvalue()]

@@ -1,0 +1,70 @@
+"""What every reader of a container works with."""
+
+import io
+import re
+from typing import IO, Any
+
+from keras_buckets import files
+from keras_buckets.checks import within_limit
+from keras_buckets.formats.headers import START_BYTES
+from keras_buckets.formats.in_memory import suffix_for
+from keras_buckets.index.scan import Scanned, Scanner, ScanOptions
+from keras_buckets.sources import storage_for
+from keras_buckets.sources.places import Packing, Place, checksum
+from keras_buckets.sources.unpacking import Parts
+
+Row = dict[str, Any]  # An image's name under `filename`, and what the container says about it.
+_BUFFER, _REMOTE_BUFFER = 2**16, 2**22
+
+
+class Container:
+    """One container while it is being indexed.
+
+    Attributes:
+        x_col: The user's name for the column, feature or ending that holds the images, or `None`.
+        scanned: What the header of each image says, under the image's name.
+        notes: Warnings, each as its text and an item. Those of all containers are given together.
+    """
+
+    def __init__(self, name: str, x_col: str | None, options: ScanOptions) -> None:
+        self.name, self.x_col, self._storage = name, x_col, storage_for(name, options.storage_options)
+        self.size, self._mtime = self._storage.stat(name)
+        self.scanned: dict[str, Scanned | Exception] = {}
+        self.notes: list[tuple[str, str]] = []
+        self._scanner = Scanner(options, {})
+
+    def open(self) -> IO[bytes]:
+        """The file, for reading from start to end."""
+        buffer = _REMOTE_BUFFER if files.is_url(self.name) else _BUFFER
+        return io.BufferedReader(Parts(self._storage, self.name, self.size), buffer)
+
+    def read_part(self, offset: int, length: int) -> bytes:
+        return (
+            self._storage.read_part(self.name, offset, min(length, self.size - offset)) if offset < self.size else b""
+        )
+
+    def add(self, member: str, data: bytes, offset: int, packing: Packing | None = None) -> str:
+        """Read the header of an image that lies at this place, and give it its name."""
+        member = plain_path(member)
+        if (usual := suffix_for(data[:START_BYTES])) == ".npy" or not files.suffix(member):
+            member = member.removesuffix(usual) + usual
+        name = Place(self.name, self.size, offset, len(data), checksum(data), packing).name(member)
+        self.scanned[name] = self._scanner.scan_bytes(name, data, self._mtime)
+        return name
+
+    def add_fault(self, where: str, error: Exception) -> str:
+        """A name for an image that is not there, so that its row is reported like an unreadable file."""
+        name = f"{self.name}, {where}"
+        self.scanned[name] = error
+        return name
+
+
+def plain_path(member: str) -> str:
+    """A member's path with forward slashes. It can neither lead out of the container nor be taken for a URL."""
+    parts = re.split(r"[/\\]", member.replace("::", "_"))
+    return "/".join(part for part in parts if part not in ("", ".", "..")) or "unnamed"
+
+
+def check_size(size: int, what: str) -> None:
+    """Refuse a part of a container before it is read, if it is over the limit."""
+    within_limit("MAX_MEMBER_BYTES", size, f"bytes in {what}")

@@ -1,0 +1,109 @@
+"""Parquet files with images in a column, as bytes or as Hugging Face's `{bytes, path}`."""
+
+import itertools
+from collections.abc import Iterator
+from typing import IO, Any
+
+from keras_buckets import files
+from keras_buckets.checks import optional_module
+from keras_buckets.errors import ImageError, InputError
+from keras_buckets.formats.headers import START_BYTES
+from keras_buckets.formats.in_memory import suffix_for
+from keras_buckets.index.columns import normalise_column_name
+from keras_buckets.index.containers import hugging_face
+from keras_buckets.index.containers.base import Container, Row
+from keras_buckets.index.containers.parquet_pages import ChunkPlaces
+from keras_buckets.sources.places import Packing
+
+_ROWS_AT_ONCE = 16
+
+
+def _opened(file: IO[bytes]) -> Any:
+    return optional_module("pyarrow.parquet", extra="parquet").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+
+def _holds_bytes(kind: Any) -> bool:
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return "binary" in str(kind).partition("<")[0] or any(map(_holds_bytes, inner))
+
+
+def _byte_columns(parquet: Any) -> dict[str, int]:
+    """The columns of bytes or of `{bytes, path}`, each with the number of its leaf in the file."""
+    leaves = {parquet.schema.column(number).path: number for number in range(len(parquet.schema))}
+    paths = {
+        field.name: field.name + (".bytes" if field.type.num_fields else "")
+        for field in parquet.schema_arrow
+        if _holds_bytes(field.type)
+    }
+    return {name: leaves[path] for name, path in paths.items() if path in leaves}
+
+
+def _own_spelling(names: list[str], wanted: str) -> str | None:
+    alike = (name for name in names if normalise_column_name(name) == normalise_column_name(wanted))
+    return wanted if wanted in names else next(alike, None)
+
+
+def holds_images(file: IO[bytes], x_col: str | None) -> bool:
+    """Whether the images are in the file, which is otherwise a table that names them."""
+    parquet = _opened(file)
+    of_bytes, features = _byte_columns(parquet), hugging_face.features_of(parquet.schema_arrow)
+    if x_col is None and any(map(hugging_face.is_image_feature, features.values())):
+        return True
+    named = _own_spelling(parquet.schema_arrow.names, x_col or "filename")
+    return bool(of_bytes) and (named is None or named in of_bytes)
+
+
+def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
+    """A column of other images, such as masks, comes to hold their names."""
+    parquet = _opened(file)
+    schema, of_bytes, features = (
+        parquet.schema_arrow,
+        _byte_columns(parquet),
+        hugging_face.features_of(parquet.schema_arrow),
+    )
+    column = _input_column(list(of_bytes), features, container.x_col)
+    nested = [field.name for field in schema if _holds_bytes(field.type) and field.name not in of_bytes]
+    others = [name for name in schema.names if name not in (*of_bytes, *nested)]
+    cells = {"filename": list(_names(container, parquet, column, of_bytes[column], is_input=True))}
+    for name in schema.names:
+        if name in others:
+            cells["stored_filename" if name == "filename" else name] = parquet.read([name]).column(name).to_pylist()
+        elif name != column:
+            found = [] if name in nested else list(_names(container, parquet, name, of_bytes[name], is_input=False))
+            if any(found):
+                cells[name] = found
+            else:
+                container.notes.append(
+                    ("Left out columns of bytes that are no single image", f"{container.name}: {name}")
+                )
+    if any(len(each) != parquet.metadata.num_rows for each in cells.values()):
+        raise ImageError(f"its footer claims {parquet.metadata.num_rows:,} rows, which its columns do not have")
+    rows = [dict(zip(cells, values, strict=True)) for values in zip(*cells.values(), strict=True)]
+    hugging_face.add_names_and_boxes(rows, features)
+    return rows
+
+
+def _input_column(of_bytes: list[str], features: dict[str, Any], x_col: str | None) -> str:
+    images = [name for name in of_bytes if hugging_face.is_image_feature(features.get(name))] or of_bytes
+    found = _own_spelling(of_bytes, x_col or "image")
+    if found is None and (x_col is not None or len(images) != 1):
+        raise InputError(f"its columns of bytes are {of_bytes}. Name the one that holds the images with x_col=")
+    return found or images[0]
+
+
+def _names(container: Container, parquet: Any, column: str, leaf: int, *, is_input: bool) -> Iterator[Any]:
+    """The name of each row's image. Only a few rows, and the page that holds them, are in memory at a time."""
+    numbers = itertools.count()
+    for group in range(parquet.num_row_groups):
+        places = ChunkPlaces(container, parquet.metadata.row_group(group).column(leaf))
+        batches = parquet.iter_batches(_ROWS_AT_ONCE, [group], [column], use_threads=False)
+        for row, cell in enumerate(cell for batch in batches for cell in batch.column(column).to_pylist()):
+            number = next(numbers)
+            data, path = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, None)
+            if data and (is_input or suffix_for(data[:START_BYTES])):
+                offset, packing = places.find(data) or (group, Packing("rows", leaf, 0, row))
+                yield container.add(path or str(number), data, offset, packing)
+            elif path and not data:
+                yield files.join(files.parent(container.name), path)
+            else:
+                yield container.add_fault(f"row {number}", ImageError("it holds no image")) if is_input else None

@@ -1,0 +1,134 @@
+"""Telling containers apart by their content, and joining their rows into one table."""
+
+import bz2
+import collections
+import gzip
+import lzma
+import re
+from collections.abc import Callable
+from typing import IO, Any
+
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.errors import ImageError, InputError, counted, listing, warn
+from keras_buckets.index.columns import RESERVED
+from keras_buckets.index.containers import archives, objects, parquet, samples, tfrecord
+from keras_buckets.index.containers.base import Container, Row
+from keras_buckets.index.lists import object_column
+from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.progress import progress_bar
+from keras_buckets.sources.members import forget_remote_containers
+from keras_buckets.sources.places import Packing
+
+_STREAMS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
+    b"\x1f\x8b": ("targz", gzip.open),
+    b"BZh": ("tarbz2", bz2.open),
+    b"\xfd7zXZ": ("tarxz", lzma.open),
+}
+# A file of such a name that is no container is a damaged one, and not a file of another kind.
+_NAMES = re.compile(
+    r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet|(tfrecords?|tfrec|record)(-\d+-of-\d+)?)$", re.I
+)
+
+
+class NotAContainerError(Exception):
+    """The file is of another kind."""
+
+
+def is_named_as_container(name: str) -> bool:
+    return _NAMES.search(files.own_path(name)) is not None
+
+
+def parquet_holds_images(name: str, x_col: str | None, options: ScanOptions) -> bool:
+    """False also if the file cannot be read, which reading it as a table will then report."""
+    try:
+        return parquet.holds_images(Container(name, x_col, options).open(), x_col)
+    except (OSError, ValueError):
+        return False
+
+
+def rows_in(container: Container) -> list[Row]:
+    """Raises `NotAContainerError`, or whatever a library makes of a damaged file."""
+    file: IO[bytes] = container.open()
+    start, stream = file.read(512), None
+    file.seek(0)
+    if not tfrecord.is_tfrecord(start) and start[257:262] != b"ustar":
+        if start.startswith(b"PAR1"):
+            if not parquet.holds_images(file, container.x_col):
+                raise NotAContainerError
+            return parquet.read_parquet(container, file)
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
+            return samples.rows_of(container, archives.zip_members(container, file), is_shard=False)
+        for signature, (codec, unpack) in _STREAMS.items():
+            if stream is None and start.startswith(signature):
+                file, stream = unpack(file), Packing(codec)
+                start = file.read(512)
+                file.seek(0)
+    if tfrecord.is_tfrecord(start):
+        return tfrecord.read_tfrecord(container, file, stream)
+    if start[257:262] == b"ustar" or files.suffix(container.name) == ".tar":
+        return samples.rows_of(container, archives.tar_members(container, file, stream), is_shard=True)
+    if is_named_as_container(container.name):
+        raise ImageError("it does not begin as a tar, zip, Parquet or TFRecord file does")
+    raise NotAContainerError
+
+
+def read_containers(
+    names: list[str], x_col: str | None, options: ScanOptions
+) -> tuple[dict[str, list[Row]], dict[str, Scanned | Exception]]:
+    """The rows of each of these files that is a container, and what the headers of their images say."""
+    forget_remote_containers()
+    rows: dict[str, list[Row]] = {}
+    scanned: dict[str, Scanned | Exception] = {}
+    notes: dict[str, list[str]] = collections.defaultdict(list)
+    with progress_bar(len(names), "Reading containers") as bar:
+        for name in names:
+            try:
+                container = Container(name, x_col, options)
+                rows[name] = rows_in(container)
+                scanned.update(container.scanned)
+                for text, item in container.notes or ([] if rows[name] else [("These hold no image", name)]):
+                    notes[text].append(item)
+            except NotAContainerError:
+                pass
+            except (ImportError, Warning):
+                raise
+            except Exception as error:  # The libraries raise many kinds.
+                rows[name] = []
+                notes["Left out containers that cannot be read"].append(_fault(name, error, options))
+            bar.update()
+    for text, items in notes.items():
+        warn(f"{text} ({counted(len(items), 'case')}):{listing(items)}")
+    # Hugging Face may name a file beside the container in place of an image's bytes.
+    beside = list({row["filename"]: None for each in rows.values() for row in each if row["filename"] not in scanned})
+    return rows, scanned | dict(zip(beside, scan(beside, options, {}), strict=True))
+
+
+def _fault(name: str, error: Exception, options: ScanOptions) -> str:
+    message = f"{name} cannot be read: {files.reason(error).rstrip('.')}."
+    if isinstance(error, InputError) and "x_col=" in message:
+        raise InputError(message) from None
+    if options.on_error == "raise":
+        way_out = 'Copy or write it again, or leave it out with on_error="skip" (--on-error skip).'
+        raise ImageError(f"{message}\n{way_out}") from error
+    return message
+
+
+def as_table(rows: list[Row], scanned: dict[str, Scanned | Exception]) -> pd.DataFrame:
+    """A column that bears one of the index's own names gets `stored_` before it, unless it says the same."""
+    columns: dict[str, Any] = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        cells = [row.get(name) for row in rows]
+        if name in ("height", "width"):
+            found = (scanned[row["filename"]] for row in rows)
+            sides = (each.pages[0][name == "width"] if isinstance(each, Scanned) else None for each in found)
+            if all(side in (None, cell) for side, cell in zip(sides, cells, strict=True)):
+                continue
+        if name == "label" and all(cell is None for cell in cells):  # As in a test set.
+            continue
+        series = pd.Series(object_column(cells), dtype=object)
+        kinds = set(map(type, cells))
+        numeric = kinds <= {int, float} or kinds == {bool} or kinds == {float, type(None)}
+        columns[f"stored_{name}" if name in RESERVED else name] = series.infer_objects() if numeric else series
+    return objects.with_boxes(pd.DataFrame(columns), scanned)

@@ -1,0 +1,117 @@
+"""The images that a folder, a glob or a list of paths stands for, with those inside containers."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.formats.header import NotAnImageError, RawPhotoError
+from keras_buckets.index.containers.read import as_table, is_named_as_container, read_containers
+from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.index.walk import IMAGE_SUFFIXES, in_order, is_companion
+from keras_buckets.sources import storage_for
+from keras_buckets.sources.base import is_litter
+from keras_buckets.sources.places import is_member
+
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_MOST_IN_A_RANGE = 1_000_000
+
+
+class Gathered(NamedTuple):
+    """A table with the column `filename`, and what the header of each file says.
+
+    If some images lie in `containers`, the table also has the columns that those hold.
+    """
+
+    table: pd.DataFrame
+    scanned: dict[str, Scanned | Exception]
+    containers: bool = False
+
+
+def _of_files(scanned: dict[str, Scanned | Exception], names: list[str]) -> Gathered:
+    return Gathered(pd.DataFrame({"filename": pd.Series(names, dtype=object)}), scanned)
+
+
+def _is_stranger(name: str, result: Scanned | Exception) -> bool:
+    return isinstance(result, NotAnImageError) and files.suffix(name) not in IMAGE_SUFFIXES
+
+
+def _pass_over(names: list[str], scanned: Mapping[str, Scanned | Exception]) -> None:
+    strangers = [
+        f"{name}: {scanned[name]}" if isinstance(scanned[name], RawPhotoError) else name
+        for name in names
+        if not is_companion(name)
+    ]
+    if strangers:
+        warn(f"Passed over {counted(len(strangers), 'file')} of no known image format:{listing(strangers)}")
+
+
+def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known: Mapping[str, Scanned]) -> Gathered:
+    """The images among a folder's files. Arrays and containers count only if there is no other image."""
+    scanned = _scanned(names, options, known)
+    images = [name for name in names if files.suffix(name) != ".npy" and not _is_stranger(name, scanned[name])]
+    if not images:
+        return _with_containers(names, scanned, x_col, options, named=False)
+    if len(images) < len(names):
+        _pass_over(in_order(set(names).difference(images)), scanned)
+    return _of_files(scanned, images)
+
+
+def from_names(
+    names: list[str], x_col: str | None, options: ScanOptions, known: Mapping[str, Scanned], *, named: bool
+) -> Gathered:
+    """Images and containers. A file of another kind is a fault if it was `named`, and is otherwise passed over."""
+    return _with_containers(names, _scanned(names, options, known), x_col, options, named=named)
+
+
+def _scanned(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> dict[str, Scanned | Exception]:
+    distinct = list(dict.fromkeys(names))
+    return dict(zip(distinct, scan(distinct, options, known), strict=True))
+
+
+def _with_containers(
+    names: list[str], scanned: dict[str, Scanned | Exception], x_col: str | None, options: ScanOptions, *, named: bool
+) -> Gathered:
+    strangers = {name: None for name in names if _is_stranger(name, scanned[name]) and not is_member(name)}
+    candidates = [name for name in strangers if named or is_named_as_container(name) or not is_companion(name)]
+    inside, members = read_containers(candidates, x_col, options) if candidates else ({}, {})
+    if not named:
+        _pass_over([name for name in strangers if name not in inside], scanned)
+        names = [name for name in names if name in inside or name not in strangers]
+    if not inside:
+        return _of_files(scanned, names)
+    rows = [row for name in names for row in inside.get(name, [{"filename": name}])]
+    return Gathered(as_table(rows, scanned | members) if rows else _of_files({}, []).table, scanned | members, True)
+
+
+def expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
+    """The files that `name` stands for, if it is a glob or has a range such as `{000..099}`. An existing file is
+    neither, whatever its name."""
+    if not any(mark in name for mark in "*?[{") or _exists(name, storage):
+        return None
+    if (found := _RANGE.search(name)) is not None:
+        numbers = range(int(found[1]), int(found[2]) + 1)
+        if not 0 < len(numbers) <= _MOST_IN_A_RANGE:
+            raise InputError(f"The range in {name} must count upwards, through at most {_MOST_IN_A_RANGE:,} files.")
+        names = (f"{name[: found.start()]}{number:0{len(found[1])}}{name[found.end() :]}" for number in numbers)
+        return [match for each in names for match in expanded(each, storage) or [each]]
+    fixed = re.split(r"[*?[]", files.own_path(name))[0].rfind("/") + 1
+    matches = storage_for(name, storage).glob(name)
+    matches = [each for each in matches if not any(map(is_litter, files.own_path(each)[fixed:].split("/")))]
+    if not matches:
+        raise InputError(f"There is no folder or file {name}, and no file matches it as a pattern.")
+    return in_order(matches)
+
+
+def _exists(name: str, storage: files.StorageOptions) -> bool:
+    if not files.is_url(name):
+        return os.path.lexists(name)
+    try:
+        storage_for(name, storage).stat(name)
+    except FileNotFoundError:
+        return False
+    return True

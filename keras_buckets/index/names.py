@@ -1,0 +1,105 @@
+"""One rule for finding the file that a name in a table means.
+
+A name that leads to a file is taken as it is. Otherwise these may differ, in this order, as long as only one file fits:
+backslashes, spaces around its parts and the form of its accents; letter case; and a missing suffix.
+"""
+
+import collections
+import contextlib
+import functools
+import posixpath
+import threading
+import unicodedata
+
+from keras_buckets import files
+from keras_buckets.errors import InputError
+from keras_buckets.index.walk import IMAGE_SUFFIXES
+from keras_buckets.sources import storage_for
+from keras_buckets.sources.places import is_member
+
+
+def plain_name(name: str) -> str:
+    """A name without the differences that a spreadsheet or another system brings.
+
+    >>> plain_name(" scans\\\\old/../ a.png")
+    'scans/a.png'
+    """
+    parts = name.replace("\\", "/").replace("\xa0", " ").split("/")
+    return posixpath.normpath(unicodedata.normalize("NFC", "/".join(part.strip() for part in parts)))
+
+
+def without_suffix(name: str) -> str:
+    """The name of an image or an array, as an id."""
+    stem, suffix = posixpath.splitext(name)
+    return stem if suffix.lower() in IMAGE_SUFFIXES or suffix.lower() == ".npy" else name
+
+
+class _Folder:
+    def __init__(self, entries: list[str]) -> None:
+        self.entries = frozenset(entries)
+
+    @functools.cached_property
+    def _spellings(self) -> list[dict[str, list[str]]]:
+        tiers: list[dict[str, list[str]]] = [collections.defaultdict(list) for _ in range(4)]
+        for entry in sorted(self.entries):
+            plain = plain_name(entry)
+            stem = without_suffix(plain)
+            for tier, key in zip(tiers, (plain, plain.casefold(), stem, stem.casefold()), strict=True):
+                tier[key].append(entry)
+        return tiers
+
+    def matches(self, name: str, *, is_file: bool) -> list[str]:
+        if name in self.entries:
+            return [name]
+        keys = [plain := plain_name(name), plain.casefold()] * (2 if is_file else 1)
+        return next((tier[key] for tier, key in zip(self._spellings, keys, strict=False) if key in tier), [])
+
+
+class NameFinder:
+    """It lists each folder once. Several threads may use it."""
+
+    def __init__(self, storage: files.StorageOptions) -> None:
+        self._storage, self._lock = storage, threading.Lock()
+        self._folders: dict[str, _Folder] = {}
+
+    def find(self, name: str) -> str:
+        """The file that the absolute `name` means. If there is none, the name with forward slashes."""
+        if is_member(name):
+            return name
+        before, _, after = files.split_chain(name)
+        path = files.own_path(name)
+        if "\\" in path:
+            folder, _, base = path.rpartition("/")
+            if base in self._folder(before, folder, after).entries:
+                return name
+            protocol, mark, rest = path.replace("\\", "/").rpartition("://")
+            path = protocol + mark + posixpath.normpath(rest)
+        found = self._resolved(before, path, after, is_file=True)
+        return name if found == files.own_path(name) else files.absolute(before + found + after)
+
+    def exists(self, name: str) -> bool:
+        """Whether the folder of an absolute `name` lists it, in this very spelling."""
+        (before, _, after), (folder, _, base) = files.split_chain(name), files.own_path(name).rpartition("/")
+        return base in self._folder(before, folder, after).entries
+
+    def _resolved(self, before: str, path: str, after: str, *, is_file: bool) -> str:
+        folder, slash, base = path.rpartition("/")
+        if not slash or not base or (folder.endswith(":/") and not after):  # A drive, a root or a bucket.
+            return path
+        if not self._folder(before, folder, after).entries:
+            folder = self._resolved(before, folder, after, is_file=False)
+        found = self._folder(before, folder, after).matches(base, is_file=is_file)
+        if len(found) > 1:
+            raise InputError(f"{base!r} could be any of {', '.join(found)}. Give its full name")
+        return f"{folder}/{found[0] if found else base}"
+
+    def _folder(self, before: str, folder: str, after: str) -> _Folder:
+        name = f"{before}{folder}/{after}"
+        if name not in self._folders:
+            with self._lock:
+                entries: list[str] = []
+                if name not in self._folders:
+                    with contextlib.suppress(OSError, ValueError):  # It may be readable without being listable.
+                        entries = storage_for(name, self._storage).entries(name)
+                    self._folders[name] = _Folder(entries)
+        return self._folders[name]

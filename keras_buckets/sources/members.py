@@ -1,0 +1,67 @@
+"""Images inside containers, read from the places that their names state."""
+
+import io
+from collections.abc import Callable
+from typing import IO, TypeVar
+
+from keras_buckets import files
+from keras_buckets.checks import within_limit
+from keras_buckets.errors import ImageChangedError
+from keras_buckets.sources import unpacking
+from keras_buckets.sources.places import Place, checksum, place_of
+from keras_buckets.sources.unpacking import Holder
+
+_T = TypeVar("_T")
+_SMALL = 2**20  # Below this, no limit is worth the time of looking it up.
+_remote_stats: dict[tuple[str, int], tuple[int, float]] = {}
+
+
+class MemberSource:
+    """See `Source`. A member has its own size, and the time of its container, which `holder` reads.
+
+    Every read checks the container's size and the image's checksum, so a changed container cannot give a wrong image.
+    """
+
+    def __init__(self, holder: Holder) -> None:
+        self._holder = holder
+
+    def stat(self, name: str, opened: IO[bytes] | None = None) -> tuple[int, float]:
+        place = place_of(name)
+        return place.length, self._container_time(place)
+
+    def read(self, name: str, *, size: int = -1) -> bytes:
+        place = place_of(name)
+        changed = self._container_time(place)
+        largest = place.length if place.packing is None else max(place.length, *place.packing[1:3])
+        if largest > _SMALL:
+            within_limit("MAX_MEMBER_BYTES", largest, "bytes in one part of a container")
+        if place.packing is None:
+            data = self._holder.read_part(place.container, place.offset, place.length)
+        else:
+            data = unpacking.read(self._holder, place, place.packing, changed)
+        if checksum(data) != place.checksum:
+            raise ImageChangedError("is no longer at the place in its container that the index says")
+        return data
+
+    def open(self, name: str) -> IO[bytes]:
+        return io.BytesIO(self.read(name))
+
+    def retrying(self, action: Callable[[], _T]) -> _T:
+        """The holder has done so for each request."""
+        return action()
+
+    def _container_time(self, place: Place) -> float:
+        """A remote container is asked once, so that each image costs one request."""
+        size, changed = _remote_stats.get(place[:2]) or self._holder.stat(place.container)
+        if size != place.container_size:
+            raise ImageChangedError(
+                f"lies in a container that has {size:,} bytes, but the index says {place.container_size:,}"
+            )
+        if files.is_url(place.container) and not place.container.startswith(files.HELD):
+            _remote_stats[place[:2]] = size, changed
+        return changed
+
+
+def forget_remote_containers() -> None:
+    """Ask each one for its size and time again."""
+    _remote_stats.clear()

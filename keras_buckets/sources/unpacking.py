@@ -1,0 +1,197 @@
+"""Compressed images in containers, read in bounded memory.
+
+| codec | the place's `offset` | `skip` |
+| --- | --- | --- |
+| a key of `BLOCK_CODECS` | where a block of `stored` bytes begins | where the image begins in the unpacked block |
+| `targz`, `tarbz2`, `tarxz` | where the image begins in the unpacked file | |
+| `zip` | the number of the member | |
+| `rows` | the number of a Parquet row group; `stored` is that of the column | the row within the group |
+"""
+
+import bz2
+import collections
+import functools
+import io
+import lzma
+import os
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Hashable
+from typing import IO, Any, Protocol
+
+import cramjam
+
+from keras_buckets.checks import optional_module
+from keras_buckets.errors import ImageChangedError
+from keras_buckets.sources.gzip_stream import GzipStreams
+from keras_buckets.sources.places import Packing, Place
+
+_CACHE_BYTES = 64 * 2**20
+_OPEN_FILES = 8
+_ROWS_AT_ONCE = 16
+_PIECE = 2**20
+_STREAM_READERS = {"tarbz2": bz2.BZ2File, "tarxz": lzma.LZMAFile}
+
+
+class Holder(Protocol):
+    """What holds containers. See `Storage`."""
+
+    def stat(self, name: str) -> tuple[int, float]: ...
+
+    def read_part(self, name: str, offset: int, length: int) -> bytes: ...
+
+
+def _into(decompress_into: Callable[[Any, Any], int]) -> Callable[[bytes, int], Any]:
+    """A decoder that writes into a buffer of the declared size, so that it cannot give more."""
+
+    def decompress(data: bytes, size: int) -> Any:
+        out = bytearray(size)
+        del out[decompress_into(data, out) :]
+        return out
+
+    return decompress
+
+
+def _snappy_blocks(data: bytes, size: int) -> Any:
+    """Blocks from the middle of a Snappy stream. They lack the size with which a stream begins."""
+    digits = [size >> shift & 127 | 128 for shift in range(0, max(size.bit_length(), 1), 7)]
+    digits[-1] &= 127
+    return cramjam.snappy.decompress_raw(bytes(digits) + data)
+
+
+# Each takes the stored bytes and the size that they unpack to.
+BLOCK_CODECS: dict[str, Callable[[bytes, int], Any]] = {
+    "deflate": lambda data, size: zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, size or 1),
+    "snappy": _snappy_blocks,
+    "gzip": _into(cramjam.gzip.decompress_into),
+    "zstd": _into(cramjam.zstd.decompress_into),
+    "brotli": _into(cramjam.brotli.decompress_into),
+    "lz4": _into(lambda data, out: cramjam.lz4.decompress_block_into(data, out, output_len=len(out))),
+}
+_FAULTS = (cramjam.DecompressionError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, EOFError, IndexError, KeyError)
+
+
+class Parts(io.RawIOBase):
+    """A container as a file, for libraries that want one. It holds nothing open."""
+
+    def __init__(self, holder: Holder, name: str, size: int) -> None:
+        self._holder, self._name, self._size, self._position = holder, name, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self._size - self._position)
+        data = self._holder.read_part(self._name, self._position, length) if length > 0 else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class _Kept:
+    """What one process keeps between reads: the latest blocks, a few open readers, and places in gzip files."""
+
+    def __init__(self) -> None:
+        self.gzip = GzipStreams()
+        self.reading = threading.Lock()  # For the open readers, which have a position.
+        self._lock = threading.Lock()
+        self._blocks: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._bytes = 0
+        self._readers: dict[Hashable, Any] = {}
+
+    def block(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key in self._blocks:
+                self._blocks.move_to_end(key)
+                return self._blocks[key]
+        block = make()
+        with self._lock:
+            if self._blocks.setdefault(key, block) is block:
+                self._bytes += len(block)
+            while self._bytes > _CACHE_BYTES and len(self._blocks) > 1:
+                self._bytes -= len(self._blocks.popitem(last=False)[1])
+        return block
+
+    def reader(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """The caller holds `reading`."""
+        reader = self._readers[key] = self._readers.pop(key, None) or make()
+        if len(self._readers) > _OPEN_FILES:
+            del self._readers[next(iter(self._readers))]
+        return reader
+
+
+@functools.lru_cache(maxsize=1)
+def _kept(process: int) -> _Kept:
+    return _Kept()
+
+
+def read(holder: Holder, place: Place, packing: Packing, changed: float) -> bytes:
+    """The bytes at a place. `changed` is the container's time, so that nothing is kept from an earlier version."""
+    try:
+        return _read(holder, place, packing, (*place[:2], changed))
+    except _FAULTS as error:
+        raise ImageChangedError(f"can no longer be unpacked from its container ({error})") from None
+
+
+def _read(holder: Holder, place: Place, packing: Packing, version: Hashable) -> bytes:
+    kept, (codec, stored, unpacked, skip) = _kept(os.getpid()), packing
+    if codec in BLOCK_CODECS:
+
+        def unpack() -> Any:
+            return BLOCK_CODECS[codec](holder.read_part(place.container, place.offset, stored), unpacked)
+
+        block = kept.block((version, place.offset, stored), unpack) if place.is_slow() else unpack()
+        return bytes(memoryview(block)[skip : skip + place.length])
+    if codec == "targz":
+        return kept.gzip.read(version, functools.partial(holder.read_part, place.container), place.offset, place.length)
+
+    def file() -> IO[bytes]:
+        return io.BufferedReader(Parts(holder, *place[:2]), 2**18)
+
+    def piece(start: int) -> Any:
+        with kept.reading:
+            stream = kept.reader(version, lambda: _STREAM_READERS[codec](file()))
+            stream.seek(start)
+            return stream.read(_PIECE)
+
+    if codec in _STREAM_READERS:  # They can only go back by starting again, so the latest pieces are kept.
+        first, skip = divmod(place.offset, _PIECE)
+        starts = range(first * _PIECE, place.offset + place.length, _PIECE)
+        pieces = [kept.block((version, start), functools.partial(piece, start)) for start in starts]
+        return b"".join(pieces)[skip : skip + place.length]
+    with kept.reading:
+        if codec == "zip":
+            archive = kept.reader(version, lambda: zipfile.ZipFile(file()))
+            return bytes(archive.open(archive.infolist()[place.offset]).read(place.length))
+        rows = kept.reader((version, place.offset, stored), lambda: _ParquetRows(file(), place.offset, stored))
+        return bytes(rows.value(skip))
+
+
+class _ParquetRows:
+    """One column of one row group, read forwards by pyarrow. It serves values that no page holds whole."""
+
+    def __init__(self, file: IO[bytes], group: int, column: int) -> None:
+        self._file = optional_module("pyarrow.parquet", extra="parquet").ParquetFile(file, buffer_size=2**20)
+        self._group, self._path = group, self._file.schema.column(column).path
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._batches = self._file.iter_batches(_ROWS_AT_ONCE, [self._group], [self._path], use_threads=False)
+        self._first, self._values = 0, list[Any]()
+
+    def value(self, row: int) -> Any:
+        if row < self._first:
+            self._rewind()
+        while row >= self._first + len(self._values):
+            if (batch := next(self._batches, None)) is None:
+                raise EOFError("the row group has too few rows")
+            self._first, self._values = self._first + len(self._values), batch.column(0).to_pylist()
+        cell = self._values[row - self._first]
+        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
