@@ -54,8 +54,11 @@ class Place(NamedTuple):
 
 
 def checksum(data: bytes | memoryview) -> str:
-    """Eight hexadecimal digits, by which an image is recognised when it is read."""
-    return xxhash.xxh3_64_hexdigest(data)[:8]
+    """Eight hexadecimal digits, by which an image is recognised when it is read.
+
+    XXH3 is faster, but it uses AVX-512, after which some Intel processors take a third longer to decode the image.
+    """
+    return xxhash.xxh64_hexdigest(data)[:8]
 
 
 def is_member(name: str) -> bool:

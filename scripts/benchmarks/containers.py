@@ -70,7 +70,7 @@ def prepare(photos: list[bytes], count: int, folder: Path) -> None:
                 (folder / f"loose/{number % 10}/{number:06}.jpg").write_bytes(data)
         cells = [{"bytes": data, "path": f"{number:06}.jpg"} for number, data in images.items()]
         dataset = datasets.Dataset.from_dict({"image": cells, "label": [number % 10 for number in images]}, features)
-        dataset.to_parquet(folder / f"parquet/{shard:03}.parquet", batch_size=PER_ROW_GROUP)
+        dataset.to_parquet(folder / f"parquet/{shard:03}.parquet")
         table: pa.Table = pq.read_table(folder / f"parquet/{shard:03}.parquet")
         pq.write_table(table, folder / f"snappy/{shard:03}.parquet", row_group_size=PER_ROW_GROUP)
     (folder / "done").touch()

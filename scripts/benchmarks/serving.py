@@ -2,8 +2,8 @@
 
     python scripts/benchmarks/serving.py --photos FOLDER --pages FOLDER
 
-"Alone" calls this package's own decoder and filter with the sizes already known, so the difference is what serving adds:
-checking the upload, finding its sizes, and making a batch of it. The plain Pillow code is what people write by hand.
+"Alone" calls this package's own decoder and filter with the sizes already known, so the difference is what serving
+adds: checking the upload, finding its sizes, and making a batch of it. The Pillow code is what people write by hand.
 """
 
 import io
