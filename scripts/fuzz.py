@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of the parsers written here. It needs `pip install atheris`.
 
-    python scripts/fuzz.py headers|pack CORPUS_FOLDER -max_total_time=180
+    python scripts/fuzz.py headers|pack|containers|pages CORPUS_FOLDER -max_total_time=180
 
 Any outcome but a result or the package's own error is a finding.
 """
@@ -9,7 +9,10 @@ import contextlib
 import io
 import sys
 import tempfile
+import warnings
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import atheris
 import numpy as np
@@ -18,10 +21,13 @@ from PIL import Image
 with atheris.instrument_imports(include=["keras_buckets"]):
     import keras_buckets as kb
     from keras_buckets.formats import headers
+    from keras_buckets.index.containers import parquet_pages, read, tfrecord
+    from keras_buckets.index.scan import Scanned, ScanOptions
     from keras_buckets.load.pixels.options import PixelOptions
     from keras_buckets.load.rows import Rows
     from keras_buckets.load.store import codec, pack
     from keras_buckets.load.store.match import match
+    from keras_buckets.sources import source_for
 
 target, corpus, work = sys.argv.pop(1), Path(sys.argv[1]), Path(tempfile.mkdtemp())
 corpus.mkdir(parents=True, exist_ok=True)
@@ -31,7 +37,7 @@ tags[274] = 6
 
 def fuzz_headers(data: bytes) -> None:
     with contextlib.suppress(kb.InputError):
-        if headers.identify(data) in ("PNG", "JPEG", "TIFF"):
+        if headers.identify(data) in ("PNG", "JPEG", "TIFF", "NPY"):
             for found in headers.HeaderReader().pages(io.BytesIO(data), dpi=72):
                 assert found.height > 0 and found.width > 0 and 1 <= found.orientation <= 8
 
@@ -51,7 +57,58 @@ def fuzz_pack(data: bytes) -> None:
             assert np.array_equal(out, page)
 
 
-if target == "pack":
+def fuzz_containers(data: bytes) -> None:
+    """Whatever is indexed must be found again at its place."""
+    (work / "fuzzed").unlink(missing_ok=True)
+    (work / "fuzzed").write_bytes(data)
+    with contextlib.suppress(kb.InputError):
+        rows, scanned = read.read_containers([str(work / "fuzzed")], None, ScanOptions())
+        read.as_table([row for each in rows.values() for row in each], scanned)
+        for name, found in scanned.items():
+            if isinstance(found, Scanned) and name.startswith(f"{work}/fuzzed!"):
+                try:
+                    assert len(source_for(name).read(name)) == found.size
+                except kb.InputError as error:
+                    raise AssertionError(name) from error
+
+
+def fuzz_pages(data: bytes) -> None:
+    """The walkers of Parquet's footer and page headers, and of Snappy, alone. Reading past the end is an IndexError."""
+    container = SimpleNamespace(size=len(data), read_part=lambda offset, length: data[offset : offset + length])
+    with contextlib.suppress(kb.InputError):
+        for found in parquet_pages.pages_of(container, 0, len(data)):
+            assert min(found[:3]) >= 0 and found.offset + found.stored <= len(data)
+    with contextlib.suppress(kb.InputError):
+        if len(data) >= 8:
+            parquet_pages.chunks_of(container)
+    with contextlib.suppress(kb.InputError, IndexError):
+        assert (starts := parquet_pages.snappy_blocks(data)) == sorted(starts)
+
+
+def seed_containers() -> None:
+    """With the writers of the tests. The checksums of TFRecord are switched off, or nothing behind them is reached."""
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    import containers
+
+    tfrecord._masked_crc, containers.with_crc = lambda data: 1, lambda data: data + b"\1\0\0\0"
+    images = [containers.encoded(np.full((3, 4), grey, np.uint8)) for grey in range(2)]
+    members = {**containers.samples(images), "0000.json": b'{"width": 4}', "0001.mask.png": images[0]}
+    containers.write_tar(corpus / "a.tar", members)
+    containers.write_tar(corpus / "a.tgz", members, "w:gz", compresslevel=0)
+    containers.write_zip(corpus / "a.zip", members, zipfile.ZIP_DEFLATED)
+    box = {f"image/object/bbox/{name}": 0.5 for name in ("xmin", "ymin", "xmax", "ymax")}
+    containers.write_tfrecord(corpus / "a.record", [{"image": data, "label": 1, **box} for data in images])
+    for packing, version in (("none", "1.0"), ("snappy", "2.0")):
+        how = {"compression": packing, "data_page_version": version, "store_schema": False}
+        path = containers.write_parquet(corpus / f"{packing}.parquet", {"image": images, "label": [0, 1]}, **how)
+        if target == "pages":
+            path.write_bytes(path.read_bytes()[4:])
+
+
+warnings.simplefilter("ignore")
+if target in ("containers", "pages"):
+    seed_containers()
+elif target == "pack":
     for name in ("a.png", "b.png"):
         page.save(work / name)
     table = kb.build_index(work)
@@ -60,6 +117,7 @@ if target == "pack":
 else:
     for name in ("seed.png", "seed.jpg", "seed.tif"):
         page.save(corpus / name, exif=tags)
+    np.save(corpus / "seed.npy", np.asarray(page))
     page.save(corpus / "pages.tif", save_all=True, append_images=[page], big_tiff=True)
-atheris.Setup(sys.argv, {"headers": fuzz_headers, "pack": fuzz_pack}[target])
+atheris.Setup(sys.argv, globals()[f"fuzz_{target}"])
 atheris.Fuzz()

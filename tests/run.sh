@@ -11,7 +11,8 @@ backends="jax torch"
 if [ "$1" = --backends ]; then
     backends="tensorflow $backends"
 else
-    KERAS_BACKEND=tensorflow python -m pytest -q -n 2 --dist loadfile "$@"
+    # In the order of the files, so that the few long tests do not come last.
+    KERAS_BACKEND=tensorflow python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder "$@"
 fi
 for backend in $backends; do
     KERAS_BACKEND=$backend python -m pytest -q -n 2 -m backend $with_model

@@ -10,6 +10,7 @@ import nbclient
 import nbformat
 import pandas as pd
 import pytest
+from containers import samples, write_tar
 from helpers import ROOT, noisy
 from PIL import Image
 
@@ -50,6 +51,8 @@ def test_examples(page, tmp_path, monkeypatch):
     }
     (tmp_path / "instances.json").write_text(json.dumps(coco))
     noisy("sharp", (2 * table[["height", "width"]]).to_numpy())
+    (tmp_path / "shards").mkdir()
+    write_tar("shards/000.tar", samples([(tmp_path / "scans" / name).read_bytes() for name in names[:2]]))
     (tmp_path / "masks").mkdir()
     for name, row in zip(names, table.itertuples(), strict=True):
         Image.new("L", (row.width, row.height)).save(f"masks/{name}")
@@ -57,7 +60,7 @@ def test_examples(page, tmp_path, monkeypatch):
         [keras.Input((None, None, 1)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2, "softmax")]
     )
     model.compile("adam", "sparse_categorical_crossentropy")
-    namespace = {"model": model}
+    namespace = {"model": model, "__name__": "example"}
     for example in examples(page):
         if isinstance(example, list):
             assert main(example) == 0, example

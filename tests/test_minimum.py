@@ -4,6 +4,7 @@ import albumentations as A
 import numpy as np
 import pytest
 import tifffile
+from containers import samples, write_parquet, write_tar, write_tfrecord
 from helpers import noise, print_like, psnr
 from PIL import Image
 
@@ -29,6 +30,20 @@ def test_every_decoder_and_the_fast_filter(table, side):
     (images, _), *_ = kb.BucketLoader(table, color_mode="grayscale", max_side=side, shuffle=False, workers=0)
     expected = PAGE.convert("L").resize(images.shape[2:0:-1], Image.BILINEAR)
     assert len(images) == 7 and min(psnr(image, expected) for image in images) > 24
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+def test_containers_and_encodings(table, tmp_path):
+    data, folder = (tmp_path / "b.png").read_bytes(), tmp_path / "containers"
+    folder.mkdir()
+    write_tar(folder / "a.tar", samples([data]))
+    write_parquet(folder / "b.parquet", {"image": [data], "label": [1]})
+    write_tfrecord(folder / "c.record", [{"image": data, "label": 2}])
+    ((images, labels),) = kb.BucketLoader(folder, color_mode="grayscale", shuffle=False, workers=0)
+    assert labels.tolist() == [0, 1, 2] and (images[..., 0] == np.asarray(PAGE.convert("L"))).all()
+    for encoding in ("utf-8", "utf-16", "utf-16-be", "cp1252"):
+        (tmp_path / "labels.csv").write_bytes("filename,label\na.png,café\n".encode(encoding))
+        assert kb.build_index(tmp_path / "labels.csv")["label"].tolist() == ["café"]
 
 
 def test_processes_cache_pack_and_augmentation_agree(table, tmp_path):

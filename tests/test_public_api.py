@@ -7,6 +7,7 @@ import pickle
 import re
 import sys
 
+import numpy as np
 import pytest
 from helpers import ROOT, load, python
 
@@ -92,6 +93,16 @@ def test_a_pack_of_format_version_2_opens():
     ((x, y),) = kb.BucketLoader.from_config(folder / "sized.buckets.json", table, pack=folder / "pages.pack")
     ((expected, _),) = kb.BucketLoader.from_config(folder / "sized.buckets.json", table)
     assert (x.shape, y.shape) == ((20, 30, 42, 1), (20, 4)) and abs(x.astype(int) - expected).max() <= 1
+
+
+@pytest.mark.filterwarnings("ignore:These containers are compressed")
+def test_containers_and_arrays_of_format_version_2_open():
+    """The index names members of a tar, a gzipped tar, a deflated zip and a Parquet file with Snappy."""
+    folder = FIXTURES.parent / "version_2"
+    table = kb.read_index(folder / "containers.csv")
+    for how in ({}, {"pack": folder / "arrays.pack"}):
+        ((x, y),) = kb.BucketLoader.from_config(folder / "arrays.buckets.json", table, **how)
+        assert x.dtype == np.float16 and x.shape == (8, 3, 4, 2) and x[:, 0, 0, 0].tolist() == (y / 4).tolist()
 
 
 def test_indexing_packing_and_planning_load_no_framework(tmp_path):

@@ -85,7 +85,7 @@ def _none_swallowed(rows: sheets.Rows, header: list[str], x_col: str, delimiter:
         joined = delimiter.join(row)
         if "\n" in joined or "\r" in joined:
             lines = [line.split(delimiter) for line in _LINE_END.split(joined) if line.strip()]
-            names = [cells[column].strip() for cells in lines if len(cells) >= max(len(header), 2)]
+            names = [cells[column].strip() for cells in lines if len(cells) > max(column, 1)]
             whole = all(len(cells) == len(header) for cells in lines)
             if len(names) > 1 and _are_names(names, "".join(row[column : column + 1]), all_lines=whole):
                 raise _QuotationError(

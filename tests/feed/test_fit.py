@@ -286,7 +286,10 @@ def test_a_loop_in_the_middle_of_an_epoch_does_not_freeze_it(tmp_path):
     assert epoch_of(seq) == 3
 
 
-@pytest.mark.skipif(keras.backend.backend() == "torch", reason="Older Keras refuses steps_per_execution on PyTorch.")
+@pytest.mark.skipif(
+    keras.backend.backend() == "torch" and keras.__version__.startswith("3.8."),
+    reason="This Keras refuses steps_per_execution on PyTorch.",
+)
 def test_the_callback_counts_with_steps_per_execution(tmp_path):
     seq, model = sequence(painted(tmp_path, [(8, 8)] * 24), batch_size=2), brightest()
     model.compile(keras.optimizers.SGD(0.0), "mse", weighted_metrics=[Tally()], steps_per_execution=3)

@@ -221,3 +221,10 @@ def test_a_sharding_splits_every_array_by_rows(tmp_path):
     """
     done = python(script(tmp_path, program), cwd=tmp_path, XLA_FLAGS="--xla_force_host_platform_device_count=4")
     assert done.stdout.split() == ["True", "3"]
+
+
+def test_only_the_outputs_that_hold_classes_become_int64(tmp_path):
+    table = painted(tmp_path).assign(count=np.int32(3))
+    outputs = {"y_col": {"kind": "label", "count": "count"}, "label_mode": {"kind": "int", "count": "raw"}}
+    _, y = kb.BucketLoader(table, framework="torch", workers=0, **outputs)[0]
+    assert [str(each.dtype) for each in y.values()] == ["torch.int64", "torch.int32"]

@@ -281,6 +281,8 @@ def lying_containers(folder):
     (folder / "long.zip").write_bytes(whole.replace(struct.pack("<I", len(GREYS[0])), struct.pack("<I", 2**32 - 9)))
     whole = write_parquet(folder / "page.parquet", {"image": GREYS}).read_bytes()
     (folder / "page.parquet").write_bytes(whole[:7] + b"\xfe\xff\xff\xff\x0f" + whole[12:])
+    codec = whole.index(b"\x05image\x15\x02") + 7
+    (folder / "codec.parquet").write_bytes(whole[:codec] + b"\x09" + whole[codec + 1 :])
     (folder / "footer.parquet").write_bytes(whole[:-8] + struct.pack("<I", 2**31 - 1) + b"PAR1")
     file = io.BytesIO()
     np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (9000, 9000, 9000)})

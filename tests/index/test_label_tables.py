@@ -122,6 +122,7 @@ def test_numbers(index, separator, cells, values):
         ),
         ('{"007": "a", "NA": "#N/A"}', ".json", "empty in 1 row"),
         ('filename,label\n007,a\nNA,"\né.png,"\n', ".csv", "line 3: a quotation mark joins 2 lines"),
+        ('filename,label,note\na.png,"\nb.png,",x\n', ".csv", "line 2: a quotation mark joins 2 lines"),
         ('label,filename\na,007\n",a.png\n",b.png\n', ".csv", "line 3: a quotation mark joins 2 lines"),
         ('filename,label,by\r1.png,",me\r2.png,",me\r3.png,",me\r4.png,",me', ".csv", "line 2: a quotation mark joins"),
         ("filename,label\n007,請求書\nNA,領収書\n".encode("cp932"), ".csv", "save it as UTF-8"),

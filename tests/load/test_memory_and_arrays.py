@@ -83,6 +83,13 @@ def test_what_does_not_fit_is_refused(images, message):
     assert len(str(caught.value)) < 600
 
 
+def test_a_dataset_of_arrays():
+    arrays = [np.full((4, 4, 2), 0.5), np.full((5, 4, 2), 1.5)]
+    assert same([kb.ImageDataset(arrays, label_mode=None)[1]], arrays[1:])
+    with pytest.raises(kb.InputError, match="lie in no folder"):
+        kb.ImageDataset(arrays)
+
+
 def test_four_bands_of_uint8_are_kept_when_asked_for():
     bands = noise(6, 6, 4)
     assert same(rows([bands], color_mode=4), [bands]) and rows([bands])[0].size == 6 * 6 * 3

@@ -72,8 +72,11 @@ def test_a_worker_that_dies_is_an_error_and_the_next_read_starts_anew(tmp_path):
         return {"image": image} if image.max() != 17 else os._exit(3)
 
     table = painted(tmp_path, [(8, 8)] * 20)
+    dying = sequence(table, batch_size=2, transform=transform, **PROCESSES)
+    start = time.monotonic()
     with pytest.raises(kb.WorkerError, match="exited with status 3"):
-        list(sequence(table, batch_size=2, transform=transform, **PROCESSES))
+        list(dying)
+    assert time.monotonic() - start < 10
     with sequence(table, batch_size=1, max_queue_size=1, **PROCESSES) as seq:
         seq[0]
         for worker in workers():

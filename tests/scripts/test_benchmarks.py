@@ -10,9 +10,10 @@ from helpers import ROOT, python
         ("indexing.py --forms 4 --files 20 --rows 500", "| assign_batches |"),
         ("shapes.py --steps 20 --rows 30", "| random | 32 |"),
         ("loaders.py --forms 6 --formats png", "| keras_buckets, pack |"),
-        ("real_files.py --forms 2 --copies 1 --only png pdf large fit", "| fit, keras_buckets |"),
+        ("real_files.py --forms 2 --copies 1 --only png tiff pdf photos large fit", "| fit, keras_buckets |"),
         ("frameworks.py --forms 3 --copies 1 --only torch", "| BucketLoader, pack |"),
         ("detection.py --forms 6", "| BucketLoader, cache |"),
+        ("serving.py --forms 3", "| scans, grey, to 512 |"),
         ("scale.py --forms 4 --rows 40 --only epoch ranks", "| 40 |"),
     ],
 )

@@ -12,7 +12,7 @@ from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.index.columns import normalise_column_name
 from keras_buckets.index.containers import hugging_face
 from keras_buckets.index.containers.base import Container, Row
-from keras_buckets.index.containers.parquet_pages import ChunkPlaces
+from keras_buckets.index.containers.parquet_pages import ChunkPlaces, chunks_of
 from keras_buckets.sources.places import Packing
 
 _ROWS_AT_ONCE = 16
@@ -94,8 +94,8 @@ def _input_column(of_bytes: list[str], features: dict[str, Any], x_col: str | No
 def _names(container: Container, parquet: Any, column: str, leaf: int, *, is_input: bool) -> Iterator[Any]:
     """The name of each row's image. Only a few rows, and the page that holds them, are in memory at a time."""
     numbers = itertools.count()
-    for group in range(parquet.num_row_groups):
-        places = ChunkPlaces(container, parquet.metadata.row_group(group).column(leaf))
+    for group, chunks in enumerate(chunks_of(container)):
+        places = ChunkPlaces(container, chunks[leaf])
         batches = parquet.iter_batches(_ROWS_AT_ONCE, [group], [column], use_threads=False)
         for row, cell in enumerate(cell for batch in batches for cell in batch.column(column).to_pylist()):
             number = next(numbers)

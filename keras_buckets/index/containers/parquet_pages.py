@@ -7,78 +7,73 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from keras_buckets.errors import ImageError
+from keras_buckets.index.containers import thrift
 from keras_buckets.index.containers.base import Container, check_size
 from keras_buckets.sources.places import Packing
 from keras_buckets.sources.unpacking import BLOCK_CODECS
 
-_CODECS = {"SNAPPY": "snappy", "GZIP": "gzip", "ZSTD": "zstd", "BROTLI": "brotli", "LZ4": "lz4", "LZ4_RAW": "lz4"}
+_CODECS = {0: "", 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4"}
 _DICTIONARY_PAGE = 2
+_SHARED_PREFIXES = 7  # The encoding DELTA_BYTE_ARRAY, under which a value does not lie in one piece.
 _HEADER_BYTES = (2**14, 2**25)  # A header may hold the least and the greatest value of its page.
-_DEEPEST = 8
 _SNAPPY_BLOCK = 2**16
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        value, at = value | (data[at] & 127) << shift, at + 1
-        if data[at - 1] < 128:
-            return value, at
-    raise ImageError("a number in the header of a page does not end")
+class Chunk(NamedTuple):
+    """One column of one row group. `codec` is empty if it is not compressed, and `None` if only pyarrow can read it."""
+
+    start: int
+    end: int
+    codec: str | None
 
 
-def _struct(data: bytes, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
-    """The fields of a struct in Thrift's compact protocol, of the types that a page's header has, and its end."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while data[at]:
-        step, kind, at = data[at] >> 4, data[at] & 15, at + 1
-        number += step
-        if not step or number > 64 or depth > _DEEPEST or kind not in (1, 2, 4, 5, 6, 8, 12):
-            raise ImageError("the header of a page is damaged")
-        if kind in (1, 2):
-            fields[number] = kind == 1
-        elif kind == 12:
-            fields[number], at = _struct(data, at, depth + 1)
-        else:
-            value, at = _varint(data, at)
-            fields[number], at = (None, at + value) if kind == 8 else (value >> 1 ^ -(value & 1), at)
-    return fields, at + 1
+def chunks_of(container: Container) -> list[list[Chunk]]:
+    """For each row group, its columns. pyarrow tells these too, but it aborts the process if they are damaged."""
+    length = int.from_bytes(container.read_part(container.size - 8, 4), "little")
+    check_size(length, "its footer")
+
+    def chunk(fields: dict[int, Any]) -> Chunk:
+        start = min(filter(None, (fields.get(11), fields[9])), default=0)
+        return Chunk(start, start + fields[7], None if _SHARED_PREFIXES in fields[2] else _CODECS.get(fields[4]))
+
+    try:
+        footer = thrift.struct(container.read_part(max(container.size - 8 - length, 0), length))[0]
+        return [[chunk(column[3]) for column in group[1]] for group in footer[4]]
+    except (LookupError, TypeError, AttributeError):
+        raise ImageError("its footer is damaged") from None
 
 
 class _Page(NamedTuple):
-    """The part of a page that holds values. `codec` is empty if it is not compressed."""
+    """The part of a page that holds values."""
 
     offset: int
     stored: int
     unpacked: int
-    codec: str
+    is_compressed: bool
     is_dictionary: bool
 
 
-def pages_of(container: Container, start: int, end: int, codec: str) -> Iterator[_Page]:
+def pages_of(container: Container, start: int, end: int) -> Iterator[_Page]:
     """The pages of the column chunk that lies between `start` and `end`."""
     if not 0 <= start <= end <= container.size:
         raise ImageError("its footer points outside the file")
     while start < end:
         header, length = _header(container, start)
-        second = header.get(8) if isinstance(header.get(8), dict) else {}  # Version 2 leaves its levels uncompressed.
-        sizes = [header.get(2), header.get(3), second.get(5, 0), second.get(6, 0)]  # type: ignore[union-attr]
-        if any(type(size) is not int or size < 0 for size in sizes) or start + length + header[3] > container.size:
+        second: dict[int, Any] = header[8] if isinstance(header.get(8), dict) else {}  # For a page of version 2.
+        sizes: list[Any] = [header.get(2), header.get(3), second.get(5, 0), second.get(6, 0)]
+        if any(type(size) is not int or size < 0 for size in sizes) or start + length + sizes[1] > container.size:
             raise ImageError(f"the header of the page at byte {start:,} is damaged")
-        check_size(max(header[2], header[3]), f"the page at byte {start:,}")
-        levels = min(sum(sizes[2:]), header[2], header[3])  # type: ignore[arg-type]
-        own = codec if second.get(7, True) else ""  # type: ignore[union-attr]
-        yield _Page(
-            start + length + levels, header[3] - levels, header[2] - levels, own, header.get(1) == _DICTIONARY_PAGE
-        )
-        start += length + header[3]
+        unpacked, stored, levels = sizes[0], sizes[1], min(sum(sizes[2:]), *sizes[:2])  # Its levels are not compressed.
+        check_size(max(unpacked, stored), f"the page at byte {start:,}")
+        kinds = second.get(7, True), header.get(1) == _DICTIONARY_PAGE
+        yield _Page(start + length + levels, stored - levels, unpacked - levels, *kinds)
+        start += length + stored
 
 
 def _header(container: Container, offset: int) -> tuple[dict[int, Any], int]:
     for length in _HEADER_BYTES:
         try:
-            return _struct(container.read_part(offset, length), 0)
+            return thrift.struct(container.read_part(offset, length))
         except IndexError:
             continue
     raise ImageError(f"the header of the page at byte {offset:,} does not end")
@@ -87,7 +82,7 @@ def _header(container: Container, offset: int) -> tuple[dict[int, Any], int]:
 def snappy_blocks(data: bytes) -> list[int]:
     """Where each 64 KB of a Snappy stream's output begins in `data`, and then its end; or nothing, if they do not
     begin with an element. Compressors make such blocks independent, so one image needs only its own few."""
-    size, at = _varint(data, 0)
+    size, at = thrift.varint(data, 0)
     starts, out = [at], 0
     while out < size:
         end = min(out + _SNAPPY_BLOCK, size)
@@ -107,20 +102,21 @@ def snappy_blocks(data: bytes) -> list[int]:
 
 
 class _Unpacked:
-    """A page with its bytes."""
+    """A page with its bytes. `codec` is that of its column, and is empty if there is none."""
 
-    def __init__(self, container: Container, page: _Page) -> None:
+    def __init__(self, container: Container, page: _Page, codec: str) -> None:
+        self._codec = codec = codec if page.is_compressed else ""
         self._page, self._cursor, self._blocks = page, 0, list[int]()
         self._data = stored = container.read_part(page.offset, page.stored)
-        if page.codec == "snappy":
-            size, at = _varint(stored, 0)
+        if codec == "snappy":
+            size, at = thrift.varint(stored, 0)
             if size != page.unpacked:
                 raise ImageError(f"the page at byte {page.offset:,} is damaged")
             self._page = page._replace(offset=page.offset + at, stored=page.stored - at)
             self._data = bytes(BLOCK_CODECS["snappy"](stored[at:], size))
             self._blocks = self._independent([start - at for start in snappy_blocks(stored)], stored[at:])
-        elif page.codec:
-            self._data = BLOCK_CODECS[page.codec](stored, page.unpacked)
+        elif codec:
+            self._data = BLOCK_CODECS[codec](stored, page.unpacked)
 
     def _independent(self, starts: list[int], stored: bytes) -> list[int]:
         for number in range(1, len(starts) - 1):
@@ -137,7 +133,7 @@ class _Unpacked:
         if at < 0 and (not anywhere or (at := self._data.find(value)) < 0):
             return None
         self._cursor = at + len(value)
-        offset, stored, unpacked, codec, _ = self._page
+        (offset, stored, unpacked, *_), codec = self._page, self._codec
         if not codec:
             return offset + at, None
         if not self._blocks:
@@ -148,16 +144,15 @@ class _Unpacked:
 
 
 class ChunkPlaces:
-    """Finds the values of one column of one row group, which must be asked for in their order."""
+    """Finds the values of one column of one row group, which must be asked for in their order.
 
-    def __init__(self, container: Container, chunk: Any) -> None:
-        start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
-        codec = _CODECS.get(chunk.compression, "")
-        # All headers are checked now, before pyarrow trusts the sizes in them.
-        pages = list(pages_of(container, start, start + chunk.total_compressed_size, codec))
-        whole = "DELTA_BYTE_ARRAY" not in chunk.encodings and (codec or chunk.compression == "UNCOMPRESSED")
-        self._pages = (_Unpacked(container, page) for page in pages if whole and not page.is_dictionary)
-        self._dictionary = _Unpacked(container, pages[0]) if whole and pages and pages[0].is_dictionary else None
+    Make it before pyarrow reads the column, since it checks the sizes that pyarrow would trust.
+    """
+
+    def __init__(self, container: Container, chunk: Chunk) -> None:
+        pages, codec = list(pages_of(container, chunk.start, chunk.end)), chunk.codec
+        self._remaining = (_Unpacked(container, page, codec) for page in pages if codec is not None)
+        self._dictionary = next(self._remaining, None) if pages and pages[0].is_dictionary else None
         self._page: _Unpacked | None = None
         self._known: dict[tuple[int, int], tuple[int, Packing | None]] = {}
 
@@ -166,6 +161,6 @@ class ChunkPlaces:
         found = self._known.get(key := (hash(value), len(value))) or (self._page and self._page.find(value))
         if not found and self._dictionary and (found := self._dictionary.find(value, anywhere=True)):
             self._known[key] = found
-        while not found and (page := next(self._pages, None)) is not None:
+        while not found and (page := next(self._remaining, None)) is not None:
             self._page, found = page, page.find(value)
         return found or None

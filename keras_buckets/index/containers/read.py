@@ -41,11 +41,13 @@ def is_named_as_container(name: str) -> bool:
 
 
 def parquet_holds_images(name: str, x_col: str | None, options: ScanOptions) -> bool:
-    """False also if the file cannot be read, which reading it as a table will then report."""
+    """True also for a damaged file, because reading it as a container reports that without loading all of it."""
     try:
         return parquet.holds_images(Container(name, x_col, options).open(), x_col)
-    except (OSError, ValueError):
+    except (ImportError, FileNotFoundError):
         return False
+    except Exception:  # pyarrow raises many kinds.
+        return True
 
 
 def rows_in(container: Container) -> list[Row]:

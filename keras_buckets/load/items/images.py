@@ -26,7 +26,7 @@ from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.rows import Rows
 from keras_buckets.load.sample import SampleJob, SampleOptions
 from keras_buckets.load.verify import decode_all
-from keras_buckets.sources.places import warn_if_slow
+from keras_buckets.sources.places import is_member, member_of, warn_if_slow
 
 _WAY_OUT = "To leave it out of the batches, give the sampler the dataset itself: BucketBatchSampler(dataset)."
 
@@ -157,7 +157,10 @@ def _label_by_folder(table: pd.DataFrame) -> None:
             f"The table has no column 'label', so each image's folder is taken for its class. "
             f"If the column {column!r} holds the labels, pass y_col={column!r}."
         )
-    table["label"] = [files.own_path(name).split("/")[-2] for name in table["filename"]]
+    paths = [member_of(name) if is_member(name) else files.own_path(name) for name in table["filename"]]
+    if not all("/" in path for path in paths):
+        raise InputError("The images have no column 'label', and lie in no folder. Pass y_col=, or label_mode=None.")
+    table["label"] = [path.split("/")[-2] for path in paths]
 
 
 def _readable(table: pd.DataFrame, storage_options: files.StorageOptions) -> Any:
