@@ -1,14 +1,21 @@
-"""Global pooling that leaves out the padding of `return_mask=True`."""
+"""Layers for padded batches, which leave out the padding of `return_mask=True`, and for packed patches."""
 
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_buckets.checks import one_of
+from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
 
-__all__ = ["MaskedGlobalAveragePooling2D", "MaskedGlobalMaxPooling2D"]
+__all__ = [
+    "GridPositions",
+    "MaskedGlobalAveragePooling2D",
+    "MaskedGlobalMaxPooling2D",
+    "SegmentAttentionMask",
+    "SegmentPooling",
+]
 
 
 class _MaskedPooling(keras.layers.Layer):
@@ -90,3 +97,69 @@ class MaskedGlobalMaxPooling2D(_MaskedPooling):
         # Not `ops.any`, which on PyTorch reduces the wrong axes when given two.
         cells = ops.sum(ops.cast(inside, "int32"), axis=self._axes, keepdims=self.keepdims)
         return ops.where(ops.greater(cells, 0), highest, ops.zeros_like(highest))
+
+
+@keras.saving.register_keras_serializable(package="keras_buckets")
+class GridPositions(keras.layers.Layer):
+    """Turns `x["positions"]` into `width` features for each token, to be added to its patch's.
+
+    They are sines and cosines of the patch's row and column, so the layer has no weights and serves a grid of any size.
+    """
+
+    def __init__(self, width: int, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})  # Half precision cannot count far.
+        self.width = whole_number("width", width)
+        if width % 4:
+            raise InputError(f"width must be a multiple of 4, for a sine and a cosine on each axis, not {width}.")
+
+    def call(self, positions: Any) -> Any:
+        frequencies = ops.convert_to_tensor(np.geomspace(1, 1e-3, self.width // 4, dtype=np.float32))
+        rows, columns = (axis * frequencies for axis in ops.split(ops.cast(positions, "float32"), 2, axis=-1))
+        waves = ops.concatenate([ops.sin(rows), ops.cos(rows), ops.sin(columns), ops.cos(columns)], axis=-1)
+        return ops.cast(waves, self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
+        return *input_shape[:-1], self.width
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "width": self.width}
+
+
+@keras.saving.register_keras_serializable(package="keras_buckets")
+class SegmentAttentionMask(keras.layers.Layer):
+    """Turns `x["segments"]` into the `attention_mask` of `MultiHeadAttention`: a token sees only those of its image.
+
+    Padding sees padding, so that no token sees nothing.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+
+    def call(self, segments: Any) -> Any:
+        return ops.equal(ops.expand_dims(segments, -1), ops.expand_dims(segments, -2))
+
+
+@keras.saving.register_keras_serializable(package="keras_buckets")
+class SegmentPooling(keras.layers.Layer):
+    """The mean of each image's tokens: `layer([tokens, segments])` gives (batch, images_per_row, features).
+
+    `images_per_row` must be that of the batches, which `summary()` tells. An empty slot gives zeros.
+    """
+
+    def __init__(self, images_per_row: int, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        self.images_per_row = whole_number("images_per_row", images_per_row)
+
+    def call(self, inputs: Any) -> Any:
+        tokens, segments = inputs
+        dtype = keras.backend.result_type(tokens.dtype, "float32")  # Half precision overflows.
+        numbers = ops.expand_dims(ops.arange(1, self.images_per_row + 1, dtype="int32"), -1)
+        members = ops.cast(ops.equal(ops.expand_dims(ops.cast(segments, "int32"), -2), numbers), dtype)
+        counts = ops.maximum(ops.sum(members, axis=-1, keepdims=True), 1)
+        return ops.cast(ops.matmul(members, ops.cast(tokens, dtype)) / counts, self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
+        return input_shape[0][0], self.images_per_row, input_shape[0][-1]
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "images_per_row": self.images_per_row}

@@ -81,3 +81,58 @@ def test_batches_and_layers_follow_keras_data_format(tmp_path, channels_first, l
 
 def test_a_layer_that_was_saved_without_a_data_format_has_its_channels_last(channels_first):
     assert kb.layers.MaskedGlobalMaxPooling2D.from_config({"keepdims": False}).data_format == "channels_last"
+
+
+def test_a_packed_transformer_trains_saves_and_ignores_an_images_neighbours(tmp_path):
+    table = noisy(tmp_path, [(8, 8), (4, 20), (13, 7), (16, 16), (3, 3), (9, 18), (12, 4)]).assign(
+        label=[0, 1] * 3 + [0]
+    )
+    seq = kb.BucketSequence(table, patch_size=4, tokens_per_row=32, batch_size=3, rescale=1 / 255, workers=0)
+    x = {name: keras.Input(part.shape[1:], dtype=part.dtype.name, name=name) for name, part in seq[0][0].items()}
+    tokens = keras.layers.Dense(8)(x["patches"]) + kb.layers.GridPositions(8)(x["positions"])
+    mask = kb.layers.SegmentAttentionMask()(x["segments"])
+    tokens = keras.layers.MultiHeadAttention(2, 4)(tokens, tokens, attention_mask=mask)
+    pooled = kb.layers.SegmentPooling(seq.summary().images_per_row)([tokens, x["segments"]])
+    model = keras.Model(x, keras.layers.Dense(2, "softmax")(pooled))
+    model.compile("adam", "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
+    model.fit(seq, verbose=0)
+    model.save(tmp_path / "model.keras")
+    together, prepare = seq.predict(model), kb.Preprocessor(seq.get_config())
+    loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+    alone = [loaded.predict_on_batch(prepare(name))[0, 0] for name in table["filename"]]
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+    assert np.ptp(together[:, 0]) > 1e-3
+    loss, accuracy = model.evaluate(seq.like(table), verbose=0)
+    assert loss == pytest.approx(-np.log(together[range(7), table["label"]]).mean(), rel=1e-4)
+    assert accuracy == pytest.approx((together.argmax(axis=1) == table["label"]).mean())
+
+
+def test_positions_tell_apart_all_places_of_a_large_grid():
+    places = np.argwhere(np.ones((3, 700))).astype("int32")[None]
+    features = keras.ops.convert_to_numpy(
+        keras.ops.cast(kb.layers.GridPositions(16, dtype="mixed_bfloat16")(places), "float32")
+    )
+    assert features.shape == (1, 2100, 16) and len(np.unique(features[0], axis=0)) == 2100
+
+
+def test_batch_normalization_is_measured_over_all_shapes_and_then_frozen(tmp_path):
+    """Each shape has greys of its own, so that no batch has the statistics of all."""
+    seq = sequence(painted(tmp_path, [(8, 8)] * 6 + [(8, 12)] * 6), batch_size=6)
+    norm = keras.layers.BatchNormalization(momentum=0.99)
+    inner = keras.Sequential([keras.layers.Dropout(0.5), norm])
+    model = keras.Sequential(
+        [keras.Input((None, None, 1)), inner, keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)]
+    )
+    model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=keras.backend.backend() != "torch")
+    seen = []
+
+    def look(*_):
+        seen.append([float(each.numpy()[0]) for each in (norm.moving_mean, norm.moving_variance, norm.gamma)])
+
+    callbacks = [seq.batch_norm_callback(after=0.5), keras.callbacks.LambdaCallback(on_epoch_end=look)]
+    model.fit(seq, epochs=4, verbose=0, callbacks=callbacks)
+    assert seen[0][0] < seen[1][0] < 1 and seen[2][2] != seen[3][2]
+    assert seen[2][:2] == seen[3][:2] == pytest.approx([np.mean(range(12)), np.var(range(12))], rel=1e-4)
+    assert int(model.optimizer.iterations.numpy()) == 8 and norm.momentum == 0.99
+    model.fit(seq, verbose=0, callbacks=callbacks[1:])
+    assert seen[4][:2] != seen[3][:2]

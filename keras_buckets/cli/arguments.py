@@ -105,6 +105,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--scales", type=float, nargs="+", metavar="FACTOR", help="resize each batch by one of these factors")
     add("--crop", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="take a random window of each image")
 
+    add("--patch-size", type=int, help="pack the images as patches of this side; --batch-size then counts token rows")
+    add("--tokens-per-row", type=int, help="with --patch-size, the patches that a row of tokens holds")
+
     add = command("plot", "draw the sizes, with the chosen shapes over them", *shapes)
     add("-o", "--output", required=True, help="the picture to write: .png, .svg or .pdf")
 

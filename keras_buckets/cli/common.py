@@ -58,7 +58,7 @@ def classes_of(table: pd.DataFrame, y_col: str | None) -> tuple[Any, IntArray | 
 def plan_for(table: pd.DataFrame, options: Namespace, max_shapes: int | None) -> BucketPlan:
     given = {
         name: getattr(options, name)
-        for name in ("batch_size", "pixels_per_batch", "remainder", "scales", "crop")
+        for name in ("batch_size", "pixels_per_batch", "remainder", "scales", "crop", "patch_size", "tokens_per_row")
         if name in options
     }
     if given.get("batch_size") is None:

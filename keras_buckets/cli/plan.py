@@ -24,6 +24,8 @@ def run(options: Namespace) -> Result:
         if options.max_shapes is None
         else [None, options.max_shapes]
     )
+    if options.patch_size is not None:  # All batches then have one shape, so there is nothing to compare.
+        choices = [options.max_shapes]
     plans, shown = [], []
     for count in choices:
         try:
@@ -37,7 +39,7 @@ def run(options: Namespace) -> Result:
         plans.append({"max_shapes": count, **asdict(figures), "chosen_shapes": chosen})
         shown.append(
             {
-                "max_shapes": count or "exact",
+                "max_shapes": count or ("exact" if options.patch_size is None else "packed"),
                 "batches": f"{figures.batches:,}",
                 "fill": f"{figures.fill:.0%}",
                 "padding": f"{figures.padding:.1%}",

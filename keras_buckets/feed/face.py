@@ -21,6 +21,7 @@ from keras_buckets.load.fields import text
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.nested import to_numpy
 from keras_buckets.load.options import Options
+from keras_buckets.plan.patches import PatchPlan
 from keras_buckets.plan.summary import Summary
 
 
@@ -151,6 +152,7 @@ class Face:
             batch_size=plan.batch_size,
             shapes=plan.chosen,
             max_shapes=None,
+            images_per_row=plan.slots if isinstance(plan, PatchPlan) else None,
             interpolation=resolved.pixels.filter,
             color_mode=resolved.pixels.color_mode,
             dtype=resolved.pixels.dtype,

@@ -9,6 +9,9 @@ from keras_buckets.errors import InputError
 from keras_buckets.feed.outputs import OutputGeometry
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.nested import leaf_keys, leaves, mapped, to_numpy
+from keras_buckets.load.patch_layout import by_image
+from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.plan.step import PlanOptions, Slots
 from keras_buckets.progress import progress_bar
 
 
@@ -27,14 +30,14 @@ def in_table_order(face: Any, loader: Loader, epoch: int, run: Callable[[Any], A
     with progress_bar(count, "Predicting", unit="image") as bar:
         for index in range(len(face)):
             batch = face[index]
-            outputs, rows = run(batch[0] if isinstance(batch, tuple) else batch), face.rows(index).tolist()
+            outputs, rows = run(batch[0] if isinstance(batch, tuple) else batch), face.rows(index)
+            slots = loader.plan.step(epoch, index).slots
+            rows = (rows if slots is None else rows[slots.token_rows, slots.slots]).tolist()
             if not columns:
                 structure, columns = mapped(lambda _: None, outputs), [[None] * count for _ in leaves(outputs)]
             for column, output in zip(columns, leaves(outputs), strict=True):
                 output = np.array(to_numpy(output))  # It may be a view of the batch's buffer.
-                if output.ndim == 0 or len(output) < len(rows) or len(output) % len(rows):
-                    raise InputError(f"The model gave an output of shape {output.shape} for {len(rows)} images.")
-                for row, value in zip(rows, output, strict=False):
+                for row, value in zip(rows, _by_image(output, len(rows), slots, loader.plan.options), strict=False):
                     if row >= 0:
                         column[row] = value
             for row, each in zip(rows, loader.warps(epoch, index), strict=False):
@@ -43,6 +46,21 @@ def in_table_order(face: Any, loader: Loader, epoch: int, run: Callable[[Any], A
             bar.update(sum(row >= 0 for row in rows))
     stacked = map(_stacked, geometry.restored(columns, leaf_keys(structure), warps))
     return mapped(lambda _: next(stacked), structure)
+
+
+def _by_image(output: Pixels, images: int, slots: Slots | None, options: PlanOptions) -> Any:
+    if slots is None:
+        if output.ndim == 0 or len(output) < images or len(output) % images:
+            raise InputError(f"The model gave an output of shape {output.shape} for {images} images.")
+        return output
+    tokens = options.tokens_per_row or 1
+    if (parts := by_image(output, slots, options.patch_size or 1, tokens)) is None:
+        raise InputError(
+            f"The model gave an output of shape {output.shape}. Under patch packing it must begin with {slots.shape} "
+            f"for the slots, as SegmentPooling({slots.shape[1]}) gives, or with {(slots.shape[0], tokens)} "
+            "for the tokens."
+        )
+    return parts
 
 
 def _stacked(column: list[Any]) -> Any:

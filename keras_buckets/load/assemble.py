@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.errors import listing, warn
+from keras_buckets.errors import InputError, listing, warn
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.batch_transform import BatchTransform, Parts
 from keras_buckets.load.fields.base import Finishing
 from keras_buckets.load.fields.targets import Targets
 from keras_buckets.load.map_batch import BatchInfo, map_batch
 from keras_buckets.load.model_inputs import model_inputs, rescaled
+from keras_buckets.load.nested import mapped
 from keras_buckets.load.options import Options
+from keras_buckets.load.patch_layout import packed_inputs
 from keras_buckets.load.prefetch import Loaded
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.placement import Warps
-from keras_buckets.plan.step import Step
+from keras_buckets.plan.step import Slots, Step
 from keras_buckets.plan.streams import Stream, generator
 
 
@@ -52,6 +54,8 @@ class Assembler:
     ) -> None:
         self._options, self._targets, self._plan, self._skipped = options, targets, plan, skipped
         self._warps_of, fields = warps_of, targets.fields.values()
+        if options.plan.patch_size is not None and any(field.spatial is not None for field in fields):
+            raise InputError("Patch packing takes no targets that lie on the pixels. Use max_shapes in its place.")
         self._transform = None
         if options.batch.batch_transform is not None:
             self._transform = BatchTransform(
@@ -68,6 +72,9 @@ class Assembler:
 
     def __call__(self, loaded: Loaded, index: int) -> Batch:
         options, targets, step = self._options, self._targets, loaded.step
+        self._note_skipped(loaded)
+        if step.slots is not None:
+            return self._packed(loaded, step.slots, index)
         shown, real = self._fill_gaps(loaded)
         rows, place = step.rows if shown is None else step.rows[shown], (step.epoch, index, self._plan.ranks.rank)
         warps: list[Warps] = []
@@ -87,13 +94,43 @@ class Assembler:
             finishing = Finishing(rows, step.canvas, weights, parts.inside, targets.of_classes)
             y, weights = targets.fields[None].finish(parts.labels.get(None, parts.dense), finishing)  # type: ignore[arg-type]
         x = model_inputs(parts, {name: column[rows] for name, column in targets.inputs.items()}, options.batch)
-        if options.batch.map_batch is not None:
-            rng = generator(options.plan.seed, Stream.MAP_BATCH, *place)
-            info = BatchInfo.of(rows, [each.both() for each in warps], rng)
-            x, y, weights = map_batch(options.batch.map_batch, x, y, weights, info)
-        if isinstance(weights, np.ndarray) and isinstance(y, dict) and None not in targets.fields:
+        return self._finished(Batch(x, y, weights), lambda: self._info(rows, warps, step.epoch, index))
+
+    def _packed(self, loaded: Loaded, slots: Slots, index: int) -> Batch:
+        """A slot that is empty, or whose image could not be read, has no tokens and weight zero."""
+        targets, step, failed = self._targets, loaded.step, np.array([at for at, _ in loaded.failed], np.int64)
+        x = packed_inputs(loaded.arrays[0], slots, self._options.plan.patch_size or 1, failed)
+        x |= {name: slots.spread(column[step.rows]) for name, column in targets.inputs.items()}
+        weights = self._plan.weights(len(step.rows), None)
+        weights = weights if targets.of_rows is None else weights * targets.of_rows[step.rows]
+        weights[failed] = 0
+        y = mapped(slots.spread, targets.take(step.rows)) if targets.fields else None
+        return self._finished(
+            Batch(x, y, slots.spread(weights)),
+            lambda: self._info(step.rows, self._warps_of(step), step.epoch, index).in_slots(slots),
+        )
+
+    def _info(self, rows: IntArray, warps: list[Warps], epoch: int, index: int) -> BatchInfo:
+        rng = generator(self._options.plan.seed, Stream.MAP_BATCH, epoch, index, self._plan.ranks.rank)
+        return BatchInfo.of(rows, [each.both() for each in warps], rng)
+
+    def _finished(self, batch: Batch, info: Callable[[], BatchInfo]) -> Batch:
+        """After `map_batch`, and with weights for each of several outputs."""
+        function = self._options.batch.map_batch
+        x, y, weights = batch if function is None else map_batch(function, *batch, info())
+        if isinstance(weights, np.ndarray) and isinstance(y, dict) and None not in self._targets.fields:
             return Batch(x, y, dict.fromkeys(y, weights))
         return Batch(x, y, None if y is None else weights)
+
+    def _note_skipped(self, loaded: Loaded) -> None:
+        step, _, failed = loaded
+        if self._skipped:  # A row that failed earlier may have been read this time.
+            for row in np.delete(step.rows[: step.real], [at for at, _ in failed if at < step.real]).tolist():
+                self._skipped.pop(row, None)
+        fresh = {int(step.rows[at]): message for at, message in failed if step.rows[at] not in self._skipped}
+        self._skipped.update(fresh)
+        if fresh:
+            warn(f"Skipped, with weight zero (see summary().skipped_rows):{listing(list(fresh.values()))}")
 
     def _parts(self, loaded: Loaded, rows: IntArray, warps: list[Warps]) -> Parts:
         inside, (images, *dense), targets = None, loaded.arrays, self._targets
@@ -111,15 +148,8 @@ class Assembler:
         Returns the position in the step that each row now shows, and which rows count; `None` for both if all do.
         """
         step, arrays, failed = loaded
-        if self._skipped:  # A row that failed earlier may have been read this time.
-            for row in np.delete(step.rows[: step.real], [at for at, _ in failed if at < step.real]).tolist():
-                self._skipped.pop(row, None)
         if step.real == len(step.rows) and not failed:
             return None, None
-        fresh = {int(step.rows[at]): message for at, message in failed if step.rows[at] not in self._skipped}
-        self._skipped.update(fresh)
-        if fresh:
-            warn(f"Skipped, with weight zero (see summary().skipped_rows):{listing(list(fresh.values()))}")
         shown, read = np.arange(len(step.rows)), np.arange(len(step.rows)) < (step.real or 1)
         read[[position for position, _ in failed]] = False
         good, gaps = np.flatnonzero(read), np.flatnonzero(~read)

@@ -19,6 +19,7 @@ _SINCE_VERSION_2: dict[str, Any] = {
     "align": "center",
     "bounding_box_format": "xyxy",
     **dict.fromkeys([*MEASURES, "label_separator", "ignore_class", "text_stride", "inputs"]),
+    **dict.fromkeys(["patch_size", "tokens_per_row", "images_per_row"]),
 }
 TRANSFORMS = ("transform", "batch_transform", "map_batch")
 
@@ -60,8 +61,10 @@ def keywords_from(config: Mapping[str, Any] | files.PathLike, overrides: dict[st
     keywords = {**_SINCE_VERSION_2, **config["options"], "shuffle": False}
     if overrides.get("transform") is None:
         keywords["output_size"] = None
-    if "max_shapes" in overrides:
+    if "max_shapes" in overrides or overrides.get("patch_size") is not None:
         keywords["shapes"] = None
+    if overrides.get("patch_size", 0) is None:
+        keywords.update(tokens_per_row=None, images_per_row=None)
     if any(overrides.get(name) is not None for name in MEASURES):
         keywords.update(dict.fromkeys(MEASURES))
     if overrides.get("label_mode") not in (None, keywords.get("label_mode")):

@@ -130,13 +130,16 @@ class Loader:
             )
 
     def rows(self, epoch: int, index: int) -> IntArray:
-        """The table positions of a batch, with -1 for filler and for rows that could not be read."""
+        """The table positions of a batch, with -1 for filler and for rows that could not be read.
+
+        Under patch packing they are (rows of tokens, slots).
+        """
         step = self.plan.step(epoch, index)
         rows = step.rows.copy()
         rows[step.real :] = -1
         if self._skipped:
             rows[[row in self._skipped for row in rows.tolist()]] = -1
-        return rows
+        return rows if step.slots is None else step.slots.spread(rows, -1)
 
     def warps(self, epoch: int, index: int) -> list[Warps]:
         """Where the rows of a batch lie in it."""

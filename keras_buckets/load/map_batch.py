@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from keras_buckets.errors import InputError
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.nested import mapped, to_numpy
+from keras_buckets.plan.step import Slots
 from keras_buckets.plan.warp import Warp, oriented_size
 
 
@@ -33,9 +34,14 @@ class BatchInfo:
 
     @classmethod
     def of(cls, rows: IntArray, warps: Sequence[Warp], rng: np.random.Generator) -> "BatchInfo":
-        sizes = np.array([oriented_size(warp.size, warp.orientation) for warp in warps], np.int64)
-        scale, offset = np.array([warp.scale_and_offset() for warp in warps], np.float32).swapaxes(0, 1).copy()
-        return cls(rows.copy(), sizes, scale, offset, rng)
+        sizes = np.array([oriented_size(warp.size, warp.orientation) for warp in warps], np.int64).reshape(-1, 2)
+        both = np.array([warp.scale_and_offset() for warp in warps], np.float32).reshape(-1, 2, 2)
+        return cls(rows.copy(), sizes, both[:, 0].copy(), both[:, 1].copy(), rng)
+
+    def in_slots(self, slots: Slots) -> "BatchInfo":
+        """Under patch packing each array begins with (n, slots). An empty slot has the row -1, and zeros."""
+        size, scale, offset = slots.spread(self.original_size), slots.spread(self.scale), slots.spread(self.offset)
+        return BatchInfo(slots.spread(self.rows, -1), size, scale, offset, self.rng)
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -50,7 +56,7 @@ def map_batch(function: Callable[..., Any], x: Any, y: Any, weights: Any, info: 
 
     def checked(value: Any) -> Any:
         array = to_numpy(value)
-        if array.shape[:1] != info.rows.shape:
+        if array.shape[:1] != info.rows.shape[:1]:
             raise InputError(
                 f"map_batch returned an array of shape {array.shape} for a batch of {len(info.rows)} rows. "
                 "Each array must keep one entry for each row."

@@ -8,6 +8,7 @@ from keras_buckets.checks import one_of, option
 from keras_buckets.errors import InputError
 from keras_buckets.load.fields.image import ImagePixels
 from keras_buckets.load.fields.options import FieldOptions
+from keras_buckets.load.patch_layout import PATCH_KEYS
 from keras_buckets.load.pixels.arrays import value_range
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import WorkerOptions
@@ -89,6 +90,18 @@ class Options:
     workers: WorkerOptions
     ranks: RankOptions
 
+    def __post_init__(self) -> None:
+        if self.plan.patch_size is None:
+            return
+        if self.batch.return_mask:
+            raise InputError('With patch_size, x["segments"] marks the padding. Leave out return_mask.')
+        if self.batch.batch_transform is not None:
+            raise InputError(
+                "A batch of patches holds no whole images for batch_transform. Use transform= or map_batch=."
+            )
+        if taken := set(PATCH_KEYS).intersection(self.fields.inputs or ()):
+            raise InputError(f"With patch_size, x has the key {taken.pop()!r} already. Rename that column of inputs.")
+
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "Options":
         """From the keywords of the constructors."""
@@ -112,9 +125,8 @@ class Options:
         pixels, sample, batch = self.pixels, self.sample, self.batch
         rescale = sample.rescale if batch.batch_transform is None else None
         only_capped = not pixels.measures() and self.plan.scales is None
-        return ImagePixels(
-            pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, rescale, batch.channels_first, only_capped
-        )
+        planar = batch.channels_first and self.plan.patch_size is None
+        return ImagePixels(pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, rescale, planar, only_capped)
 
     def check_pixel_values(self) -> None:
         """Refuse what does not suit the images' channels and dtype, once those are known."""

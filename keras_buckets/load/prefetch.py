@@ -16,6 +16,7 @@ from keras_buckets.load.fields.base import Field, Spatial
 from keras_buckets.load.image_ref import FILE
 from keras_buckets.load.layout import ArraySpec, Layout
 from keras_buckets.load.options import Options
+from keras_buckets.load.patch_layout import token_row
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pool.pool import ALIGNMENT, Pool, WorkerOptions
@@ -151,6 +152,7 @@ class Prefetcher:
             options.sample,
             store=self.cache.reader if self.cache else self._pack.pack if self._pack else None,
             placement=options.placement,
+            patch_size=options.plan.patch_size or 1,
         )
         inherited = self.cache.arena.descriptors if self.cache else []
         pool = Pool(job, self._workers, prefer_processes=self._worth_processes(), inherited=inherited)
@@ -172,7 +174,7 @@ class Prefetcher:
             coordinates = any(spatial.keyword in ("bboxes", "keypoints") for spatial in self.spatials)
             return len(rows) * (10 if coordinates else 1) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
         plan, planar = options.plan, options.batch.channels_first and options.pixels.channels > 1
-        placing = plan.shapes, plan.max_shapes, plan.crop, plan.scales
+        placing = plan.shapes, plan.max_shapes, plan.crop, plan.scales, plan.patch_size
         rearranged = planar or any(each is not None for each in placing) or plan.multiple_of > 1 or bool(self._fields)
         if self._pack is not None:
             large = int(rows.stored_pixels().sum()) * self._stored_bytes_per_pixel() > _PACK_BYTES_WORTH_PROCESSES
@@ -210,18 +212,24 @@ class Prefetcher:
         return min(parts, len(rows))
 
     def _start(self, pool: Pool, step: Step, *, urgent: bool) -> _Started:
-        rows, length = step.rows[: step.real or 1], len(step.rows)  # Filler is copied from these rows.
+        rows, slots = step.rows[: step.real or 1], step.slots  # Filler is copied from these rows.
+        length = len(step.rows) if slots is None else slots.shape[0]
         layout = self._layouts.get((length, step.canvas))
         if layout is None:
-            layout = self._layouts[length, step.canvas] = Layout(length, self.specs(step.canvas))
+            specs = self.specs(step.canvas)
+            if slots is not None:
+                specs = (token_row(specs[0], step.canvas[0], self._options.plan.patch_size or 1),)
+            layout = self._layouts[length, step.canvas] = Layout(length, specs)
+        packed = None if slots is None else np.column_stack([slots.token_rows, slots.firsts, slots.canvases]).tolist()
         places = self.cache.places if self.cache else self._pack.places if self._pack else None
-        parts = self._parts(pool, rows, urgent=urgent)
+        parts = max(self._parts(pool, rows, urgent=urgent), 1)
         tasks = []
         for start, end in itertools.pairwise(len(rows) * part // parts for part in range(parts + 1)):
             copies = None if step.copies is None else step.copies[start:end].tolist()
             refs, cells = self._rows.take(rows[start:end], places), self._cells(rows[start:end])
             planned = self._rows.planned(rows[start:end], step.scale)
-            tasks.append(Fill(refs, cells, planned, copies, step.epoch, start, length, step.canvas, layout.specs))
+            fill = Fill(refs, cells, planned, copies, step.epoch, start, length, step.canvas, layout.specs)
+            tasks.append(fill if packed is None else fill._replace(packed=packed[start:end]))
         # Copying from the cache takes less time than a message to a process.
         only_copies = self.cache is not None and self._options.sample.transform is None and not self._fields
         only_copies = only_copies and step.scale == 1 and not self._rows.resampled_again

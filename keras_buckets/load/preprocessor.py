@@ -20,11 +20,14 @@ from keras_buckets.load.image_ref import ImageRef
 from keras_buckets.load.map_batch import BatchInfo, map_batch
 from keras_buckets.load.model_inputs import model_inputs, rescaled
 from keras_buckets.load.options import Options
+from keras_buckets.load.patch_layout import packed_inputs, write_patches
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.sample import SampleJob
+from keras_buckets.plan.patches import over_budget_advice, patch_canvases
 from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.shapes import assign_shapes, nearest_aspects
+from keras_buckets.plan.step import Slots
 from keras_buckets.plan.streams import Stream, generator
 from keras_buckets.plan.warp import Size, oriented_size
 from keras_buckets.sources import source_for
@@ -130,7 +133,13 @@ class Preprocessor:
         options, sizes = self._options, np.array([size], np.int64)
         plan, sizing, output_size = options.plan, options.pixels.sizing, options.sample.output_size
         planned = sizing.planned(sizes)
-        if output_size is None and plan.crop is not None:
+        if plan.patch_size is not None:
+            canvas = patch_canvases(
+                planned if output_size is None else np.array([output_size]), plan, fixed=bool(output_size)
+            )
+            if (tokens := int(canvas.prod()) // plan.patch_size**2) > (plan.tokens_per_row or 0):
+                raise ImageError(f"it has {tokens:,} patches, more than a row holds. {over_budget_advice(plan)}")
+        elif output_size is None and plan.crop is not None:
             canvas = np.array([plan.crop])
         elif output_size is None and sizing.by_aspect and plan.shape_mode == "resize" and self._shapes is not None:
             canvas = nearest_aspects(sizes, planned, self._shapes)
@@ -141,6 +150,22 @@ class Preprocessor:
         return stored, options.placement.warps(size, 0, wanted, shape, _FIRST)
 
     def _as_batch(self, image: Pixels, warps: Warps, columns: dict[str, Pixels]) -> Any:
+        options, slots = self._options, None
+        if options.plan.patch_size is None:
+            x = self._as_images(image, warps, columns)
+        else:
+            first, size = np.zeros(1, np.int64), options.plan.patch_size
+            slots = Slots((1, options.plan.images_per_row or 1), first, first, first, np.array([image.shape[:2]]))
+            patches = np.empty((1, options.plan.tokens_per_row or 1, size**2 * image.shape[2]), image.dtype)
+            write_patches(image, patches[0], size)
+            x = packed_inputs(patches, slots, size) | {name: slots.spread(each) for name, each in columns.items()}
+        if options.batch.map_batch is None:
+            return x
+        rng = generator(options.plan.seed, Stream.MAP_BATCH, *_FIRST)
+        info = BatchInfo.of(np.zeros(1, np.int64), [warps.both()], rng)
+        return map_batch(options.batch.map_batch, x, None, None, info if slots is None else info.in_slots(slots))[0]
+
+    def _as_images(self, image: Pixels, warps: Warps, columns: dict[str, Pixels]) -> Any:
         options, inside = self._options, None
         if options.batch.return_mask:
             inside = np.zeros((1, *warps.after.canvas), bool)
@@ -151,10 +176,4 @@ class Preprocessor:
         parts = Parts(images, None, {}, None, inside)
         if self._batch_transform is not None:
             parts = rescaled(self._batch_transform(parts, options.plan.seed, _FIRST), options.sample.rescale)
-        x = model_inputs(parts, columns, options.batch)
-        if options.batch.map_batch is None:
-            return x
-        info = BatchInfo.of(
-            np.zeros(1, np.int64), [warps.both()], generator(options.plan.seed, Stream.MAP_BATCH, *_FIRST)
-        )
-        return map_batch(options.batch.map_batch, x, None, None, info)[0]
+        return model_inputs(parts, columns, options.batch)

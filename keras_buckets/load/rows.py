@@ -17,6 +17,7 @@ from keras_buckets.index import columns
 from keras_buckets.index.numbering import IntArray, group_sizes
 from keras_buckets.load.image_ref import ImageRef, RefBlock
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.patches import PatchPlan
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.scales import scaled
 from keras_buckets.plan.sizing.base import Sizing
@@ -121,10 +122,12 @@ class Rows:
     def warps(self, placement: Placement, step: Step) -> list[Warps]:
         """Where each row of a step lies, as the workers work it out."""
         copies = [0] * len(step.rows) if step.copies is None else step.copies.tolist()
-        rows = zip(self.take(step.rows).refs(), self.planned(step.rows, step.scale), copies, strict=True)
+        rows = zip(
+            self.take(step.rows).refs(), self.planned(step.rows, step.scale), copies, step.canvases(), strict=True
+        )
         return [
-            placement.warps(ref[2:4], ref.turn, (height, width), step.canvas, (step.epoch, ref.row, copy))
-            for ref, (height, width), copy in rows
+            placement.warps(ref[2:4], ref.turn, (height, width), canvas, (step.epoch, ref.row, copy))
+            for ref, (height, width), copy, canvas in rows
         ]
 
     def make_plan(
@@ -143,6 +146,10 @@ class Rows:
         if not len(self):
             raise InputError("The table has no rows, so there is no batch to give.")
         heights, widths = (self.sizes if one_size is None else np.broadcast_to(one_size, self.sizes.shape)).T
+        if options.patch_size is not None:
+            return PatchPlan(
+                heights, widths, options, ranks, balance=balance, fill_rare=fill_rare, fixed=bool(one_size)
+            )
         stored = columns.stored_batches(self._table) if options.batch_size is None else None
         if stored is not None and (self.resized or one_size):
             # The stored batches are of the original sizes. Where those merge, fuller ones can be had.

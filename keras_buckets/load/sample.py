@@ -12,6 +12,7 @@ from keras_buckets.load.fields.base import Call, Spatial, TransformError
 from keras_buckets.load.fields.image import ImagePixels
 from keras_buckets.load.image_ref import ImageRef, RefBlock
 from keras_buckets.load.layout import ArraySpec, Layout
+from keras_buckets.load.patch_layout import write_patches
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pixels.geometry import write
@@ -56,7 +57,8 @@ class Fill(NamedTuple):
     """The task to load some rows into a batch of `length` rows, from position `start` on.
 
     `cells` has a list for each spatial field but the image. `copies` says which repeat of its row each one is.
-    `planned` has each row's size after the sizing rule, `turn` and the step's scale.
+    `planned` has each row's size after the sizing rule, `turn` and the step's scale. Under patch packing, `packed` has
+    each image's row of tokens, its first token there, and its own canvas, which then take the place of `canvas`.
     """
 
     refs: RefBlock
@@ -68,6 +70,7 @@ class Fill(NamedTuple):
     length: int
     canvas: Size
     specs: tuple[ArraySpec, ...]
+    packed: list[list[int]] | None = None
 
 
 class Probe(NamedTuple):
@@ -101,8 +104,9 @@ class SampleJob:
         *,
         store: Store | None = None,
         placement: Placement = _IN_THE_CENTRE,
+        patch_size: int = 1,
     ) -> None:
-        self._decoder, self._store = decoder, store
+        self._decoder, self._store, self._patch_size = decoder, store, patch_size
         self._spatials, self._options, self._placement = spatials, options, placement
         keywords = [spatial.keyword for spatial in spatials if spatial.keyword is not None]
         self._transform = None if options.transform is None else SampleTransform(options.transform, keywords)
@@ -124,13 +128,19 @@ class SampleJob:
         as_stored = images.dtype == self._decoder.options.dtype and images[0].flags.c_contiguous
         for number, ref in enumerate(task.refs.refs()):
             position, (height, width) = task.start + number, task.planned[number]
+            place = (task.epoch, ref.row, task.copies[number] if task.copies else 0)
             try:
-                if only_reads and not ref.turn and (ref.out_height, ref.out_width) == (height, width) == task.canvas:
+                if task.packed is not None:
+                    row, first, down, across = task.packed[number]
+                    warps = self._placement.warps(ref[2:4], ref.turn, (height, width), (down, across), place)
+                    whole_image = np.empty((down, across, images.shape[2] // self._patch_size**2), images.dtype)
+                    self._fill(ref, self._read(ref, [], reader), warps, place, [whole_image])
+                    write_patches(whole_image, images[row, first:], self._patch_size)
+                elif only_reads and not ref.turn and (ref.out_height, ref.out_width) == (height, width) == task.canvas:
                     out = images[position]
                     if (pixels := reader.image(ref, out if as_stored else None)) is not out:
                         write(pixels, out, self._options.rescale)
                 else:
-                    place = (task.epoch, ref.row, task.copies[number] if task.copies else 0)
                     warps = self._placement.warps(ref[2:4], ref.turn, (height, width), task.canvas, place)
                     values = self._read(ref, [cells[number] for cells in task.cells], reader)
                     self._fill(ref, values, warps, place, [array[position] for array in arrays])

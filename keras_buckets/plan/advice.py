@@ -5,6 +5,7 @@ import numpy as np
 from keras_buckets.errors import counted, listing, warn
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.patches import PatchPlan
 from keras_buckets.plan.shapes import nearest_aspects
 from keras_buckets.plan.summary import compiled_shapes, fill, padded_and_cut
 
@@ -19,6 +20,12 @@ def advise(plan: BucketPlan, *, compiling: bool, thin: bool = True, where: str =
     `where` names the class that has the options which are advised, if it is not the caller.
     """
     options = plan.options
+    if isinstance(plan, PatchPlan):
+        if thin and options.shuffle and len(plan) > 1 and plan.fill < _THIN:
+            warn(
+                f"Only {plan.fill:.0%} of the tokens belong to an image. Raise images_per_row, or lower tokens_per_row."
+            )
+        return
     unseen = np.flatnonzero(np.bincount(plan.batch_shape, minlength=len(plan.shapes)) == 0)
     if len(unseen):
         lost = int(plan.draw_counts.sum() - plan.batch_real.sum())

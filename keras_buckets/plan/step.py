@@ -14,6 +14,7 @@ from keras_buckets.plan.warp import Size
 
 _LONGEST_SIDE = 2**30
 _LARGEST_SCALE = 16
+_MOST_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class PlanOptions:
     scales: Any = None
     crop: Size | None = None
     align: str = option("center", saved=True)
+    patch_size: int | None = option(None, saved=True)
+    tokens_per_row: int | None = option(None, saved=True)
+    images_per_row: int | None = option(None, saved=True)
 
     def __post_init__(self) -> None:
         for name, value in (
@@ -54,6 +58,21 @@ class PlanOptions:
             self._check_scales()
         if self.crop is not None:
             object.__setattr__(self, "crop", self._checked_shape("crop", self.crop))
+        if (self.patch_size, self.tokens_per_row, self.images_per_row) != (None, None, None):
+            self._check_packing()
+
+    def _check_packing(self) -> None:
+        for name in ("patch_size", "tokens_per_row"):
+            if getattr(self, name) is None:
+                raise InputError(f"Patch packing needs both patch_size and tokens_per_row, but {name} is missing.")
+            whole_number(name, getattr(self, name), maximum=_MOST_TOKENS)
+        if self.images_per_row is not None:
+            whole_number("images_per_row", self.images_per_row, maximum=self.tokens_per_row)
+        for name in ("max_shapes", "shapes", "pixels_per_batch", "scales"):
+            if getattr(self, name) is not None:
+                raise InputError(
+                    f"With patch_size, all batches have one shape, so {name} does not apply. Leave it out."
+                )
 
     def _check_scales(self) -> None:
         if np.ndim(self.scales) != 1 or not len(self.scales):
@@ -95,11 +114,36 @@ class Ranks:
 ALONE = Ranks()
 
 
+class Slots(NamedTuple):
+    """Where the images of a step lie when they are packed as patches. Each array has an entry for each image.
+
+    Attributes:
+        shape: The rows of tokens in the batch, and the slots in each.
+        token_rows: Which row of tokens holds the image.
+        slots: Its number in that row, from 0.
+        firsts: Its first token in that row.
+        canvases: Its (height, width) in pixels, which are whole patches.
+    """
+
+    shape: tuple[int, int]
+    token_rows: IntArray
+    slots: IntArray
+    firsts: IntArray
+    canvases: IntArray
+
+    def spread(self, values: NDArray[Any], empty: Any = 0) -> NDArray[Any]:
+        """One value for each image, as an array whose first two axes are `shape`."""
+        result = np.full((*self.shape, *values.shape[1:]), "" if values.dtype == object else empty, values.dtype)
+        result[self.token_rows, self.slots] = values
+        return result
+
+
 class Step(NamedTuple):
     """One rank's part of one step. `rows[real:]` are filler: repeats that carry no weight.
 
     Under `balance`, `copies` tells apart the draws of one row, so that each gets its own augmentation.
-    The images are resized by `scale`, which the `canvas` allows for.
+    The images are resized by `scale`, which the `canvas` allows for. With `slots`, they are packed as patches, each
+    has a canvas of its own, and the step's `canvas` is (tokens in a row, 1).
     """
 
     epoch: int
@@ -108,6 +152,13 @@ class Step(NamedTuple):
     copies: IntArray | None
     canvas: Size
     scale: float = 1.0
+    slots: Slots | None = None
+
+    def canvases(self) -> list[Size]:
+        """The canvas of each row."""
+        if self.slots is None:
+            return [self.canvas] * len(self.rows)
+        return [(height, width) for height, width in self.slots.canvases.tolist()]
 
 
 class Plan(Protocol):

@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.patches import PatchPlan
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Summary:
     skipped_rows: tuple[int, ...] = ()
     cache_bytes: int | None = None
     cache_share: float | None = None
+    images_per_row: int | None = None
 
     def __repr__(self) -> str:
         lines = []
@@ -42,7 +44,9 @@ class Summary:
 
 
 def fill(plan: BucketPlan) -> float:
-    """Real rows, as a share of what the batches could hold."""
+    """Real rows, or under patch packing real tokens, as a share of what the batches could hold."""
+    if isinstance(plan, PatchPlan):
+        return plan.fill
     room = np.full(len(plan), plan.batch_size)
     if plan.options.pixels_per_batch is not None:
         room = np.clip(plan.options.pixels_per_batch // plan.largest_shapes.prod(axis=1)[plan.batch_shape], 1, room)
@@ -60,6 +64,8 @@ def compiled_shapes(plan: BucketPlan) -> int:
 
 def largest_batch(plan: BucketPlan, *, per_pixel: int, per_row: int = 0) -> int:
     """The most bytes in one batch, given those of a pixel, and those of a row that do not depend on its size."""
+    if isinstance(plan, PatchPlan):
+        return int(plan.batch_length[0]) * plan.tokens_per_row * plan.patch_size**2 * per_pixel
     row_bytes = plan.largest_shapes.prod(axis=1, dtype=np.float64) * per_pixel + per_row
     return int((row_bytes[plan.batch_shape] * plan.batch_length).max())
 
@@ -97,6 +103,7 @@ def summarise(plan: BucketPlan, classes: IntArray | None, *, bytes_per_pixel: in
         repeated_rows=drawn - len(plan.size_ids),
         largest_batch_bytes=largest_batch(plan, per_pixel=bytes_per_pixel, per_row=bytes_per_row),
         shape_accuracy=None if classes is None else _shape_accuracy(plan.shape_ids, classes),
+        images_per_row=plan.slots if isinstance(plan, PatchPlan) else None,
         majority_accuracy=None if classes is None else float(np.bincount(classes).max() / len(classes)),
     )
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_buckets.errors import InputError
 from keras_buckets.load.fields.options import IMAGE_KEY
 from keras_buckets.load.fields.text import decode
 from keras_buckets.load.nested import leaves, mapped, to_numpy
@@ -25,6 +26,10 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
         class_names = class_names or getattr(source, "class_names", None)
         source = source._peek([index])[0] if hasattr(source, "_peek") else source[index]
     x, y, weights = (*source, None, None)[:3] if isinstance(source, tuple | list) else (source, None, None)
+    if isinstance(x, dict) and "patches" in x:
+        raise InputError(
+            "A batch of patches holds no whole images. Draw seq.like(table, patch_size=None) in its place."
+        )
     images: Any = to_numpy(x[IMAGE_KEY] if isinstance(x, dict) and IMAGE_KEY in x else leaves(x)[0])
     if y is not None:
         y = mapped(to_numpy, y) if isinstance(y, dict) else to_numpy(y)

@@ -22,9 +22,6 @@ import pandas as pd
 
 import keras_buckets as kb
 
-# Filters, kernel size and stride: 84,000 parameters.
-CONVOLUTIONS = [(16, 4, 4), (32, 3, 2), (48, 3, 2), (64, 3, 2), (64, 3, 1)]
-
 
 def ways(side: int) -> dict[str, dict[str, Any]]:
     square = side * 7 // 8  # About as many pixels as a page has.
@@ -45,6 +42,7 @@ def train(way: str, pages: Path, arguments: Any) -> list[Any]:
     import jax
     import keras
     import train_rotation
+    from rotation_task import CONVOLUTIONS
 
     training, test = map(kb.add_rotations, train_rotation.split_pages(pages, validate=False))
     pixels = {"color_mode": "grayscale", "max_side": arguments.max_side, "pack": arguments.work / "training.pack"}

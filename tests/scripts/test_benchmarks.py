@@ -13,6 +13,7 @@ from helpers import ROOT, python
         ("real_files.py --forms 2 --copies 1 --only png tiff pdf photos large fit", "| fit, keras_buckets |"),
         ("frameworks.py --forms 3 --copies 1 --only torch", "| BucketLoader, pack |"),
         ("detection.py --forms 6", "| BucketLoader, cache |"),
+        ("packing.py --rows 500 --only plan", "| 4096 |"),
         ("serving.py --forms 3", "| scans, grey, to 512 |"),
         ("scale.py --forms 4 --rows 40 --only epoch ranks", "| 40 |"),
     ],

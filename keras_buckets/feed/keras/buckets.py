@@ -1,6 +1,6 @@
 """The Keras sequence of same-shape image batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ from keras_buckets.checks import batch_index
 from keras_buckets.errors import InputError
 from keras_buckets.feed.face import Face
 from keras_buckets.feed.keras.base import EpochSequence
+from keras_buckets.feed.keras.batch_norm import FreezeBatchNorm
 from keras_buckets.feed.keras.clock import EpochClock
 from keras_buckets.feed.keras.engine import compiles_each_shape
 from keras_buckets.feed.keras.text import with_text_as_tensors
@@ -23,6 +24,8 @@ from keras_buckets.load.pool.pool import WorkerOptions
 from keras_buckets.load.sample import SampleOptions
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.step import PlanOptions
+
+_MEASURED_BATCHES = 200
 
 
 class BucketSequence(Face, EpochSequence):
@@ -85,6 +88,11 @@ class BucketSequence(Face, EpochSequence):
         inputs: Columns that join the image, so that `x` is a dict such as `{"image": ..., "age": ...}`.
         map_batch: A function of `(x, y, info)` that returns `(x, y)` or `(x, y, weights)`. `info` has `rows`,
             `original_size`, `scale`, `offset` and `rng`.
+        patch_size: Cut the images into square patches of this side, and pack several images into each row of tokens.
+            `x` is then a dict of `patches`, `positions` and `segments`, and `batch_size` counts rows of tokens.
+        tokens_per_row: With `patch_size`, the patches that a row holds.
+        images_per_row: With `patch_size`, the most images in a row, and the second axis of `y`. By default as many as
+            the fullest row needs; `summary().images_per_row` tells.
     """
 
     def __init__(
@@ -140,6 +148,9 @@ class BucketSequence(Face, EpochSequence):
         text_stride: int | None = None,
         inputs: Sequence[str] | None = None,
         map_batch: Callable[[Any, Any, Any], tuple[Any, ...]] | None = None,
+        patch_size: int | None = None,
+        tokens_per_row: int | None = None,
+        images_per_row: int | None = None,
     ) -> None:
         super().__init__()
         options = Options(
@@ -173,6 +184,9 @@ class BucketSequence(Face, EpochSequence):
                 scales,
                 crop,
                 align,
+                patch_size,
+                tokens_per_row,
+                images_per_row,
             ),
             StoreOptions(cache, pack),
             WorkerOptions(workers, use_multiprocessing, max_queue_size),
@@ -234,6 +248,21 @@ class BucketSequence(Face, EpochSequence):
     def rows(self, index: int) -> IntArray:
         """The positions in the table of batch `index`'s rows in this epoch; -1 marks a filler row."""
         return self._bucket_loader.rows(self._clock.epoch_of_caller(), batch_index(index, len(self._plan)))
+
+    def batch_norm_callback(self, *, after: float = 0.6) -> Any:
+        """A callback for `fit` that cures BatchNormalization of batches that each have one shape.
+
+        Once the share `after` of the epochs has passed, it measures each layer's statistics over all shapes. The rest
+        of the training uses those, as inference will. The optimizer keeps its state, and the model is left as it was.
+        """
+        return FreezeBatchNorm(self._sample_of_inputs, after)
+
+    def _sample_of_inputs(self) -> Iterator[Any]:
+        """Batches from all over this epoch. Several ranks get none, and so keep their moving averages."""
+        if self._engine.ranks.world_size == 1:
+            for index in range(0, len(self), -(-len(self) // _MEASURED_BATCHES)):
+                (batch,) = self._peek([index])
+                yield keras.utils.unpack_x_y_sample_weight(self._for_keras(batch))[0]
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
         """One prediction for each row of the table, in its order, whatever the options.
