@@ -9,21 +9,17 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.checks import column_names, whole_number
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.formats.in_memory import is_image
 from keras_buckets.index import columns, gather
 from keras_buckets.index.annotations.attach import annotated_table
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.classes import check_labels
-from keras_buckets.index.containers.read import is_named_as_container, parquet_holds_images
 from keras_buckets.index.file_labels import with_captions, with_inferred_labels
 from keras_buckets.index.listed import listed_files, listed_members
-from keras_buckets.index.lists import object_column
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions
-from keras_buckets.index.tables import TABLE_SUFFIXES
 from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
 from keras_buckets.sources import storage_for
-from keras_buckets.sources.places import is_member, member_of, place_of, warn_if_slow
+from keras_buckets.sources.places import warn_if_slow
 
 # A list may hold paths, and images as bytes, PIL images or arrays.
 IndexLike = files.PathLike | pd.DataFrame | Iterable[Any]
@@ -110,25 +106,26 @@ def build(
     path = files.absolute(source) if isinstance(source, str | os.PathLike) else None
     folder = path if path is not None and storage_for(path, storage).is_folder(path) else None
     in_folder = [] if folder is None else walk(folder, storage)
+    images = [name for name in in_folder if described and files.suffix(name) in IMAGE_SUFFIXES]
     inside = None if x_col == "filename" or described else x_col  # With labels, x_col is their column.
 
     found = None
     if folder is not None:
-        if not described or _may_hold_only_containers(in_folder):
-            found = gather.from_folder(_placed(in_folder, folder), inside, options, known or {})
-    elif not isinstance(source, pd.DataFrame) and not (path and is_table(path, inside, options)):
-        found = _gathered(source, inside, directory, options, known or {})
+        if not described or gather.may_hold_only_containers(in_folder):
+            found = gather.from_folder(gather.placed(in_folder, folder), inside, options, known or {})
+    elif not isinstance(source, pd.DataFrame) and not (path and gather.is_table(path, inside, options)):
+        found = gather.from_source(source, inside, directory, options, known or {})
     finder = None
     if found is not None and found.containers and described:
-        finder = ImageFinder(path or "the containers", _with_paths(found.table["filename"].tolist()))
+        finder = ImageFinder(path or "the containers", gather.with_paths(found.table["filename"].tolist()))
     elif described:
         found = None
 
     if annotations is not None:
         if not (folder or finder) or labels is not None or page_col is not None or text_cols:
             raise InputError("annotations go with a folder of images, and without labels, page_col or text_cols.")
-        images = [name for name in in_folder if files.suffix(name) in (*IMAGE_SUFFIXES, ".npy")]
-        finder = finder or ImageFinder(str(folder), zip(images, _placed(images, str(folder)), strict=True))
+        images = images or [name for name in in_folder if files.suffix(name) == ".npy"]
+        finder = finder or ImageFinder(str(folder), zip(images, gather.placed(images, str(folder)), strict=True))
         scanned = found and found.scanned
         return finish(
             annotated_table(finder, annotations, options, x_col=x_col, known=known, scanned=scanned), batch_size
@@ -162,59 +159,8 @@ def build(
     if found is None or sheet is not None or not (folder or found.containers):
         check_labels(table, text_cols=[*text_cols, *(["text"] if rule == "captions" else [])])
     if sheet is not None:
-        images = [name for name in in_folder if files.suffix(name) in IMAGE_SUFFIXES]
-        _report_unlisted(finder.names if finder else _placed(images, str(folder)), {*listed, *table["filename"]})
+        _report_unlisted(finder.names if finder else gather.placed(images, str(folder)), {*listed, *table["filename"]})
     return finish(table, batch_size)
-
-
-def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
-    """Whether `path` is a table that names images, and not a glob or a Parquet file that holds them."""
-    if files.suffix(path) not in TABLE_SUFFIXES:
-        return False
-    if files.suffix(path) != ".parquet":
-        return True
-    return gather.expanded(path, options.storage_options) is None and not parquet_holds_images(path, x_col, options)
-
-
-def _may_hold_only_containers(names: list[str]) -> bool:
-    return not any(files.suffix(name) in IMAGE_SUFFIXES for name in names) and any(map(is_named_as_container, names))
-
-
-def _placed(names: list[str], folder: str) -> list[str]:
-    before, after = files.affixes(folder)
-    return [before + name + after for name in names]
-
-
-def _with_paths(names: list[str]) -> Iterable[tuple[str, str]]:
-    """Each image's path within its container, and its name. Of several containers, each counts as a folder."""
-    members = [name for name in names if is_member(name)]
-    folders = {name: os.path.basename(files.own_path(place_of(name).container)).partition(".")[0] for name in members}
-    several = len(set(folders.values())) > 1
-    return [(f"{folders[name]}/" * several + member_of(name), name) for name in members]
-
-
-def _gathered(
-    source: Any, x_col: str | None, directory: files.PathLike | None, options: ScanOptions, known: Mapping[str, Scanned]
-) -> gather.Gathered:
-    """From one path, a glob, one image, or a list of any of those."""
-    if isinstance(source, str | os.PathLike):
-        name = files.absolute(source)
-        if (matches := gather.expanded(name, options.storage_options)) is not None:
-            return gather.from_names(matches, x_col, options, known, named=False)
-        if not files.is_url(name) and not is_member(name) and not os.path.exists(name):
-            raise InputError(f"There is no folder or file {name}.")
-        return gather.from_names([name], x_col, options, known, named=True)
-    axes = len(getattr(source, "shape", ()))
-    if axes in (2, 3):
-        raise InputError(
-            f"An array of shape {tuple(source.shape)} may be one image or several. Pass [array] or list(array)."
-        )
-    if not axes and not is_image(source) and not isinstance(source, Iterable):
-        raise InputError(f"The source must be a path, a DataFrame or a list, not {type(source).__name__}.")
-    is_one = not axes and is_image(source)
-    cells = pd.DataFrame({"filename": pd.Series(object_column([source] if is_one else list(source)), dtype=object)})
-    base = os.getcwd() if directory is None else files.absolute(directory)
-    return gather.from_names(columns.absolute_names(cells, "filename", base), x_col, options, known, named=True)
 
 
 def finish(table: pd.DataFrame, batch_size: int | None) -> pd.DataFrame:

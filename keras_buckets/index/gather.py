@@ -2,20 +2,24 @@
 
 import os
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.formats.header import NotAnImageError, RawPhotoError
-from keras_buckets.index.containers.read import as_table, is_named_as_container, read_containers
+from keras_buckets.formats.in_memory import is_image
+from keras_buckets.index import columns
+from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
+from keras_buckets.index.lists import object_column
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.index.tables import TABLE_SUFFIXES
 from keras_buckets.index.walk import IMAGE_SUFFIXES, in_order, is_companion
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.base import is_litter
-from keras_buckets.sources.places import is_member
+from keras_buckets.sources.places import is_member, member_of, place_of
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _MOST_IN_A_RANGE = 1_000_000
@@ -30,6 +34,58 @@ class Gathered(NamedTuple):
     table: pd.DataFrame
     scanned: dict[str, Scanned | Exception]
     containers: bool = False
+
+
+def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
+    """Whether `path` is a table that names images, and not a glob or a Parquet file that holds them."""
+    if files.suffix(path) not in TABLE_SUFFIXES:
+        return False
+    if files.suffix(path) != ".parquet":
+        return True
+    return _expanded(path, options.storage_options) is None and not parquet_holds_images(path, x_col, options)
+
+
+def may_hold_only_containers(names: list[str]) -> bool:
+    """Whether a folder's files look like containers without any loose image."""
+    return not any(files.suffix(name) in IMAGE_SUFFIXES for name in names) and any(map(is_named_as_container, names))
+
+
+def placed(names: list[str], folder: str) -> list[str]:
+    """Relative names as absolute ones in `folder`."""
+    before, after = files.affixes(folder)
+    return [before + name + after for name in names]
+
+
+def with_paths(names: list[str]) -> Iterable[tuple[str, str]]:
+    """Each image's path within its container, and its name. Of several containers, each counts as a folder."""
+    members = [name for name in names if is_member(name)]
+    folders = {name: os.path.basename(files.own_path(place_of(name).container)).partition(".")[0] for name in members}
+    several = len(set(folders.values())) > 1
+    return [(f"{folders[name]}/" * several + member_of(name), name) for name in members]
+
+
+def from_source(
+    source: Any, x_col: str | None, directory: files.PathLike | None, options: ScanOptions, known: Mapping[str, Scanned]
+) -> Gathered:
+    """From one path, a glob, one image, or a list of any of those."""
+    if isinstance(source, str | os.PathLike):
+        name = files.absolute(source)
+        if (matches := _expanded(name, options.storage_options)) is not None:
+            return _from_names(matches, x_col, options, known, named=False)
+        if not files.is_url(name) and not is_member(name) and not os.path.exists(name):
+            raise InputError(f"There is no folder or file {name}.")
+        return _from_names([name], x_col, options, known, named=True)
+    axes = len(getattr(source, "shape", ()))
+    if axes in (2, 3):
+        raise InputError(
+            f"An array of shape {tuple(source.shape)} may be one image or several. Pass [array] or list(array)."
+        )
+    if not axes and not is_image(source) and not isinstance(source, Iterable):
+        raise InputError(f"The source must be a path, a DataFrame or a list, not {type(source).__name__}.")
+    is_one = not axes and is_image(source)
+    cells = pd.DataFrame({"filename": pd.Series(object_column([source] if is_one else list(source)), dtype=object)})
+    base = os.getcwd() if directory is None else files.absolute(directory)
+    return _from_names(columns.absolute_names(cells, "filename", base), x_col, options, known, named=True)
 
 
 def _of_files(scanned: dict[str, Scanned | Exception], names: list[str]) -> Gathered:
@@ -61,7 +117,7 @@ def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known
     return _of_files(scanned, images)
 
 
-def from_names(
+def _from_names(
     names: list[str], x_col: str | None, options: ScanOptions, known: Mapping[str, Scanned], *, named: bool
 ) -> Gathered:
     """Images and containers. A file of another kind is a fault if it was `named`, and is otherwise passed over."""
@@ -88,7 +144,7 @@ def _with_containers(
     return Gathered(as_table(rows, scanned | members) if rows else _of_files({}, []).table, scanned | members, True)
 
 
-def expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
+def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
     """The files that `name` stands for, if it is a glob or has a range such as `{000..099}`. An existing file is
     neither, whatever its name."""
     if not any(mark in name for mark in "*?[{") or _exists(name, storage):
@@ -98,7 +154,7 @@ def expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
         if not 0 < len(numbers) <= _MOST_IN_A_RANGE:
             raise InputError(f"The range in {name} must count upwards, through at most {_MOST_IN_A_RANGE:,} files.")
         names = (f"{name[: found.start()]}{number:0{len(found[1])}}{name[found.end() :]}" for number in numbers)
-        return [match for each in names for match in expanded(each, storage) or [each]]
+        return [match for each in names for match in _expanded(each, storage) or [each]]
     fixed = re.split(r"[*?[]", files.own_path(name))[0].rfind("/") + 1
     matches = storage_for(name, storage).glob(name)
     matches = [each for each in matches if not any(map(is_litter, files.own_path(each)[fixed:].split("/")))]

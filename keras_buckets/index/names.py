@@ -10,6 +10,7 @@ import functools
 import posixpath
 import threading
 import unicodedata
+from typing import Any
 
 from keras_buckets import files
 from keras_buckets.errors import InputError
@@ -62,6 +63,9 @@ class NameFinder:
         self._storage, self._lock = storage, threading.Lock()
         self._folders: dict[str, _Folder] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NameFinder, (self._storage,)
+
     def find(self, name: str) -> str:
         """The file that the absolute `name` means. If there is none, the name with forward slashes."""
         if is_member(name):
@@ -99,7 +103,7 @@ class NameFinder:
             with self._lock:
                 entries: list[str] = []
                 if name not in self._folders:
-                    with contextlib.suppress(OSError, ValueError):  # It may be readable without being listable.
+                    with contextlib.suppress(Exception):  # It may be readable without being listable, as on the web.
                         entries = storage_for(name, self._storage).entries(name)
                     self._folders[name] = _Folder(entries)
         return self._folders[name]

@@ -10,8 +10,9 @@ from keras_buckets import files
 from keras_buckets.checks import column_names
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.build import IndexLike, build, finish, is_table
+from keras_buckets.index.build import IndexLike, build, finish
 from keras_buckets.index.classes import check_labels
+from keras_buckets.index.gather import is_table
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.tables import read_table, write_table

@@ -259,3 +259,10 @@ def test_real_keypoints(data):
     with kb.BucketLoader(table, label_mode="keypoints", min_side=64, max_shapes=2) as loader:
         assert sum(np.count_nonzero(y[..., 2]) for _, y in loader) == visible > 0
         assert loader[0][1].shape[2:] == (17, 3)
+
+
+def test_arrays_beside_annotated_images_are_no_images(tmp_path):
+    Image.new("L", (8, 8)).save(tmp_path / "a.png")
+    np.save(tmp_path / "a.npy", np.zeros((8, 8)))
+    boxes = pd.DataFrame({"filename": ["a"], "x": 1, "y": 1, "w": 2, "h": 2, "label": "cat"})
+    assert kb.build_index(tmp_path, annotations=boxes)["filename"].tolist() == [str(tmp_path / "a.png")]

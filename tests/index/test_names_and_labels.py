@@ -63,8 +63,8 @@ def test_a_name_that_fits_two_files_is_refused(tmp_path, name, others):
     with pytest.raises(kb.InputError, match=f"row 0.*could be any of {', '.join(others)}"):
         kb.build_index([name], directory=tmp_path)
     table = kb.build_index([others[1]], directory=tmp_path).assign(mask=name)
-    with pytest.raises(kb.InputError, match=r"row 0.*'mask'.*could be any of"):
-        loader(table, directory=tmp_path, y_col="mask", label_mode="segmentation")
+    with pytest.raises(kb.InputError, match=r"row 0.*its mask.*could be any of"):
+        loader(table, directory=tmp_path, y_col="mask", label_mode="segmentation")[0]
 
 
 @pytest.mark.parametrize("header", ["", "filename label\n", "Training set\n\nFilename  label\n"])

@@ -13,7 +13,6 @@ from keras_buckets.index.cells import numbers_kept_as_text, to_numbers
 from keras_buckets.index.classes import encode, encode_cells
 from keras_buckets.index.columns import absolute_names, find_column, integers, place, require_column
 from keras_buckets.index.lists import as_list, is_empty
-from keras_buckets.index.names import NameFinder
 from keras_buckets.index.numbering import IntArray, first_true
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 
@@ -44,17 +43,8 @@ class Columns:
         return list(self._table[self._one(name, argument)].tolist())
 
     def file_names(self, name: Any) -> list[str]:
-        """The absolute names of the files that a column means."""
-        names, finder = (
-            absolute_names(self._table, require_column(self._table, name, "y_col"), self._folder),
-            NameFinder(self._storage),
-        )
-        for row, each in enumerate(names):
-            try:
-                names[row] = finder.find(each)
-            except InputError as error:
-                raise InputError(f"{self.place(row)}: in the column {name!r}, {error}.") from None
-        return names
+        """Absolute names."""
+        return absolute_names(self._table, require_column(self._table, name, "y_col"), self._folder)
 
     def classes(
         self, name: Any, class_names: Sequence[Any] | None, argument: str = "y_col"

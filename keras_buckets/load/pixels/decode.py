@@ -13,6 +13,7 @@ from keras_buckets.formats import pillow
 from keras_buckets.formats import tiff as tiff_format
 from keras_buckets.formats.header import Header
 from keras_buckets.formats.headers import START_BYTES, HeaderReader, identify
+from keras_buckets.index.names import NameFinder
 from keras_buckets.load.image_ref import ImageRef
 from keras_buckets.load.pixels import colour, geometry, jpeg, npy, other_formats, pdf, png, tiff
 from keras_buckets.load.pixels.arrays import Decoded, Pixels
@@ -33,7 +34,7 @@ class Decoder:
         self.options = options
         self.may_hold_gil = False
         self._storage = storage_options
-        self._headers = HeaderReader()
+        self._headers, self._finder = HeaderReader(), NameFinder(storage_options)
 
     def read(self, ref: ImageRef, out: Pixels | None = None) -> Pixels:
         """The image, before `turn`. It may or may not be decoded into `out`, which must have its shape."""
@@ -144,7 +145,10 @@ class Decoder:
         Of several pages it has the image's. Its orientation tag counts, unless that of the image was ignored.
         """
         source = source_for(name, self._storage)
-        data = source.read(name)
+        try:
+            data = source.read(name)
+        except FileNotFoundError:  # The index has found the images by the same rule.
+            data = source.read(name := self._finder.find(name))
         file, kind = io.BytesIO(data), identify(data)
         if kind == "PDF":
             raise ImageError("a PDF cannot be a target. Save its pages as images")
