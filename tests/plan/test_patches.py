@@ -91,7 +91,8 @@ def test_imagenet_fills_98_percent_with_rows_that_mix_sizes(data):
     table = sizes_only(np.repeat(counted[["height", "width"]].to_numpy(), counted["count"], axis=0))
     loader = kb.BucketLoader(table, max_side=384, patch_size=16, tokens_per_row=4096)
     rows = loader.rows(0)
-    assert loader.summary().fill >= 0.98 and min(table["width"][row[row >= 0]].nunique() for row in rows) > 1
+    assert loader.summary().fill >= 0.98
+    assert np.mean([len(table.iloc[row[row >= 0]].drop_duplicates()) for row in rows]) > 4
 
 
 def test_processes_cache_pack_transforms_and_resuming_agree(tmp_path):
