@@ -1,134 +1,147 @@
-"""Whether keeping the shape beats a square, and which cure for BatchNormalization is best.
+"""Whether keeping the shape beats squashing and padding, and which cure for BatchNormalization is best.
 
-    KERAS_BACKEND=torch python scripts/benchmarks/keeping_shape.py [--pages DIR] [--only cures rotation] [--chart FILE]
+    python scripts/benchmarks/keeping_shape.py [--pages DIR] [--lines DIR] [--only TASK ...] [--chart FILE]
 
-"cures" is scored on a fifth of the training pages. For "rotation", each way of batching tries the same settings on
-those pages. Its best one then trains on all training pages with three seeds, and is scored on the test pages. Two runs
-go side by side, on one thread each. Results are kept in the work folder, so a second call runs only what is missing.
+In each task, every way of batching tries the same number of settings on validation data. Its best setting then trains
+with three seeds, and is scored on the test data. "cures" is scored on the validation pages. Two runs go side by side on
+the PyTorch backend, with one thread each. Results are kept in the work folder, and a second call runs only the rest.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
+import warnings
 from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
 
+os.environ.update(KERAS_BACKEND="torch", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+import keras
 import numpy as np
+import rotation_task
 from common import WORKERS, pages_or_forms, parser, show
+from rendered import text_lines
+from timed_training import Run
 
+import keras_buckets as kb
 from keras_buckets.files import write_bytes
 
-SHAPES, SQUASHED, PADDED = "8 shapes", "squashed to a square", "padded to a square"
-SHIPPED, IN_FOUR, AVERAGES = "measured, then frozen", "steps of four batches", "frozen at the moving averages"
-EARLY = "measured, then frozen early"
-AFTER = {"measured after training": 1, SHIPPED: 0.6, EARLY: 0.2}  # The share of the epochs before the callback acts.
-CURES = ("none", IN_FOUR, AVERAGES, *AFTER)
-RATES = (3e-3, 1e-2)
+TASKS = {name: importlib.import_module(f"{name}_task") for name in ("rotation", "ocr", "vit")}
+Curves = dict[Run, np.ndarray]
 
 
-class Run(NamedTuple):
-    way: str
-    cure: str
-    rate: float
-    seed: int
-    validate: bool
+def result_file(task: str, run: Run, options: Namespace) -> Path:
+    sizes = {
+        "rotation": (options.pages.name, options.side, options.epochs),
+        "ocr": (options.lines.name, options.ocr_seconds),
+        "vit": (options.pages.name, options.vit_seconds),
+    }
+    name = f"{run.way}; {described(run)}; seed {run.seed}; {'validation' if run.validate else 'test'}; {run.share:.2f}"
+    return options.work / "keeping_shape" / " ".join(map(str, (task, *sizes[task]))) / f"{name}.json"
 
 
-def callbacks_for(cure: str, seq: Any) -> list[Any]:
-    from keras_buckets.feed.keras.batch_norm import FreezeBatchNorm
-
-    if cure == AVERAGES:
-        return [FreezeBatchNorm(list, 0.6)]
-    return [seq.batch_norm_callback(after=AFTER[cure])] if cure in AFTER else []
+def described(run: Run) -> str:
+    return ", ".join(f"{name} {value}" for name, value in run.setting)
 
 
-def result_file(run: Run, options: Namespace) -> Path:
-    setting = os.environ.get("KERAS_BACKEND", "default"), options.pages.name, options.side, options.epochs
-    return options.work / "keeping_shape" / " ".join(map(str, setting)) / (" ".join(map(str, run)) + ".json")
+def train(task: str, run: Run, options: Namespace) -> None:
+    warnings.simplefilter("ignore", kb.BucketsWarning)
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(run.seed)
+    write_bytes(str(result_file(task, run, options)), json.dumps(TASKS[task].train(run, options)).encode())
 
 
-def train(run: Run, options: Namespace) -> None:
-    import rotation_task
-
-    curve = rotation_task.train(
-        options.pages,
-        run.way,
-        validate=run.validate,
-        side=options.side,
-        epochs=options.epochs,
-        seed=run.seed,
-        rate=run.rate,
-        callbacks=lambda seq: callbacks_for(run.cure, seq),
-        batches_in_a_step=4 if run.cure == IN_FOUR else 1,
-    )
-    write_bytes(str(result_file(run, options)), json.dumps(curve).encode())
+def curves(task: str, runs: list[Run], pool: ProcessPoolExecutor, options: Namespace) -> Curves:
+    """For each run, its seconds and its score at several points."""
+    for job in [pool.submit(train, task, run, options) for run in runs if not result_file(task, run, options).exists()]:
+        job.result()
+    return {run: np.array(json.loads(result_file(task, run, options).read_text())) for run in runs}
 
 
-def curves(runs: list[Run], pool: ProcessPoolExecutor, options: Namespace) -> dict[Run, np.ndarray]:
-    """For each run, its seconds and accuracy after each epoch."""
-    missing = [run for run in runs if not result_file(run, options).exists()]
-    list(pool.map(train, missing, [options] * len(missing)))
-    return {run: np.array(json.loads(result_file(run, options).read_text())) for run in runs}
+def by_seed(found: Curves) -> Curves:
+    """The curves of runs that differ only in their seed, as one array of (seed, point, seconds and score)."""
+    kinds = dict.fromkeys(run._replace(seed=0) for run in found)
+    return {kind: np.array([found[run] for run in found if run._replace(seed=0) == kind]) for kind in kinds}
 
 
-def over_seeds(found: dict[Run, np.ndarray], way: str, cure: str) -> list[str]:
-    seconds, scores = np.array([curve[-1] for run, curve in found.items() if run[:2] == (way, cure)]).T
-    return [f"{scores.mean():.1%}", ", ".join(f"{100 * each:.1f}" for each in scores), f"{np.median(seconds):.0f}"]
+def label(run: Run) -> str:
+    return run.way if run.share == 1 else f"{run.way}, for {run.share:.0%} of the time"
 
 
-def cures(pool: ProcessPoolExecutor, options: Namespace) -> None:
-    rows = [*((SHAPES, cure) for cure in CURES), (SQUASHED, "none"), (SQUASHED, SHIPPED)]
-    found = curves([Run(*row, RATES[0], seed, True) for seed in options.seeds for row in rows], pool, options)
-    header = ["batches", "cure", "mean", "each seed", "seconds"]
-    show("Accuracy on the validation pages", header, [(*row, *over_seeds(found, *row)) for row in rows])
+def show_seeds(title: str, found: Curves) -> None:
+    rows = []
+    for run, each in by_seed(found).items():
+        seconds, scores = each[:, -1].T
+        spread = ", ".join(f"{100 * score:.1f}" for score in scores)
+        rows.append((label(run), described(run), f"{scores.mean():.1%}", spread, f"{np.median(seconds):.0f}"))
+    show(title, ["batches", "setting", "mean", "each seed", "seconds"], rows)
 
 
-def rotation(pool: ProcessPoolExecutor, options: Namespace) -> None:
-    ways = SHAPES, SQUASHED, PADDED
-    settings = [(cure, rate) for cure in ("none", SHIPPED, EARLY) for rate in RATES]
-    tried = curves([Run(way, *each, options.seeds[0], True) for each in settings for way in ways], pool, options)
-    rows = [(way, *(f"{curve[-1, 1]:.1%}" for run, curve in tried.items() if run.way == way)) for way in ways]
-    show("Settings on the validation pages", ["batches", *(f"{cure}; rate {rate}" for cure, rate in settings)], rows)
-    best = [max((run for run in tried if run.way == way), key=lambda run: tried[run][-1, 1]) for way in ways]
-    found = curves([run._replace(seed=seed, validate=False) for seed in options.seeds for run in best], pool, options)
-    header = ["batches", "cure", "rate", "mean", "each seed", "seconds"]
-    show("Accuracy on the test pages", header, [(*run[:3], *over_seeds(found, *run[:2])) for run in best])
-    if options.chart:
-        draw(found, options.chart)
+def compare_cures(pool: ProcessPoolExecutor, options: Namespace) -> None:
+    task = rotation_task
+    rows = [*((task.SHAPES, cure) for cure in task.CURES), (task.SQUASHED, task.NONE), (task.SQUASHED, task.SHIPPED)]
+    runs = [
+        Run(way, (("cure", cure), ("rate", task.RATES[0])), seed, True) for seed in options.seeds for way, cure in rows
+    ]
+    show_seeds("Accuracy on the validation pages", curves("rotation", runs, pool, options))
 
 
-def draw(found: dict[Run, np.ndarray], path: Path) -> None:
-    """The mean over the seeds, in a band from the worst to the best."""
+def compare_ways(name: str, pool: ProcessPoolExecutor, options: Namespace) -> Curves:
+    task = TASKS[name]
+    runs = [Run(way, tuple(each.items()), options.seeds[0], True) for way in task.WAYS for each in task.settings(way)]
+    tried = {run: curve[-1, 1] for run, curve in curves(name, runs, pool, options).items()}
+    rows = [(run.way, described(run), f"{score:.1%}") for run, score in tried.items()]
+    show(f"{task.TITLE}: validation", ["batches", "setting", task.SCORE], rows)
+    choose = max if task.HIGHER_IS_BETTER else min
+    best = [choose((run for run in tried if run.way == way), key=tried.get) for way in task.WAYS]
+    best += [run._replace(share=task.SHORTER[run.way]) for run in best if run.way in task.SHORTER]
+    runs = [run._replace(seed=seed, validate=False) for seed in options.seeds for run in best]
+    found = curves(name, runs, pool, options)
+    show_seeds(f"{task.TITLE}: test, {task.SCORE}", found)
+    return found
+
+
+def draw(results: dict[str, Curves], path: Path) -> None:
+    """A panel for each task: the mean over the seeds, in a band from the worst to the best."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    axes = Figure((6.4, 3.8), layout="constrained").subplots()
-    for way in dict.fromkeys(run.way for run in found):
-        seconds, scores = np.array([curve for run, curve in found.items() if run.way == way]).transpose(2, 0, 1)
-        axes.plot(seconds.mean(axis=0), 100 * scores.mean(axis=0), marker=".", label=way)
-        axes.fill_between(seconds.mean(axis=0), 100 * scores.min(axis=0), 100 * scores.max(axis=0), alpha=0.15)
-    axes.set(xlabel="seconds of training", ylabel="test accuracy, %", title="Rotation of whole pages, at equal pixels")
-    axes.legend(loc="lower right")
+    figure = Figure((4.4 * len(results), 3.8), layout="constrained")
+    for axes, (name, found) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
+        for run, each in by_seed(found).items():
+            seconds, scores = each[..., 0].mean(axis=0), 100 * each[..., 1]
+            axes.plot(seconds, scores.mean(axis=0), marker=".", label=label(run))
+            axes.fill_between(seconds, scores.min(axis=0), scores.max(axis=0), alpha=0.15)
+        axes.set(xlabel="seconds of training", ylabel=f"{TASKS[name].SCORE} on test data, %")
+        axes.set_title(TASKS[name].TITLE, fontsize="medium")
+        axes.legend(fontsize="small")
     with rc_context({"svg.fonttype": "none"}):
-        axes.figure.savefig(path, metadata={"Date": None})
+        figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--pages", type=Path, help="a folder of upright scans; without it, forms are rendered")
-    arguments.add_argument("--side", type=int, default=192, help="the side of a square with each page's area (192)")
-    arguments.add_argument("--epochs", type=int, default=10)
-    arguments.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    arguments.add_argument("--only", nargs="+", choices=["cures", "rotation"], default=["cures", "rotation"])
-    arguments.add_argument("--chart", type=Path, help="draw accuracy against time into this SVG file")
+    add = arguments.add_argument
+    add("--pages", type=Path, help="a folder of upright scans; without it, forms are rendered")
+    add("--lines", type=Path, help="a folder with labels.csv files of text lines; without it, lines are rendered")
+    add("--side", type=int, default=192, help="for rotation, the side of a square with each page's area (192)")
+    add("--epochs", type=int, default=10, help="for rotation (10)")
+    add("--ocr-seconds", type=float, default=75, help="the length of an OCR run (75)")
+    add("--vit-seconds", type=float, default=40, help="the length of a ViT run (40)")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--only", nargs="+", choices=[*TASKS, "cures"], default=[*TASKS, "cures"])
+    add("--chart", type=Path, help="draw the scores against time into this SVG file")
     options = arguments.parse_args()
     options.pages = pages_or_forms(options.pages, options.work, options.forms)
-    os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
+    options.lines = options.lines or text_lines(options.work / f"lines_{options.forms}", options.forms)
     with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
-        for part in options.only:
-            {"cures": cures, "rotation": rotation}[part](pool, options)
+        results = {name: compare_ways(name, pool, options) for name in TASKS if name in options.only}
+        if "cures" in options.only:
+            compare_cures(pool, options)
+    if options.chart:
+        draw(results, options.chart)
 
 
 if __name__ == "__main__":

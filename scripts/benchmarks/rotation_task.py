@@ -1,8 +1,7 @@
-"""The rotation of whole pages, with the same pixels for each page however it is batched."""
+"""The rotation of whole pages with a convolutional net, with the same pixels for each page however it is batched."""
 
 import functools
-import time
-import warnings
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,32 @@ import cv2
 import keras
 import numpy as np
 import pandas as pd
-import train_rotation
+from keras import layers
+from timed_training import Curve, Run, Stopwatch
+from train_rotation import split_pages
 
 import keras_buckets as kb
+from keras_buckets.feed.keras.batch_norm import FreezeBatchNorm
+
+TITLE, SCORE, HIGHER_IS_BETTER = "Rotation of whole pages, at equal pixels", "accuracy", True
+SHAPES, SQUASHED, PADDED = WAYS = "8 shapes", "squashed to a square", "padded to a square"
+SHORTER: dict[str, float] = {}
 
 # Filters, kernel size and stride: 84,000 parameters.
 CONVOLUTIONS = [(16, 4, 4), (32, 3, 2), (48, 3, 2), (64, 3, 2), (64, 3, 1)]
-BATCH_SIZE = 16
-Curve = list[tuple[float, float]]  # After each epoch, the seconds of training so far and the accuracy.
+BATCH_SIZE, PAPER = 16, 255
+NONE, GROUPS, IN_FOUR, AVERAGES = "none", "GroupNormalization", "steps of four batches", "frozen at the moving averages"
+SHIPPED = "measured, then frozen"
+# The share of the epochs that pass before the callback acts.
+AFTER = {"measured after training": 1, SHIPPED: 0.6, "measured, then frozen early": 0.2}
+CURES = (NONE, IN_FOUR, AVERAGES, *AFTER)
+RATES = (3e-3, 1e-2)
+
+Fit = Callable[[np.ndarray, int], np.ndarray]
+
+
+def settings(way: str) -> list[dict[str, Any]]:
+    return [{"cure": cure, "rate": rate} for cure in (NONE, SHIPPED, GROUPS) for rate in RATES]
 
 
 def _resized(image: np.ndarray, factor: float) -> np.ndarray:
@@ -27,83 +44,93 @@ def _resized(image: np.ndarray, factor: float) -> np.ndarray:
     return cv2.resize(image, tuple(size), interpolation=cv2.INTER_AREA)
 
 
+def to_long_side(image: np.ndarray, side: int) -> np.ndarray:
+    return _resized(image, side / max(image.shape))
+
+
 def _padded(image: np.ndarray, side: int) -> np.ndarray:
-    small = _resized(image, side / max(image.shape))
+    small = to_long_side(image, side)
     spare = [side - length for length in small.shape]
-    return np.pad(small, [(each // 2, each - each // 2) for each in spare], constant_values=train_rotation.PAPER)
+    return np.pad(small, [(each // 2, each - each // 2) for each in spare], constant_values=PAPER)
 
 
 # Each gives a page about `side` squared pixels.
-WAYS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
-    "8 shapes": lambda image, side: _resized(image, side / image.size**0.5),
-    "squashed to a square": lambda image, side: cv2.resize(image, (side, side), interpolation=cv2.INTER_AREA),
-    "padded to a square": _padded,
+FITS: dict[str, Fit] = {
+    SHAPES: lambda image, side: _resized(image, side / image.size**0.5),
+    SQUASHED: lambda image, side: cv2.resize(image, (side, side), interpolation=cv2.INTER_AREA),
+    PADDED: _padded,
 }
 
 
 @functools.cache
-def tables(folder: Path, side: int, *, validate: bool) -> list[dict[str, pd.DataFrame]]:
-    """The pages to train on and those held out, at four angles, for each way. All are shrunk from one larger copy."""
+def _large_copies(folder: Path, *, validate: bool) -> list[list[np.ndarray]]:
     found = []
-    for pages in train_rotation.split_pages(folder, validate=validate):
-        dataset = kb.ImageDataset(pages, label_mode=None, color_mode="grayscale", max_side=4 * side, verify=False)
-        images = [dataset[row] for row in range(len(dataset))]
-        found.append(
-            {way: kb.add_rotations(kb.build_index([fit(each, side) for each in images])) for way, fit in WAYS.items()}
-        )
+    for pages in split_pages(folder, validate=validate):
+        dataset = kb.ImageDataset(pages, label_mode=None, color_mode="grayscale", max_side=1024, verify=False)
+        found.append([dataset[row] for row in range(len(dataset))])
     return found
 
 
-def train(
-    folder: Path,
-    way: str,
-    *,
-    validate: bool,
-    side: int,
-    epochs: int,
-    seed: int,
-    rate: float,
-    callbacks: Callable[[Any], list[Any]],
-    batches_in_a_step: int = 1,
-) -> Curve:
-    """One run. A step always has `BATCH_SIZE` pages, which may come in several batches. Scoring is not timed."""
-    warnings.simplefilter("ignore", kb.BucketsWarning)
-    training, held_out = (each[way] for each in tables(folder, side, validate=validate))
+@functools.cache
+def tables(folder: Path, fit: Fit, side: int, *, validate: bool) -> list[pd.DataFrame]:
+    """The pages to train on and those held out, at four angles. Every way shrinks them from the same larger copy."""
+    sides = _large_copies(folder, validate=validate)
+    return [kb.add_rotations(kb.build_index([fit(image, side) for image in images])) for images in sides]
+
+
+def build_model(cure: str) -> keras.Model:
+    pages = keras.Input((None, None, 1))
+    x = layers.Rescaling(-1 / PAPER, offset=1)(pages)
+    for filters, kernel, stride in CONVOLUTIONS:
+        normalisation = layers.GroupNormalization(8) if cure == GROUPS else layers.BatchNormalization(momentum=0.9)
+        x = layers.ReLU()(normalisation(layers.Conv2D(filters, kernel, stride, padding="same", use_bias=False)(x)))
+    return keras.Model(pages, layers.Dense(4, activation="softmax")(layers.GlobalAveragePooling2D()(x)))
+
+
+def callbacks_for(cure: str, seq: kb.BucketSequence) -> list[Any]:
+    if cure == AVERAGES:
+        return [FreezeBatchNorm(list, 0.6)]
+    return [seq.batch_norm_callback(after=AFTER[cure])] if cure in AFTER else []
+
+
+def accuracy(model: keras.Model, seq: kb.BucketSequence) -> float:
+    result = seq.predict_table(model)
+    return float((result["predicted"] == result["rotation"]).mean())
+
+
+def train(run: Run, options: Namespace) -> Curve:
+    """A step always has `BATCH_SIZE` pages, which may come in several batches."""
+    training, held_out = tables(options.pages, FITS[run.way], options.side, validate=run.validate)
+    batches_in_a_step = 4 if run.get("cure") == IN_FOUR else 1
     seq = kb.BucketSequence(
         training,
         y_col="rotation",
         color_mode="grayscale",
-        area=side**2,
+        area=options.side**2,
         max_shapes=8,
         shape_mode="resize",
         batch_size=BATCH_SIZE // batches_in_a_step,
         remainder="fill",
         cache="1GB",
-        workers=1,
-        seed=seed,
+        workers=0,
+        seed=run.seed,
     )
-    keras.backend.clear_session()
-    keras.utils.set_random_seed(seed)
-    model, steps = train_rotation.build_model(CONVOLUTIONS), epochs * len(seq) // batches_in_a_step
+    model, steps = build_model(run.get("cure")), options.epochs * len(seq) // batches_in_a_step
     schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - steps // 20, warmup_target=rate, warmup_steps=steps // 20
+        0.0, steps - steps // 20, warmup_target=run.get("rate"), warmup_steps=steps // 20
     )
     optimizer = keras.optimizers.Adam(
         schedule, gradient_accumulation_steps=batches_in_a_step if batches_in_a_step > 1 else None
     )
     model.compile(optimizer, "sparse_categorical_crossentropy")
-    curve: Curve = []
 
-    def score(*_: Any) -> None:
-        nonlocal start
-        seconds = time.perf_counter() - start
-        result = unseen.predict_table(model)
-        curve.append((seconds, float((result["predicted"] == result["rotation"]).mean())))
-        start = time.perf_counter() - seconds
+    def after_an_epoch(epoch: int, _: Any) -> None:
+        if not run.validate and epoch + 1 < options.epochs:
+            watch.add_point()
 
     with seq, seq.like(held_out) as unseen:
-        start, scoring = time.perf_counter(), keras.callbacks.LambdaCallback(on_epoch_end=score)
-        model.fit(seq, epochs=epochs, verbose=0, callbacks=[*callbacks(seq), scoring])
-        curve.pop()
-        score()  # A callback may change the model when training ends.
-    return curve
+        watch = Stopwatch(lambda: accuracy(model, unseen))
+        scoring = keras.callbacks.LambdaCallback(on_epoch_end=after_an_epoch)
+        model.fit(seq, epochs=options.epochs, verbose=0, callbacks=[*callbacks_for(run.get("cure"), seq), scoring])
+        watch.add_point()  # A callback may change the model when training ends, so the last point comes after it.
+    return watch.curve
