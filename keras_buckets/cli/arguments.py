@@ -1,10 +1,12 @@
-"""The command's arguments."""
+"""The command's arguments and help texts."""
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any
 
 from keras_buckets import __version__
+from keras_buckets.rotation import THRESHOLD
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -15,126 +17,155 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 _SHARED: dict[str, dict[str, Any]] = {
-    "index": {"help": "an index file, or a folder of images"},
-    "--batch-size": {"type": int, "help": "rows in a batch (32, or that of the index)"},
+    "index": {"help": "An index file, or a folder of images."},
+    "--batch-size": {"type": int, "help": "The most images in a batch. The default is that of the index, or 32."},
     "--on-error": {
         "choices": ["raise", "skip"],
         "default": "raise",
-        "help": "skip reports unreadable files and goes on",
+        "help": "With skip, unreadable files are listed and left out. By default they stop the command.",
     },
     "--exif": {
         "choices": ["apply", "ignore"],
         "default": "apply",
-        "help": "whether orientation tags count (apply)",
+        "help": "By default an image is turned as its orientation tag says. With ignore, it is taken as it is stored.",
     },
-    "--dpi": {"type": float, "default": 200, "help": "the resolution of PDF pages (200)"},
-    "--workers": {"type": int, "help": "by default, as many as pay"},
-    "--color-mode": {"choices": ["grayscale", "rgb", "rgba"], "default": "rgb", "help": "(rgb)"},
-    "--max-side": {"type": int, "help": "shrink larger images to this long side"},
-    "--height": {"type": int, "help": "scale each image to this height"},
-    "--min-side": {"type": int, "help": "scale each image to this short side"},
-    "--area": {"type": int, "help": "scale each image to about this many pixels"},
-    "--max-shapes": {"type": int, "help": "use at most this many shapes"},
-    "--shape-mode": {"choices": ["pad", "crop", "resize"], "default": "pad", "help": "(pad)"},
-    "--multiple-of": {"type": int, "default": 1, "help": "make both sides multiples of this"},
-    "--y-col": {"help": "the label column (label or rotation, or the only other one)"},
+    "--dpi": {"type": float, "default": 200, "help": "The resolution at which PDF pages are read. The default is 200."},
+    "--workers": {"type": int, "help": "The number of threads or processes. By default it is chosen to suit the job."},
+    "--color-mode": {
+        "choices": ["grayscale", "rgb", "rgba"],
+        "default": "rgb",
+        "help": "The channels that the images are given. The default is rgb.",
+    },
+    "--max-side": {"type": int, "help": "Shrink larger images until their long side has this many pixels."},
+    "--height": {"type": int, "help": "Scale each image to this height, keeping its aspect."},
+    "--min-side": {"type": int, "help": "Scale each image until its short side has this many pixels."},
+    "--area": {"type": int, "help": "Scale each image to about this many pixels, keeping its aspect."},
+    "--max-shapes": {"type": int, "help": "Fit the images into at most this many shapes."},
+    "--shape-mode": {
+        "choices": ["pad", "crop", "resize"],
+        "default": "pad",
+        "help": "How an image is fitted into its shape. The default is pad.",
+    },
+    "--multiple-of": {"type": int, "default": 1, "help": "Make both sides of every shape multiples of this number."},
+    "--y-col": {"help": "The column of labels. By default it is label, rotation, or the only column of your own."},
+    "--storage-options": {"type": _json_object, "metavar": "JSON", "help": "Settings that fsspec needs to open URLs."},
 }
 _MEASURES = ("--height", "--min-side", "--area")
+_READING = ("--batch-size", "--on-error", "--exif", "--dpi", "--workers")
+_SHAPES = ("index", "--max-side", "--max-shapes", "--shape-mode", "--multiple-of", *_MEASURES)
 
 
-def make_parser() -> argparse.ArgumentParser:
-    """All commands. Abbreviations are off, since a later flag would break them."""
-    parser = argparse.ArgumentParser(
-        prog="keras-buckets", description="Index images, and batch them at their own size."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
+def _command(commands: Any, name: str, summary: str, *shared: str, urls: bool = True) -> Any:
+    """Add a command, and return its `add_argument`. Abbreviated flags are off, since a new flag would break them."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for flag in (*shared, "--storage-options") if urls else shared:
+        parser.add_argument(flag, **_SHARED[flag])
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    return parser.add_argument
 
-    def command(name: str, summary: str, *shared: str) -> Any:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        for flag in shared:
-            sub.add_argument(flag, **_SHARED[flag])
-        sub.add_argument("--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec for URLs")
-        sub.add_argument("--json", action="store_true", help="print the result as JSON")
-        return sub.add_argument
 
-    add = command(
-        "index",
-        "read the sizes of images into an index",
-        "--batch-size",
-        "--on-error",
-        "--exif",
-        "--dpi",
-        "--workers",
-    )
-    add("source", help="a folder of images, a table that lists them, a container that holds them, or a glob")
-    add("-o", "--output", required=True, help="the index to write: .pkl, .parquet, .csv, .json or .jsonl")
-    add("--labels", help="a label table, 'inferred' for class sub-folders, or 'captions' for .txt files")
-    add("--directory", help="what relative names resolve against")
-    add("--x-col", default="filename", help="the table's column of file names, or the container's of images (filename)")
-    add("--page-col", help="the table's column of page numbers, from 0, for labels per page")
+def _add_index(commands: Any) -> None:
+    add = _command(commands, "index", "Read the sizes of images, and write them to an index.", *_READING)
+    add("source", help="A folder of images, a table that lists them, a container that holds them, or a glob.")
+    add("-o", "--output", required=True, help="The index to write. It ends in .pkl, .parquet, .csv, .json or .jsonl.")
     add(
-        "--update",
-        action="store_true",
-        help="read only files that are new or changed since the output was written",
+        "--labels",
+        help="A table of labels. The word inferred takes them from the names of sub-folders, "
+        "and the word captions reads the .txt file beside each image.",
     )
-    add("--annotations", help="boxes: a COCO file, a folder of VOC or YOLO files, or a table with a row for each box")
-    add("--text-col", action="append", default=[], help="a column to keep as it is written; may be given several times")
+    add("--directory", help="The folder in which relative file names are looked up.")
+    add("--x-col", default="filename", help="The column that names or holds the images. The default is filename.")
+    add("--page-col", help="The column of page numbers, counted from 0, if each page has its own label.")
+    add("--update", action="store_true", help="Read only the files that are new or changed since the last index.")
+    add("--annotations", help="Boxes, as a COCO file, a folder of VOC or YOLO files, or a table with a row for each.")
+    add("--text-col", action="append", default=[], help="A column to keep exactly as written. It may be repeated.")
 
-    command("info", "describe an index", "index", "--y-col")
 
-    add = command("verify", "decode everything; list unreadable, changed, duplicate and shared images", "--workers")
-    add("indexes", nargs="+", metavar="index", help="index files or folders")
-
-    shapes = ("index", "--max-side", "--max-shapes", "--shape-mode", "--multiple-of", *_MEASURES)
-    add = command(
-        "plan",
-        "show what batching would cost, for several numbers of shapes",
-        *shapes,
-        "--batch-size",
-        "--color-mode",
-        "--y-col",
-    )
-    add("--pixels-per-batch", type=int, help="give large shapes fewer rows")
+def _add_plan(commands: Any) -> None:
+    summary = "Show how full the batches would be and how much would be padded, for several numbers of shapes."
+    add = _command(commands, "plan", summary, *_SHAPES, "--batch-size", "--color-mode", "--y-col")
+    add("--pixels-per-batch", type=int, help="The most pixels in a batch. Large shapes then get fewer images.")
     add(
         "--remainder",
         choices=["keep", "drop", "fill"],
         default="keep",
-        help="what becomes of short batches (keep)",
+        help="What happens to the short last batch of each shape. The default is keep.",
     )
-    add("--scales", type=float, nargs="+", metavar="FACTOR", help="resize each batch by one of these factors")
-    add("--crop", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="take a random window of each image")
+    add("--scales", type=float, nargs="+", metavar="FACTOR", help="Resize each batch by one of these factors.")
+    add("--crop", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="Take a random window of this size.")
+    add("--patch-size", type=int, help="Pack the images as patches of this side. --batch-size then counts token rows.")
+    add("--tokens-per-row", type=int, help="With --patch-size, the number of patches that a token row holds.")
 
-    add("--patch-size", type=int, help="pack the images as patches of this side; --batch-size then counts token rows")
-    add("--tokens-per-row", type=int, help="with --patch-size, the patches that a row of tokens holds")
 
-    add = command("plot", "draw the sizes, with the chosen shapes over them", *shapes)
-    add("-o", "--output", required=True, help="the picture to write: .png, .svg or .pdf")
+def _add_predict(commands: Any) -> None:
+    add = _command(commands, "predict", "Predict classes, numbers or text for images with a saved model.", *_READING)
+    add("model", help="The model, as a .keras file.")
+    add("source", help="A folder of images, one image, or an index.")
+    add("-o", "--output", help="The table to write. By default, CSV goes to standard output.")
+    add("--config", help="The JSON file that holds the result of get_config(). The default is MODEL.buckets.json.")
+    add("--no-transform", action="store_true", help="Confirm that the transforms used in training can be left out.")
+    add("--top-k", type=int, default=1, help="Give this many of the likeliest classes. The default is 1.")
 
-    add = command(
-        "pack", "decode every image once into one file", "index", "--color-mode", "--max-side", "--workers", *_MEASURES
+
+def _add_rotation(commands: Any) -> None:
+    summary = "Train a model that finds turned pages, or use one to put them upright."
+    steps = commands.add_parser("rotation", help=summary, description=summary).add_subparsers(
+        dest="step", required=True
     )
-    add("-o", "--output", required=True, help="the pack to write")
-    add("--interpolation", help="the filter for shrinking (fast)")
-    add("--dtype", choices=["uint8", "uint16"], default="uint8", help="(uint8)")
 
-    add = command(
-        "predict",
-        "predict classes, numbers or text for new images with a saved model",
-        "--batch-size",
-        "--on-error",
-        "--exif",
-        "--dpi",
-        "--workers",
-    )
-    add("model", help="a .keras file")
-    add("source", help="a folder of images, one image, or an index")
-    add("-o", "--output", help="the table to write; by default, CSV on standard output")
-    add("--config", help="the result of get_config() as JSON; by default MODEL.buckets.json")
+    add = _command(steps, "train", "Train a rotation model on upright pages, test it and save it.", urls=False)
     add(
-        "--no-transform",
-        action="store_true",
-        help="the model's transforms only augmented; predict without them",
+        "--pages",
+        type=Path,
+        help="A folder of upright pages. Without it, forms are rendered. A fifth of the pages is held out for the "
+        "test, unless a pages.csv in the folder has the columns filename and split (train or test).",
     )
-    add("--top-k", type=int, default=1, help="give this many of the best classes (1)")
+    add("--out", type=Path, default=Path("rotation.keras"), help="The model to write. The default is rotation.keras.")
+    add("--work", type=Path, default=Path("work"), help="A folder for decoded and rendered pages. The default is work.")
+    add("--whole-pages", action="store_true", help="Train on whole pages alone. That is slower and less accurate.")
+    add("--crop-epochs", type=int, help="The epochs on random crops. By default they suit the number of pages.")
+    add("--page-epochs", type=int, help="The epochs on whole pages. The default is 0, or 30 with --whole-pages.")
+    add("--max-side", type=int, help="Shrink pages to this long side. The default is 1200, or 512 with --whole-pages.")
+    add("--forms", type=int, default=400, help="The number of forms to render without --pages. The default is 400.")
+    add("--validate", action="store_true", help="Score a fifth of the training pages, and leave the test pages unseen.")
+    add("--seed", type=int, default=0, help="The seed of all random choices. The default is 0.")
+
+    summary = "Write upright copies of pages, with a CSV and an HTML report. The input is never changed."
+    add = _command(steps, "fix", summary, urls=False)
+    add("model", type=Path, help="The model, as a .keras file with its .buckets.json beside it.")
+    add("source", type=Path, metavar="IN", help="A folder of pages, or one file.")
+    add("out", type=Path, metavar="OUT", help="The folder for the copies. A second run goes on where the first ended.")
+    add(
+        "--threshold",
+        type=float,
+        default=THRESHOLD,
+        help=f"Turn a page only if the confidence reaches this. The default is {THRESHOLD}.",
+    )
+    add("--list", action="store_true", help="Print a line for each file.")
+    add("--dry-run", action="store_true", help="Print what would be done with each file, and write nothing.")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """The parser of all commands."""
+    parser = argparse.ArgumentParser(prog="keras-buckets", description="Index images and batch them at their own size.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    _add_index(commands)
+    _command(commands, "info", "Show the sizes and classes in an index.", "index", "--y-col")
+
+    summary = "Decode every image, and list those that are unreadable, changed, duplicated or in several indexes."
+    add = _command(commands, "verify", summary, "--workers")
+    add("indexes", nargs="+", metavar="index", help="One or more index files or folders.")
+    _add_plan(commands)
+
+    add = _command(commands, "plot", "Draw the images' sizes, with the chosen shapes over them.", *_SHAPES)
+    add("-o", "--output", required=True, help="The picture to write. It ends in .png, .svg or .pdf.")
+
+    summary = "Decode every image once, and store the pixels in one file that loads faster."
+    add = _command(commands, "pack", summary, "index", "--color-mode", "--max-side", "--workers", *_MEASURES)
+    add("-o", "--output", required=True, help="The pack to write.")
+    add("--interpolation", help="The filter that shrinks the images. The default is fast.")
+    add("--dtype", choices=["uint8", "uint16"], default="uint8", help="The type of the pixels. The default is uint8.")
+    _add_predict(commands)
+    _add_rotation(commands)
     return parser

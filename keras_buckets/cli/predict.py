@@ -26,17 +26,11 @@ def run(options: Namespace) -> Result:
     inputs = [columns.find_column(table, name) for name in keywords_from(config, overrides)["inputs"] or ()]
     table = table[[column for column in table.columns if column in ("filename", *columns.RESERVED, *inputs)]]
 
-    import keras
-
-    import keras_buckets.layers  # noqa: F401  (it registers the layers that a model may hold)
     from keras_buckets.feed.keras.buckets import BucketSequence
+    from keras_buckets.saved_model import load_model
 
     with BucketSequence.from_config(config, table, x_col="filename", **overrides) as sequence:
-        try:
-            model = keras.saving.load_model(options.model, compile=False)
-        except (ValueError, TypeError, OSError) as error:
-            raise InputError(f"The model {options.model} cannot be loaded: {error}") from error
-        result = sequence.predict_table(model, top_k=options.top_k)
+        result = sequence.predict_table(load_model(options.model), top_k=options.top_k)
     naming = [column for column in ("filename", "page", "turn") if column in result.columns]
     result = result[naming + [column for column in result.columns if column not in sequence.table.columns]]
     if options.output is None:

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import common  # noqa: F401  (it makes the scripts importable)
 import cv2
 import keras
 import numpy as np
 import pandas as pd
 from keras import layers
 from timed_training import Curve, Run, Stopwatch
-from train_rotation import split_pages
 
 import keras_buckets as kb
 from keras_buckets.feed.keras.batch_norm import FreezeBatchNorm
+from keras_buckets.rotation.pages import split_pages
 
 TITLE, SCORE, HIGHER_IS_BETTER = "Rotation of whole pages, at equal pixels", "accuracy", True
 SHAPES, SQUASHED, PADDED = WAYS = "8 shapes", "squashed to a square", "padded to a square"
@@ -87,6 +86,17 @@ def build_model(cure: str) -> keras.Model:
     return keras.Model(pages, layers.Dense(4, activation="softmax")(layers.GlobalAveragePooling2D()(x)))
 
 
+def compile_model(model: keras.Model, steps: int, rate: float, batches_in_a_step: int = 1) -> None:
+    """Adam, with a learning rate that rises to `rate` and then falls to zero."""
+    schedule = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - steps // 20, warmup_target=rate, warmup_steps=steps // 20
+    )
+    accumulated = batches_in_a_step if batches_in_a_step > 1 else None
+    model.compile(
+        keras.optimizers.Adam(schedule, gradient_accumulation_steps=accumulated), "sparse_categorical_crossentropy"
+    )
+
+
 def callbacks_for(cure: str, seq: kb.BucketSequence) -> list[Any]:
     if cure == AVERAGES:
         return [FreezeBatchNorm(list, 0.6)]
@@ -116,13 +126,7 @@ def train(run: Run, options: Namespace) -> Curve:
         seed=run.seed,
     )
     model, steps = build_model(run.get("cure")), options.epochs * len(seq) // batches_in_a_step
-    schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - steps // 20, warmup_target=run.get("rate"), warmup_steps=steps // 20
-    )
-    optimizer = keras.optimizers.Adam(
-        schedule, gradient_accumulation_steps=batches_in_a_step if batches_in_a_step > 1 else None
-    )
-    model.compile(optimizer, "sparse_categorical_crossentropy")
+    compile_model(model, steps, run.get("rate"), batches_in_a_step)
 
     def after_an_epoch(epoch: int, _: Any) -> None:
         if not run.validate and epoch + 1 < options.epochs:

@@ -41,18 +41,17 @@ def ways(side: int) -> dict[str, dict[str, Any]]:
 def train(way: str, pages: Path, arguments: Any) -> list[Any]:
     import jax
     import keras
-    import train_rotation
-    from rotation_task import CONVOLUTIONS
+    from rotation_task import NONE, build_model, compile_model, split_pages
 
-    training, test = map(kb.add_rotations, train_rotation.split_pages(pages, validate=False))
+    training, test = map(kb.add_rotations, split_pages(pages, validate=False))
     pixels = {"color_mode": "grayscale", "max_side": arguments.max_side, "pack": arguments.work / "training.pack"}
     if not pixels["pack"].exists():
         kb.build_pack(pd.concat([training, test]), pixels["pack"], color_mode="grayscale", max_side=arguments.max_side)
     options = {"batch_size": 16, **ways(arguments.max_side)[way]}
     seq = kb.BucketSequence(training, y_col="rotation", pad_value=255, **pixels, **options)
     keras.utils.set_random_seed(0)
-    model = train_rotation.build_model(CONVOLUTIONS)
-    train_rotation.compile_model(model, steps=arguments.epochs * len(seq), rate=3e-3)
+    model = build_model(NONE)
+    compile_model(model, steps=arguments.epochs * len(seq), rate=3e-3)
     compiles, times = [], []
 
     def count(event: str, seconds: float, **details: Any) -> None:

@@ -1,0 +1,97 @@
+"""`keras-buckets rotation train` and `keras-buckets rotation fix`."""
+
+import sys
+import time
+from argparse import Namespace
+
+import pandas as pd
+
+import keras_buckets as kb
+from keras_buckets.checks import whole_number
+from keras_buckets.cli.common import Result
+from keras_buckets.errors import InputError, listing, shortened
+from keras_buckets.rotation import THRESHOLD, report
+from keras_buckets.rotation.fix import Fixer
+from keras_buckets.rotation.forms import render_forms
+from keras_buckets.rotation.journal import FAILED, TURNED, UNSURE, UPRIGHT
+from keras_buckets.rotation.judge import Judge
+from keras_buckets.rotation.pages import shape_baseline, split_pages
+
+
+def run(options: Namespace) -> Result:
+    return _train(options) if options.step == "train" else _fix(options)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _check_training_options(options: Namespace) -> None:
+    """Training takes minutes, so whatever can be refused is refused before it."""
+    if options.out.suffix != ".keras" or options.out.is_dir():
+        raise InputError(f"--out must be a file that ends in .keras, not {options.out}.")
+    for name, least in {"crop_epochs": 0, "page_epochs": 0, "max_side": 1, "forms": 3, "seed": 0}.items():
+        if getattr(options, name) is not None:
+            whole_number(f"--{name.replace('_', '-')}", getattr(options, name), minimum=least)
+    if options.pages is not None and options.work.resolve().is_relative_to(options.pages.resolve()):
+        raise InputError(f"--work {options.work} lies in --pages, where its files would count as pages. Move it.")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _train(options: Namespace) -> Result:
+    start = time.perf_counter()
+    _check_training_options(options)
+    folder = options.pages or render_forms(options.work / f"forms_{options.forms}", options.forms)[0].parent
+    training, held_out = split_pages(folder, validate=options.validate)
+    test = kb.add_rotations(held_out)
+
+    from keras_buckets.rotation.train import Recipe, for_predicting, save, train_model
+
+    given = {name: getattr(options, name) for name in ("max_side", "crop_epochs", "page_epochs")}
+    given = {name: value for name, value in given.items() if value is not None}
+    defaults = {"max_side": 512, "crop_epochs": 0, "page_epochs": 30} if options.whole_pages else {}
+    recipe = Recipe(options.work, seed=options.seed, **{**defaults, **given})
+    model = train_model(training, recipe, _say)
+    with for_predicting(test, recipe.max_side) as seq:
+        save(model, seq, options.out)
+        result = seq.predict_table(model)
+    right, sure = result["predicted"] == result["rotation"], result["confidence"] >= THRESHOLD
+    values = {
+        "output": str(options.out),
+        "accuracy": float(right.mean()),
+        "shape_baseline": shape_baseline(kb.add_rotations(training), test),
+        "sure": float(sure.mean()),
+        "sure_and_wrong": int((sure & ~right).sum()),
+    }
+    lines = [
+        f"{len(training)} pages to train on and {len(held_out)} held out, each at four angles",
+        str(pd.crosstab(result["rotation"], result["predicted"]).reindex(columns=seq.class_names, fill_value=0)),
+        f"shape-only baseline: {values['shape_baseline']:.1%}",
+        f"{'validation' if options.validate else 'test'} accuracy: {right.mean():.1%}",
+        f"{sure.mean():.1%} of the answers reach a confidence of {THRESHOLD}, and {values['sure_and_wrong']} are wrong",
+        f"saved {options.out}, after {time.perf_counter() - start:.0f} s",
+    ]
+    return Result("\n".join(lines), values)
+
+
+def _line_for_each_file(table: pd.DataFrame) -> list[str]:
+    words = table["action"].where(table["action"] != TURNED, table["angle"].astype(str))
+    words += table["confidence"].map(" ({:.2f})".format).where(table["confidence"].notna(), "")
+    return [f"{name}: {', '.join(each)}" for name, each in words.groupby(table["filename"], sort=False)]
+
+
+def _fix(options: Namespace) -> Result:
+    table = Fixer(Judge(options.model, options.threshold), options.source, options.out, dry_run=options.dry_run).run()
+    failed = table[table["action"] == FAILED].drop_duplicates("filename")
+    for name, error in zip(failed["filename"], failed["error"], strict=True):
+        _say(shortened(f"error: {name} is left as it is: {error}"))
+    unsure = table.loc[table["action"] == UNSURE, "filename"].unique().tolist()
+    lines = []
+    if options.list or options.dry_run:
+        lines = _line_for_each_file(table)
+    elif unsure:
+        lines = [f"The model is unsure of pages in these files, so those pages were not turned:{listing(unsure)}"]
+    if not options.dry_run:
+        lines.append(f"The reports are {options.out / report.TABLE} and {options.out / report.SHEET}.")
+    counts = {action: int((table["action"] == action).sum()) for action in (TURNED, UPRIGHT, UNSURE, FAILED)}
+    return Result("\n".join([*lines, report.summary(table, dry_run=options.dry_run)]), counts, int(len(failed) > 0))

@@ -1,0 +1,130 @@
+"""The network that is trained, and the plain Keras model that is saved.
+
+Every filter exists in four turned copies that share their weights. Turning a page therefore only moves the four scores
+round by one place. So the network can learn from upright pages alone, what it learns of one angle holds for all four,
+and blank paper gets four equal scores.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from keras_buckets.rotation.augment import CROP, CROPS_IN_A_WINDOW, PAPER
+
+TURNS = 4
+# The filters (before they are turned), the kernel's side and the stride. Together they see 48 pixels at a time.
+CONVOLUTIONS = [(8, 6, 3), (12, 3, 2), (24, 3, 2), (48, 3, 2), (48, 1, 1)]
+_MARGIN = 24  # Paper that is put around a page, so that the smallest one fills the network's view.
+_SCALES = 3  # A page is judged at its size, at half of it and at a quarter.
+_DOUBT = 1.0  # The weight of an imagined place without an opinion. It keeps a few specks from deciding a blank page.
+_LAST = {"data_format": "channels_last"}
+
+
+class TurnedConvolution(layers.Layer):
+    """A convolution whose output has `filters` channels for each of the four turns."""
+
+    def __init__(self, filters: int, side: int, stride: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.filters, self.side, self.stride = filters, side, stride
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        spread = keras.initializers.RandomNormal(stddev=(self.side**2 * shape[-1]) ** -0.5)
+        self.kernel = self.add_weight((self.side, self.side, shape[-1], self.filters), spread)
+        places = np.arange(np.prod(self.kernel.shape)).reshape(self.kernel.shape)
+        self._places = np.concatenate(
+            [np.roll(np.rot90(places, turn), turn * (shape[-1] // TURNS), axis=2) for turn in range(TURNS)], axis=3
+        )
+
+    def whole_kernel(self) -> Any:
+        """The kernel with its turned copies. A turned filter reads the channels that are turned as far."""
+        return ops.take(ops.reshape(self.kernel, [-1]), self._places)
+
+    def call(self, x: Any) -> Any:
+        return ops.conv(x, self.whole_kernel(), self.stride, **_LAST)
+
+
+class SharedNormalization(layers.Layer):
+    """BatchNormalization with the same statistics for all four turns of a filter."""
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.normalization = layers.BatchNormalization(momentum=0.9)
+        self.normalization.build((None, shape[-1] // TURNS))
+
+    def call(self, x: Any, training: bool | None = None) -> Any:
+        rows = ops.reshape(x, (-1, x.shape[-1] // TURNS))
+        return ops.reshape(self.normalization(rows, training=training), ops.shape(x))
+
+    def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    def factor_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
+        """What the layer does to each channel at inference."""
+        gamma, beta, mean, variance = (np.tile(each, TURNS) for each in self.normalization.get_weights())
+        factor = gamma / np.sqrt(variance + self.normalization.epsilon)
+        return factor, beta - mean * factor
+
+
+def _ink(pages: Any) -> Any:
+    return layers.Rescaling(-1 / PAPER, offset=1)(pages)
+
+
+def new_network() -> keras.Model:
+    """Takes images of ink, from 0 for paper to 1, and gives the mean of the scores of all their places."""
+    x = ink = keras.Input((None, None, 1))
+    for filters, side, stride in CONVOLUTIONS:
+        x = layers.ReLU()(SharedNormalization()(TurnedConvolution(filters, side, stride)(x)))
+    return keras.Model(ink, layers.GlobalAveragePooling2D(**_LAST)(TurnedConvolution(1, 1, 1)(x)))
+
+
+def for_stacked_crops(network: keras.Model) -> keras.Model:
+    """The network as a model that scores each of the crops that `augment.stacked_crops` gives."""
+    stacks = keras.Input((CROPS_IN_A_WINDOW * CROP, CROP, 1))
+    scores = network(ops.reshape(_ink(stacks), (-1, CROP, CROP, 1)))
+    return keras.Model(stacks, ops.reshape(scores, (-1, CROPS_IN_A_WINDOW, TURNS)))
+
+
+def for_whole_pages(network: keras.Model) -> keras.Model:
+    """The network as a model that scores grey pages of any size."""
+    pages = keras.Input((None, None, 1))
+    return keras.Model(pages, network(layers.ZeroPadding2D(_MARGIN, **_LAST)(_ink(pages))))
+
+
+def place_scorer(network: keras.Model) -> keras.Model:
+    """The trained convolutions as ordinary layers, which give four scores for each place of an image of ink."""
+    convolutions = [layer for layer in network.layers if isinstance(layer, TurnedConvolution)]
+    scalings = [layer.factor_and_offset() for layer in network.layers if isinstance(layer, SharedNormalization)]
+    ink = keras.Input((None, None, 1))
+    x = layers.ZeroPadding2D(_MARGIN, **_LAST)(ink)
+    for layer, (factor, offset) in zip(convolutions, [*scalings, (np.ones(TURNS), np.zeros(TURNS))], strict=True):
+        activation = None if layer is convolutions[-1] else "relu"
+        plain = layers.Conv2D(TURNS * layer.filters, layer.side, layer.stride, activation=activation, **_LAST)
+        x = plain(x)
+        plain.set_weights([ops.convert_to_numpy(layer.whole_kernel()) * factor, offset])
+    return keras.Model(ink, x)
+
+
+def page_model(network: keras.Model) -> keras.Model:
+    """The model to save, made of Keras's own layers. It gives the probabilities of 0, 90, 180 and 270 degrees.
+
+    A page's scores are a mean over its places at all scales, in which the places that are surest count most. The last
+    layer multiplies them by a factor that `set_sharpness` sets.
+    """
+    pages, scorer = keras.Input((None, None, 1)), place_scorer(network)
+    ink, totals, weights = _ink(pages), [], []
+    for scale in range(_SCALES):
+        ink = layers.AveragePooling2D(2, padding="same", **_LAST)(ink) if scale else ink
+        scores = scorer(ink)
+        weight = ops.square(ops.max(ops.softmax(scores), axis=-1, keepdims=True) - 1 / TURNS)
+        totals.append(ops.sum(weight * scores, axis=(1, 2)))
+        weights.append(ops.sum(weight, axis=(1, 2)))
+    mean = layers.Add()(totals) / (layers.Add()(weights) + _DOUBT)
+    model = keras.Model(pages, layers.Dense(TURNS, "softmax", use_bias=False)(mean))
+    set_sharpness(model, 1)
+    return model
+
+
+def set_sharpness(model: keras.Model, factor: float) -> None:
+    """Make a `page_model` more or less confident. Its answers stay the same."""
+    model.layers[-1].set_weights([factor * np.eye(TURNS)])

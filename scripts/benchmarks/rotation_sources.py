@@ -1,0 +1,162 @@
+"""Rotation on collections that the model never saw, and its speed, with Tesseract beside it on the same pages.
+
+    python scripts/benchmarks/rotation_sources.py --pages DIR [--only unseen seen speed] [--photos DIR]
+
+DIR/pages.csv has the columns filename, source and split. "unseen" trains once for each source, on the training pages of
+the other sources, and scores all pages of that one. "seen" trains on all sources and scores the test pages. Each page
+is scored at four angles. "speed" times whole commands on the test pages as they are stored. Models and Tesseract's
+answers are kept in the work folder, so a second call runs only the rest.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from common import WORKERS, linked, parser, show, show_race
+from PIL import Image
+
+import keras_buckets as kb
+from keras_buckets.files import write_bytes
+from keras_buckets.index.derive import ANGLES
+from keras_buckets.rotation import THRESHOLD
+
+HEADER = ["pages", "count", "accuracy", f"reach {THRESHOLD}", "of those, wrong", "wrong turns", "Tesseract's accuracy"]
+
+
+def trained(name: str, pages: pd.DataFrame, options: Namespace) -> Path:
+    """The model that `keras-buckets rotation train` makes of these pages."""
+    from keras_buckets.rotation.train import Recipe, for_predicting, save, train_model
+
+    path = options.work / "rotation" / f"{name}, seed {options.seed}.keras"
+    if not path.exists():
+        recipe = Recipe(options.work, crop_epochs=options.crop_epochs, seed=options.seed)
+        model = train_model(pages, recipe, lambda text: print(text, file=sys.stderr))
+        save(model, for_predicting(pages, recipe.max_side), path)
+    return path
+
+
+def predicted(model: Path, pages: pd.DataFrame) -> pd.DataFrame:
+    import keras
+
+    with kb.BucketSequence.from_config(model.with_suffix(".buckets.json"), kb.add_rotations(pages)) as seq:
+        return seq.predict_table(keras.saving.load_model(model))
+
+
+def tesseract(name: str, *settings: str) -> list[int]:
+    """How far Tesseract finds each page turned anticlockwise."""
+    command = ["tesseract", name, "-", "--psm", "0", *settings]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "OMP_THREAD_LIMIT": "1"})
+    return [int(angle) for angle in re.findall(r"Rotate: (\d+)", done.stdout)]
+
+
+def tesseract_answer(name: str) -> int:
+    """If it finds too few letters, it is asked again with a lower limit. No answer leaves the page as it is."""
+    return (tesseract(name) or tesseract(name, "-c", "min_characters_to_try=5") or [0])[0]
+
+
+def tesseract_accuracy(pages: pd.DataFrame, work: Path) -> float:
+    """At full size and four angles."""
+    path = work / "rotation" / "tesseract.json"
+    known = json.loads(path.read_text()) if path.exists() else {}
+
+    def answers(name: str) -> list[int]:
+        with Image.open(name) as page, tempfile.TemporaryDirectory() as folder:
+            for angle in ANGLES:
+                turned = (page if page.mode in ("1", "L") else page.convert("RGB")).rotate(angle, expand=True)
+                turned.save(f"{folder}/{angle}.png", dpi=page.info.get("dpi"), compress_level=1)
+            return [tesseract_answer(f"{folder}/{angle}.png") for angle in ANGLES]
+
+    if missing := [name for name in pages["filename"] if name not in known]:
+        with ThreadPoolExecutor(WORKERS) as threads:
+            known.update(zip(missing, threads.map(answers, missing), strict=True))
+        write_bytes(str(path), json.dumps(known).encode())
+    return float(np.mean(np.array([known[name] for name in pages["filename"]]) == ANGLES))
+
+
+def scores(name: str, result: pd.DataFrame, work: Path) -> list[object]:
+    right, sure = result["predicted"] == result["rotation"], result["confidence"] >= THRESHOLD
+    turns, pages = sure & (result["predicted"] != 0), result[result["rotation"] == 0]
+    shares = [f"{each.mean():.1%}" for each in (right, sure, ~right[sure])]
+    wrong_turns = f"{(turns & ~right).sum()} of {turns.sum()}"
+    return [name, len(pages), *shares, wrong_turns, f"{tesseract_accuracy(pages, work):.1%}"]
+
+
+def compare_speed(title: str, model: Path, pages: pd.DataFrame, options: Namespace) -> None:
+    """Both use two cores. Ours pays for starting Keras; Tesseract needs a process for each page, since it
+    gives up a list of pages at the first one that has too few letters.
+    """
+    folder = options.work / "rotation" / title
+    names = linked(pages["filename"].tolist(), options.copies * len(pages), folder)
+
+    def ours() -> int:
+        command = [
+            sys.executable,
+            "-m",
+            "keras_buckets",
+            "rotation",
+            "fix",
+            model,
+            folder,
+            f"{folder} out",
+            "--dry-run",
+        ]
+        subprocess.run(command, check=True, capture_output=True)
+        return len(names)
+
+    def theirs() -> int:
+        """Its time grows in step with the pages, so it reads each once where ours reads all the copies."""
+        with ThreadPoolExecutor(WORKERS) as threads:
+            return len(list(threads.map(tesseract, names[: len(pages)])))
+
+    rates: dict[str, list[float]] = {"rotation fix --dry-run": [], "Tesseract": []}
+    for _ in range(options.rounds):
+        for each, contender in zip(rates.values(), (ours, theirs), strict=True):
+            start = time.perf_counter()
+            each.append(contender() / (time.perf_counter() - start))
+    show_race(title, rates, "Tesseract", "pages/s")
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    add = arguments.add_argument
+    add("--pages", type=Path, required=True, help="a folder of upright scans, with pages.csv")
+    add("--photos", type=Path, help="a folder of photos, to count how many of them would be turned")
+    add("--only", nargs="+", choices=["unseen", "seen", "speed"], default=["unseen", "seen", "speed"])
+    add("--crop-epochs", type=int, help="as for keras-buckets rotation train")
+    add("--copies", type=int, default=6, help="for speed, how often each page is in the folder (6)")
+    add("--seed", type=int, default=0)
+    arguments.set_defaults(rounds=3)
+    options = arguments.parse_args()
+    pages = kb.build_index(options.pages, labels=options.pages / "pages.csv")
+    training, test = pages[pages["split"] == "train"], pages[pages["split"] == "test"]
+    if "unseen" in options.only:
+        results = {
+            source: predicted(trained(f"without {source}", training[training["source"] != source], options), own)
+            for source, own in pages.groupby("source")
+        }
+        results["all"] = pd.concat(results.values())
+        show("Sources left out of training", HEADER, [scores(*each, options.work) for each in results.items()])
+    if "seen" in options.only:
+        model = trained("all sources", training, options)
+        show("Sources in training", HEADER, [scores("test pages", predicted(model, test), options.work)])
+        if options.photos:
+            photos = predicted(model, kb.build_index(options.photos))
+            turns = (photos["confidence"] >= THRESHOLD) & (photos["predicted"] != 0)
+            print(f"\n{turns.sum()} of {len(photos)} photos, each at four angles, would be turned.")
+    if "speed" in options.only:
+        model = trained("all sources", training, options)
+        compare_speed("Test pages", model, test, options)
+        compare_speed("Test pages of 300 dpi", model, test[test["height"] * test["width"] > 5e6], options)
+
+
+if __name__ == "__main__":
+    main()
