@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from keras_buckets.errors import InputError
 
-# Each is raised by the environment variable KERAS_BUCKETS_<NAME>, which worker processes inherit.
+# The environment variable KERAS_BUCKETS_<NAME> changes a limit. Worker processes inherit it.
 _LIMITS = {
     "MAX_PIXELS": 1_000_000_000,
     "MAX_PAGES": 100_000,
@@ -23,7 +23,10 @@ _T = TypeVar("_T")
 
 
 def option(default: _T, *, saved: bool = False, kept: bool = False) -> _T:
-    """A field of a dataclass of options. A config holds the `saved` ones; `like` carries those and the `kept` ones."""
+    """Declare a field of a dataclass of options.
+
+    A `saved` option is written to the config. `like` passes on the `saved` options and the `kept` ones.
+    """
     return dataclasses.field(default=default, metadata={"saved": saved, "kept": kept})
 
 
@@ -67,7 +70,7 @@ def column_names(argument: str, value: Any) -> list[str]:
 
 
 def batch_index(index: int, batches: int) -> int:
-    """An index that may count from the end, as one from 0."""
+    """Check the number of a batch, and turn a negative one, which counts from the end, into one from 0."""
     if not -batches <= operator.index(index) < batches:
         raise IndexError(f"There is no batch {index}: an epoch has {batches}.")
     return operator.index(index) % batches

@@ -24,9 +24,12 @@ _ARCHIVE_SUFFIX = re.compile(r"\.(zip|tgz|tar(\.\w+)?)$", re.IGNORECASE)
 
 
 def download(url: str, path: files.PathLike, sha256: str | None = None) -> Path:
-    """Fetch `url` to the file `path`, or into it if it is a folder, unless the file is there already.
+    """Download a file unless it is there already, and return its path. It appears only once it is whole.
 
-    The file appears only once it is whole and, if `sha256` is given, has that digest.
+    Args:
+        url: The address to fetch.
+        path: The file to write, or a folder to put it in.
+        sha256: The digest that the file must have, if you know it.
     """
     address = urllib.parse.urlsplit(url)
     if address.scheme not in ("http", "https"):
@@ -57,10 +60,13 @@ def download(url: str, path: files.PathLike, sha256: str | None = None) -> Path:
 
 
 def extract(path: files.PathLike, *, to: files.PathLike | None = None) -> Path:
-    """Unpack a zip or tar archive into the folder `to`, by default one named after it, and return that folder.
+    """Unpack a zip or tar archive unless that has been done already, and return the folder.
 
-    The folder appears only once it is whole, and is not unpacked again. An archive with a member that would
-    lie outside it is refused.
+    The folder appears only once it is whole. An archive is refused if one of its members would land outside it.
+
+    Args:
+        path: The archive.
+        to: The folder to make. By default it is named after the archive.
     """
     archive = Path(path).expanduser()
     stem = _ARCHIVE_SUFFIX.sub("", archive.name)

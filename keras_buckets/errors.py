@@ -11,7 +11,7 @@ _LONGEST_LINE, _LONGEST_MESSAGE = 700, 4000
 
 
 def shortened(message: str) -> str:
-    """A message of bounded length. The middle is cut, since the start names the place and the end the way out."""
+    """Cut the middle out of a long message. Its start names the problem and its end the remedy, so both stay."""
 
     def cut(text: str, most: int) -> str:
         return text if len(text) <= most else f"{text[: most // 2]} ... {text[5 - most // 2 :]}"
@@ -20,7 +20,7 @@ def shortened(message: str) -> str:
 
 
 class InputError(ValueError):
-    """An argument, table or file cannot be used. The message names it and the way out."""
+    """An argument, table or file cannot be used. The message says which, and what to do about it."""
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*(shortened(each) if isinstance(each, str) else each for each in arguments))
@@ -31,7 +31,7 @@ class ImageError(InputError):
 
 
 class ImageChangedError(ImageError):
-    """An image is no longer what the index says."""
+    """An image file has changed since it was indexed."""
 
 
 class PackError(InputError):
@@ -39,11 +39,11 @@ class PackError(InputError):
 
 
 class WorkerError(RuntimeError):
-    """A worker process died, or the user's code raised in a worker."""
+    """A worker process died, or your transform or dataset raised an exception, which is then the `__cause__`."""
 
 
 class BucketsWarning(UserWarning):
-    """Rows were left out, or training is likely to suffer."""
+    """Something deserves your attention: rows were left out or repeated, or training is likely to suffer."""
 
 
 def warn(message: str) -> None:

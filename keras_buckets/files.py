@@ -23,7 +23,7 @@ def is_url(name: str) -> bool:
 
 
 def split_chain(name: str) -> tuple[str, str, str]:
-    """What comes before the part of a name that holds its own path, that part, and what comes after it.
+    """Split a chained URL into three: the prefixes, the part that holds the file's own path, and the rest.
 
     >>> split_chain("simplecache::zip://a.png::s3://bucket/all.zip"), split_chain("/scans/run::1.png")
     (('simplecache::', 'zip://a.png', '::s3://bucket/all.zip'), ('', '/scans/run::1.png', ''))
@@ -47,7 +47,7 @@ def absolute(name: PathLike) -> str:
 
 
 def affixes(folder: str) -> tuple[str, str]:
-    """What goes before and after a plain relative name to place it in an absolute `folder`.
+    """Return the texts that go before and after a relative name to place it in the absolute `folder`.
 
     >>> affixes("zip://pages::s3://bucket/all.zip")
     ('zip://pages/', '::s3://bucket/all.zip')

@@ -1,4 +1,8 @@
-"""Loading and augmentation for JAX loops, with explicit keys. Imports neither Keras, TensorFlow nor PyTorch."""
+"""Loading and augmentation for JAX loops, with explicit keys. It imports none of Keras, TensorFlow and PyTorch.
+
+Each transform is a compiled function of `(key, images)`. The images have the shape (batch, height, width, channels) and
+values from 0 to 255, and each gets its own random choices.
+"""
 
 from keras_buckets.feed.jax.loader import JaxDataLoader
 from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler

@@ -1,4 +1,8 @@
-"""Layers for padded batches, which leave out the padding of `return_mask=True`, and for packed patches."""
+"""Keras layers that ignore the padding of a batch, and layers for packed patches.
+
+Import this module before you load a saved model that holds one of them. They also take the usual arguments of a layer,
+such as `name`.
+"""
 
 from typing import Any
 
@@ -78,7 +82,12 @@ def _any_in_cells(mask: Any, cells: Any, axis: int) -> Any:
 
 @keras.saving.register_keras_serializable(package="keras_buckets")
 class MaskedGlobalAveragePooling2D(_MaskedPooling):
-    """The mean of each channel over an image's own pixels: `layer([features, mask])`."""
+    """Gives the mean of each channel over an image's own pixels. Call it as `layer([features, mask])`.
+
+    Args:
+        keepdims: Whether the height and width stay in the result, as axes of length 1.
+        data_format: `"channels_last"` or `"channels_first"`. The default is `keras.config.image_data_format()`.
+    """
 
     def _pool(self, features: Any, inside: Any) -> Any:
         wide = ops.cast(features, keras.backend.result_type(features.dtype, "float32"))  # Half precision overflows.
@@ -89,7 +98,12 @@ class MaskedGlobalAveragePooling2D(_MaskedPooling):
 
 @keras.saving.register_keras_serializable(package="keras_buckets")
 class MaskedGlobalMaxPooling2D(_MaskedPooling):
-    """The maximum of each channel over an image's own pixels: `layer([features, mask])`."""
+    """Gives the maximum of each channel over an image's own pixels. Call it as `layer([features, mask])`.
+
+    Args:
+        keepdims: Whether the height and width stay in the result, as axes of length 1.
+        data_format: `"channels_last"` or `"channels_first"`. The default is `keras.config.image_data_format()`.
+    """
 
     def _pool(self, features: Any, inside: Any) -> Any:
         lowest = ops.cast(float("-inf"), features.dtype)
@@ -101,9 +115,10 @@ class MaskedGlobalMaxPooling2D(_MaskedPooling):
 
 @keras.saving.register_keras_serializable(package="keras_buckets")
 class GridPositions(keras.layers.Layer):
-    """Turns `x["positions"]` into `width` features for each token, to be added to its patch's.
+    """Turns `x["positions"]` into `width` features for each token, which you add to those of its patch.
 
-    They are sines and cosines of the patch's row and column, so the layer has no weights and serves a grid of any size.
+    The features are sines and cosines of the patch's row and column, so the layer has no weights and serves a grid of
+    any size.
     """
 
     def __init__(self, width: int, **kwargs: Any) -> None:
@@ -127,9 +142,9 @@ class GridPositions(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_buckets")
 class SegmentAttentionMask(keras.layers.Layer):
-    """Turns `x["segments"]` into the `attention_mask` of `MultiHeadAttention`: a token sees only those of its image.
+    """Turns `x["segments"]` into an `attention_mask` under which a token sees only its own image.
 
-    Padding sees padding, so that no token sees nothing.
+    Unused tokens see each other, so that every token has something to attend to.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -141,9 +156,12 @@ class SegmentAttentionMask(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_buckets")
 class SegmentPooling(keras.layers.Layer):
-    """The mean of each image's tokens: `layer([tokens, segments])` gives (batch, images_per_row, features).
+    """Gives the mean of each image's tokens. Call it as `layer([tokens, segments])`.
 
-    `images_per_row` must be that of the batches, which `summary()` tells. An empty slot gives zeros.
+    The result has the shape (batch, images_per_row, features), and an empty slot holds zeros.
+
+    Args:
+        images_per_row: The number of slots in a row of the batches, which `summary().images_per_row` gives.
     """
 
     def __init__(self, images_per_row: int, **kwargs: Any) -> None:

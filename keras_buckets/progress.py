@@ -1,4 +1,4 @@
-"""Long work over many files: its progress bar, and threads where they pay."""
+"""Working through many files with a progress bar, in threads if that is faster."""
 
 import time
 from collections.abc import Callable
@@ -22,10 +22,10 @@ def progress_bar(total: int | None, description: str, *, unit: str = "file") -> 
 def map_files(
     function: Callable[[str], _T], names: list[str], description: str, *, workers: int | None = None
 ) -> list[_T]:
-    """`function` of each name, in order, with a progress bar.
+    """Call `function` on each name with a progress bar, and return the results in order.
 
-    Threads pay when reading waits for a disk or a network. When the files are in the page cache, threads only
-    queue for the interpreter, so by default they start at the first stretch that is spent mostly waiting.
+    Threads help when reading waits for a disk or a network. When the files are in the page cache, threads only queue
+    for the interpreter. So by default they are started once a stretch of files has been spent mostly waiting.
     """
 
     def run(chunk: list[str]) -> list[_T]:

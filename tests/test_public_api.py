@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import pickle
-import re
+import runpy
 import sys
 
 import numpy as np
@@ -16,6 +16,7 @@ from keras_buckets.cli.arguments import make_parser
 from keras_buckets.load.options import Options
 
 FIXTURES = ROOT / "tests" / "fixtures" / "version_1"
+REFERENCE = runpy.run_path(str(ROOT / "scripts" / "write_api_reference.py"))
 
 
 def signature(function):
@@ -41,10 +42,8 @@ def surface():
             for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
                 value = getattr(thing, member)
                 yield f"{prefix}.{member}" + (signature(value) if callable(value) else "")
-    for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
-        yield f"keras-buckets {command} " + " ".join(
-            "/".join(each.option_strings) or each.dest for each in parser._actions
-        )
+    for parser in REFERENCE["commands"](make_parser()):
+        yield f"{parser.prog} " + " ".join("/".join(each.option_strings) or each.dest for each in parser._actions)
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -52,13 +51,9 @@ def test_the_public_surface_is_the_pinned_one():
     assert list(surface()) == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
 
 
-def test_the_reference_names_everything():
-    """As whole words in code, and each option with its default."""
-    code = " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs" / "api.md").read_text()))
-    names = [name for module in (kb, kb.datasets, kb.jax, kb.layers, kb.plot) for name in module.__all__]
-    assert set(names) - set(re.findall(r"\w+", code)) == set()
-    options = list(inspect.signature(kb.BucketSequence).parameters.values())[1:]
-    assert {f"{each.name}={each.default!r}".replace("'", '"') for each in options} - set(code.split()) == set()
+def test_the_reference_is_up_to_date():
+    """Run scripts/write_api_reference.py. It also fails if a docstring leaves a parameter unexplained."""
+    assert REFERENCE["reference"]() == (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 
 def test_the_loader_takes_every_option_of_the_sequence_with_the_same_default():

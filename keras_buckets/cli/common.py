@@ -51,7 +51,7 @@ def output_name(options: Namespace, *inputs: str | None) -> str:
 def classes_of(table: pd.DataFrame, y_col: str | None) -> tuple[Any, IntArray | None, list[Any]]:
     column = label_column(table) if y_col is None else columns.require_column(table, y_col, "--y-col")
     if y_col is None and column is not None and (table[column].isna() | table[column].eq("")).any():
-        column = None  # It holds something else than classes, such as transcripts.
+        column = None  # The column does not hold classes. It may hold transcripts, for example.
     return (None, None, []) if column is None else (column, *encode(table, column, None))
 
 

@@ -9,16 +9,8 @@ from keras_buckets.index.build import build
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import read_index, write_index
 from keras_buckets.index.update import update_index
-from keras_buckets.sources import source_for
+from keras_buckets.sources import exists
 from keras_buckets.sources.places import warn_if_slow
-
-
-def _exists(name: str, options: Namespace) -> bool:
-    try:
-        source_for(name, options.storage_options).stat(name)
-    except FileNotFoundError:
-        return False
-    return True
 
 
 def run(options: Namespace) -> Result:
@@ -28,7 +20,7 @@ def run(options: Namespace) -> Result:
     how = {name: getattr(options, name) for name in ("directory", "x_col", "page_col", "annotations")}
     how["text_cols"] = options.text_col
     changes: dict[str, list[str]] = {}
-    if options.update and _exists(output, options):
+    if options.update and exists(output, options.storage_options):
         old = read_index(output, storage_options=options.storage_options)
         table, changes = update_index(old, options.source, options.labels, scan, batch_size=options.batch_size, **how)
     else:

@@ -3,6 +3,7 @@
 import sys
 import time
 from argparse import Namespace
+from typing import Any
 
 import pandas as pd
 
@@ -75,9 +76,12 @@ def _train(options: Namespace) -> Result:
 
 
 def _line_for_each_file(table: pd.DataFrame) -> list[str]:
-    words = table["action"].where(table["action"] != TURNED, table["angle"].astype(str))
-    words += table["confidence"].map(" ({:.2f})".format).where(table["confidence"].notna(), "")
-    return [f"{name}: {', '.join(each)}" for name, each in words.groupby(table["filename"], sort=False)]
+    words: dict[Any, list[str]] = {}
+    for page in table.itertuples():
+        confidence = "" if page.action == FAILED else f" ({page.confidence:.2f})"
+        verdict = page.angle if page.action == TURNED else page.action
+        words.setdefault(page.filename, []).append(f"{verdict}{confidence}")
+    return [f"{name}: {', '.join(each)}" for name, each in words.items()]
 
 
 def _fix(options: Namespace) -> Result:

@@ -1,4 +1,4 @@
-"""What `BucketSequence` and `BucketLoader` share: opening a table, the config, `like`, and predictions as a table."""
+"""The base class of `BucketSequence` and `BucketLoader`, which are called the two faces of the loader."""
 
 import copy
 import os
@@ -25,11 +25,9 @@ from keras_buckets.plan.patches import PatchPlan
 from keras_buckets.plan.summary import Summary
 
 
+# This is not a property, so that a subclass can keep an attribute of the same name.
 class _Table:
-    """The index, with a row for each page. `rows(i)` gives positions in it. Changing it changes no batch.
-
-    This is not a property, so that a subclass can keep an attribute of the same name.
-    """
+    """The index, with a row for each image or page. Changing it does not change any batch."""
 
     def __get__(self, face: "Face | None", kind: Any = None) -> Any:
         if face is None:
@@ -40,7 +38,10 @@ class _Table:
 
 
 class Face:
-    """A `Loader` as one framework needs it. `_options` are as the user gave them; the loader has them resolved."""
+    """Presents a `Loader` in the form that one framework needs.
+
+    `_options` holds the options as the user gave them. The loader holds them with all defaults filled in.
+    """
 
     _options: Options
     _bucket_loader: Loader
@@ -48,7 +49,7 @@ class Face:
     _table_copy: pd.DataFrame | None = None
     # A face that is made from a config may have a table without labels, and then it serves new images.
     _from_config = _labels_optional = _fill_was_asked = False
-    # While `like` runs a subclass's constructor again, the table and options that it must end with.
+    # While `like` runs a subclass's constructor again, this holds the table and options that the copy must get.
     _imposed: tuple[pd.DataFrame, str, Options] | None = None
     table = _Table()
 
@@ -102,32 +103,39 @@ class Face:
         return options
 
     def _predicting(self, engine: Engine, model: Any, epoch: int) -> Self:
-        """A copy that gives each row once, on this process alone. A subclass takes part, so it is a copy of `self`."""
+        """Return a copy that gives each row once, in this process alone.
+
+        It is a copy of `self`, so that a subclass's `__getitem__` also prepares the batches for predicting.
+        """
         engine, other = engine.alone(), copy.copy(self)
         plan = self._bucket_loader.plan.every_row_once(engine.ranks, fill_rare=predict.needs_full_batches(model))
         other._use(self._bucket_loader.with_plan(plan), engine, epoch)
         return other
 
     def _outputs(self, run: Callable[[Any], Any], original_size: bool, epoch: int) -> Any:
-        """`run(x)` over a face from `_predicting`, in the table's order."""
+        """Call `run(x)` on every batch of a copy from `_predicting`, and return the results in the table's order."""
         geometry = OutputGeometry(self._options.fields, self._bucket_loader.options, original_size=original_size)
         return predict.in_table_order(self, self._bucket_loader, epoch, run, geometry)
 
     @property
     def class_names(self) -> Any:
-        """The classes, in the order of their numbers; a dict of them for several outputs; or `None`."""
+        """The classes in the order of their numbers. It is a dict for several outputs, and `None` without classes."""
         return copy.copy(self._bucket_loader.targets.class_names)
 
     def summary(self) -> Summary:
-        """Shapes, batches, fill and padding, with attributes for each figure. It prints as a table."""
+        """Return figures about one epoch, as an object that prints as a table."""
         return self._bucket_loader.summary()
 
     def predict_table(self, model: Any, *, top_k: int = 1) -> pd.DataFrame:
-        """A copy of the table with the columns `predicted` and, except for numbers, `confidence`.
+        """Return a copy of the table with the columns `predicted` and `confidence`.
 
-        `predicted` is a class name, a list of them, a number or a text, by `label_mode`. With several outputs or
-        columns, each has its own, such as `predicted_age`. `top_k` adds the next best classes, as `predicted_2` and
-        `confidence_2` and so on.
+        Depending on `label_mode`, `predicted` is a class name, a list of class names, a number or a text. Numbers have
+        no confidence. With several outputs or columns of labels, each gets its own column, such as `predicted_age`.
+
+        Args:
+            model: A model, or any function that takes a batch's `x`.
+            top_k: The number of classes to give. The second likeliest is in `predicted_2` and `confidence_2`, and so
+                on.
         """
         outputs = self._options.fields.outputs()
         names = self.class_names if isinstance(self.class_names, dict) else dict.fromkeys(outputs, self.class_names)
@@ -136,7 +144,11 @@ class Face:
         return results.as_table(self._bucket_loader.table, wanted, lambda: self.predict(model), top_k, order)
 
     def decode_text(self, outputs: Any) -> list[str]:
-        """Strings from a batch's `y`, or from a model's scores of shape (lines, steps, classes) by their best path."""
+        """Return the strings that `outputs` stand for, under `label_mode="text"`.
+
+        `outputs` is a batch's `y`, or a model's scores in the shape (lines, steps, classes). From scores, the likeliest
+        character of each step is taken, and repeats and blanks are removed.
+        """
         names = self.class_names
         if isinstance(names, dict):
             names = next((each for each in names.values() if each and each[0] == ""), None)
@@ -145,7 +157,7 @@ class Face:
         return text.decode(list(map(to_numpy, outputs)) if isinstance(outputs, list) else to_numpy(outputs), names)
 
     def get_config(self) -> dict[str, Any]:
-        """Classes, colour, scale, sizes and shapes as versioned JSON values, for `from_config`."""
+        """Return the classes, colour mode, scaling, sizes and shapes as JSON values, for `from_config`."""
         resolved, plan = self._bucket_loader.options, self._bucket_loader.plan
         options = self._options.override(
             class_names=self.class_names,
@@ -166,19 +178,29 @@ class Face:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | files.PathLike, index: IndexLike, **overrides: Any) -> Self:
-        """`like`, from the result of `get_config` or a JSON file that holds it."""
+        """Do what `like` does, from a saved config.
+
+        Args:
+            config: The result of `get_config`, or the name of a JSON file that holds it.
+            index: The images to load. They need not have labels.
+            overrides: Options that replace those of the config.
+        """
         face = cls.__new__(cls)
         face._inherits(overrides)
         face.__init__(index, **keywords_from(config, overrides))  # type: ignore[misc]
         return face
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
-        """Batches for validation or serving, which show the images of `index` as this object shows its own.
+        """Return batches for validation or serving, in which other images are prepared as these are.
 
-        It keeps classes, colour, scale, sizes and shapes. It drops shuffling, `balance`, `class_weight`,
-        `remainder="drop"`, `scales`, `crop`, `align="random"` and the pack. If there is a transform or a `map_batch`,
-        say which to use, `None` included. `index` need not have labels. A subclass's constructor runs again with the
-        new index and its other arguments.
+        The result keeps the classes, colour mode, scaling, sizes and shapes. It drops shuffling, `balance`,
+        `class_weight`, `remainder="drop"`, `scales`, `crop`, `align="random"` and the pack. For a subclass, the
+        constructor runs again with the new index and its other arguments.
+
+        Args:
+            index: The images to load. They need not have labels.
+            overrides: Options that replace the present ones. If there is a transform or a `map_batch`, you must say
+                here which to use, and `None` is a valid answer.
         """
         kept = self._options.keywords("kept")
         if isinstance(index, str | os.PathLike) and os.path.isdir(index):
@@ -196,7 +218,7 @@ class Face:
         return other
 
     def close(self) -> None:
-        """End the workers and free the cache. Reading again starts them anew."""
+        """End the workers and free the cache. They start again if you read another batch. `with` calls this for you."""
         self._bucket_loader.close()
 
     def __enter__(self) -> Self:

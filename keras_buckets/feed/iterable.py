@@ -31,10 +31,10 @@ class Framework(Protocol):
         """The batch as a tuple of the framework's arrays."""
 
     def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
-        """The same converted batches, with the next one on its way while one is in use."""
+        """Yield the same batches, but start moving the next one to the device while the caller uses the current one."""
 
     def alone(self) -> "Framework":
-        """The same, for batches that stay within this process."""
+        """Return this framework as it is needed for batches that are not shared with other processes."""
 
     def call(self, function: Any, x: Any) -> Any:
         """The outputs of `function` for a converted `x`."""
@@ -77,15 +77,17 @@ def _framework(name: str, sharding: Any) -> Framework:
 class BucketLoader(Face):
     """Batches in which all images have one shape, for your own loop. It imports neither Keras nor TensorFlow.
 
-    Each pass over it is the next epoch. Batches are `(x, y)`; with weights `(x, y, weights)`; without labels `x`.
-    They hold the same values as those of a `BucketSequence` with the same options.
+    Each pass over the loader is the next epoch. Its batches hold the same values as those of a `BucketSequence` with
+    the same options.
 
     Args:
-        index: An index file or DataFrame; also anything else that `build_index` takes.
-        framework: `"numpy"`; `"jax"` for arrays that are put on the device ahead of the step; or `"torch"` for
-            tensors with channels first and int64 classes, in pinned memory if there is CUDA.
-        sharding: For JAX, a device or a sharding whose first axis splits the rows. Ranks follow from it.
-        **options: Any option of `BucketSequence`.
+        index: An index file or DataFrame, or anything else that `build_index` takes.
+        framework: With `"numpy"`, batches hold NumPy arrays. With `"jax"`, they are put on the device a step ahead.
+            With `"torch"`, they hold tensors with the channels first and int64 classes, in pinned memory if there is
+            CUDA.
+        sharding: For JAX, a device, or a sharding whose first axis splits the rows. It also decides each process's
+            rank.
+        options: Any option of `BucketSequence`.
     """
 
     def __init__(self, index: IndexLike, *, framework: str = "numpy", sharding: Any = None, **options: Any) -> None:
@@ -131,15 +133,18 @@ class BucketLoader(Face):
         return this.counted(self._framework.ahead(batches))
 
     def rows(self, index: int) -> IntArray:
-        """The positions in the table of batch `index`'s rows in the current epoch; -1 marks a filler row."""
+        """Return the positions in the table of the rows in batch `index` of this epoch.
+
+        A row that only fills up the batch, or that was skipped, has the position -1.
+        """
         return self._bucket_loader.rows(self._cursor.epoch, batch_index(index, len(self)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`. A place within it, from `load_state_dict`, is kept."""
+        """Make `epoch` the next pass. If `load_state_dict` set a position in that epoch, it is kept."""
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
+        """Return the epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
         return self._cursor.state(self._bucket_loader.fingerprints[0])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -147,9 +152,12 @@ class BucketLoader(Face):
         self._cursor.load(state, self._bucket_loader.fingerprints, len(self))
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
-        """`model(x)` for each row of the table, in its order, as NumPy. See `BucketSequence.predict`.
+        """Return one prediction for each row of the table, in its order, as NumPy arrays.
 
-        `model` is any callable. A PyTorch module runs in evaluation mode, on its own device, without gradients.
+        Args:
+            model: Any function that takes a batch's `x`. A PyTorch module runs in evaluation mode, on its own device
+                and without gradients.
+            original_size: Whether masks, images, boxes and keypoints come back in the pixels of the image files.
         """
         framework = self._framework.alone()
         view = self._predicting(framework.engine(), model, self._cursor.epoch)
@@ -158,7 +166,10 @@ class BucketLoader(Face):
         return view._outputs(run, original_size, self._cursor.epoch)
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
-        """See `BucketSequence.like`. `framework` and `sharding` are kept, unless they are given again."""
+        """Return a loader for `index`, as `BucketSequence.like` does.
+
+        It also keeps `framework` and `sharding`, unless `overrides` gives them again.
+        """
         name, sharding = self._chosen
         other = copy.copy(self)
         framework = overrides.pop("framework", name)

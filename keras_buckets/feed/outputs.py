@@ -15,7 +15,7 @@ from keras_buckets.load.pixels.geometry import warped
 from keras_buckets.plan.box_formats import from_xyxy, to_xyxy
 from keras_buckets.plan.warp import Box, Size, Warp
 
-# Cells of an output for each pixel of the batch, the likelier ones first.
+# The possible numbers of output cells for each pixel of the batch, with the likelier ones first.
 _STRIDES = sorted(range(2, 65), key=lambda stride: stride.bit_count() > 1)
 _SCALES = [*map(Fraction, range(1, 17)), *(Fraction(1, stride) for stride in _STRIDES)]
 _LEAST_HEAT_MAP = 4  # A smaller array that ends in 2, 3 or 4 numbers is a list of points or boxes.
@@ -59,7 +59,7 @@ class OutputGeometry:
         ]
 
     def _undoing_pixels(self, column: list[Any], warps: Sequence[Warp]) -> Any:
-        """A function for the column's values, if all of them lie on their canvases at one scale."""
+        """Return a function that restores one value, if all of the column's values lie on the pixels at one scale."""
         cases = {(value.shape, warp.canvas) for value, warp in zip(column, warps, strict=True) if warp is not None}
         axes = min((len(shape) for shape, _ in cases), default=0)
         if axes < 2 or (axes == 2 and {"text", "boxes", "keypoints"} & set(self._modes)):
@@ -83,7 +83,7 @@ class OutputGeometry:
         value = value[first[0] : math.ceil(top + height), first[1] : math.ceil(left + width)]
         if self._original_size:
             target = Box(*map(float, (top - first[0], left - first[1], height, width)))
-            factor = math.ceil(scale)  # An output that is finer than the input stays so.
+            factor = math.ceil(scale)  # An output with a higher resolution than the input keeps that factor.
             on_cells = warp.scaled(factor)._replace(target=target, canvas=value.shape[:2])
             value = _resampled(value, _on_whole_pixels(on_cells.inverse()))
         return np.moveaxis(value, (0, 1), (start, start + 1))

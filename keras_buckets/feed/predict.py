@@ -22,7 +22,7 @@ def needs_full_batches(model: Any) -> bool:
 
 
 def in_table_order(face: Any, loader: Loader, epoch: int, run: Callable[[Any], Any], geometry: OutputGeometry) -> Any:
-    """`run(x)` over a `face` that gives each row of its `loader` once."""
+    """Call `run(x)` on each batch of `face`, which gives each row once, and sort the results by row."""
     count = len(loader.table)
     structure: Any = None
     columns: list[list[Any]] = []

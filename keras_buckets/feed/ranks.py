@@ -1,4 +1,4 @@
-"""Which rank this process is, by the word of the engine that is running. No framework is started here."""
+"""Asking the running framework for this process's rank. No framework is started here."""
 
 import sys
 from collections.abc import Callable
@@ -23,14 +23,14 @@ class Engine:
         return Engine, (self.ranks, self.name)
 
     def overridden(self, rank: int | None, world_size: int | None) -> "Engine":
-        """With the user's rank and world size in place of the engine's, if they are given."""
+        """Return a copy with the user's rank and world size, if the user gave them."""
         if rank is None or world_size is None:
             return self
         gather = self.gather if world_size == self.ranks.world_size else None
         return Engine(Ranks(rank, world_size, self.ranks.devices), self.name, gather)
 
     def alone(self) -> "Engine":
-        """The same devices, with the whole table on this process."""
+        """Return a copy with the same devices, in which this process gets the whole table."""
         return Engine(Ranks(devices=self.ranks.devices), self.name)
 
     def check_agreement(self, fingerprint: str, epoch: int) -> None:
@@ -50,7 +50,7 @@ class Engine:
 
 
 def torch_engine() -> Engine:
-    """From `torch.distributed`, if it is initialised."""
+    """Ask `torch.distributed`, if it is initialised."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return Engine()
@@ -64,7 +64,7 @@ def torch_engine() -> Engine:
 
 
 def jax_engine() -> Engine:
-    """From JAX's processes, if `jax.distributed` is initialised."""
+    """Ask JAX, if `jax.distributed` is initialised."""
     jax = sys.modules.get("jax")
     if jax is None or not jax.distributed.is_initialized():
         return Engine()
@@ -74,12 +74,12 @@ def jax_engine() -> Engine:
 
 
 def running_engine() -> Engine:
-    """From whichever framework is loaded and distributed."""
+    """Ask whichever framework is loaded and runs in several processes."""
     return next((engine for find in (keras_engine, torch_engine, jax_engine) if (engine := find()).name), Engine())
 
 
 def keras_engine(strategy: Any = None) -> Engine:
-    """From the backend that Keras runs on, if Keras is loaded."""
+    """Ask the backend that Keras runs on, if Keras is loaded."""
     keras = sys.modules.get("keras")
     backend = None if keras is None else keras.backend.backend()
     distribution = None if keras is None else keras.distribution.distribution()

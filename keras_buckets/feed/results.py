@@ -115,7 +115,7 @@ def _one_class(rows: list[Any], output: Output, top_k: int) -> _Columns:
 
 
 def _several_classes(rows: list[Any], output: Output, top_k: int) -> _Columns:
-    """The classes that are likelier than not, the best first; or with `top_k` above 1, that many."""
+    """List the classes whose probability is at least a half, best first. With `top_k` above 1, list that many."""
     names = output.class_names or ()
     chances = _each_alone(_scores(rows, (len(names),), f"one score for each of the {len(names)} classes"))
     best, chances = _ranked(chances, names, len(names) if top_k == 1 else top_k)
@@ -134,7 +134,7 @@ def _numbers(rows: list[Any], output: Output, top_k: int) -> _Columns:
 
 
 def _texts(rows: list[Any], output: Output, top_k: int) -> _Columns:
-    """The confidence is the chance of the best class at the step where that is lowest."""
+    """Decode the texts. A text's confidence is the probability of the best character at its least certain step."""
     columns: _Columns = {"predicted": decode(rows, output.class_names or ())}
     if all(row.ndim == 2 for row in rows):
         chances = (row if _are_chances(row) else _softmax(row.astype(np.float64)) for row in rows)

@@ -1,4 +1,4 @@
-"""Running a user's constructor again for `like`, so that what it took from the old table is taken from the new one."""
+"""Running a subclass's constructor again for `like`, so that what it derives from the table fits the new table."""
 
 import functools
 import os

@@ -37,7 +37,7 @@ def identify(start: bytes) -> str:
 
 
 class HeaderReader:
-    """Reads headers under the pixel limit as it is at construction."""
+    """Reads headers, and checks them against the pixel limit that held when it was made."""
 
     def __init__(self) -> None:
         self._most_pixels = limit("MAX_PIXELS")
@@ -53,7 +53,7 @@ class HeaderReader:
         return [self.single(file, start, kind)]
 
     def single(self, file: IO[bytes], start: bytes, kind: str) -> Header:
-        """The header of a single-page format. The file is read only where `start`, its first bytes, ends."""
+        """Read the header of a format with one page. `start` holds the first bytes, and only further ones are read."""
         try:
             if kind == "PNG":
                 return self.checked(png.header(file, start))

@@ -1,4 +1,4 @@
-"""Bytes, PIL images and arrays as the files that would hold them, so that one decoder serves them all."""
+"""Turning bytes, PIL images and arrays into the bytes of a file, so that the same decoders serve them all."""
 
 import contextlib
 import io
@@ -19,7 +19,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 def is_image(value: object) -> bool:
     """Whether this is an image itself, and not the name of one."""
-    if isinstance(value, Mapping):  # As Hugging Face holds images.
+    if isinstance(value, Mapping):  # Hugging Face holds an image as such a dict.
         return value.get("bytes") is not None
     if isinstance(value, bytes | bytearray | memoryview | Image.Image) or hasattr(value, "read"):
         return not isinstance(value, io.TextIOBase)
@@ -45,7 +45,7 @@ def file_parts(image: Any) -> list[Any]:
 
 
 def suffix_for(start: bytes) -> str:
-    """The usual suffix of a file that begins so, or nothing if it is no image."""
+    """Return the usual suffix of a file that begins with these bytes, or an empty string if it is no image."""
     try:
         kind = identify(start)
     except NotAnImageError:
@@ -54,7 +54,7 @@ def suffix_for(start: bytes) -> str:
 
 
 def _whole(file: Any) -> bytes:
-    with contextlib.suppress(AttributeError, OSError):  # A stream from the network cannot go back.
+    with contextlib.suppress(AttributeError, OSError):  # A stream from the network cannot be rewound.
         file.seek(0)
     return bytes(file.read())
 

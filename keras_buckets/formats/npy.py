@@ -59,7 +59,7 @@ def _parsed(start: bytes) -> Stored:
 
 
 def header(file: IO[bytes]) -> Header:
-    """An array has no orientation."""
+    """Return the array's header, which never has an orientation."""
     return Header(*stored(file).shape[:2])
 
 

@@ -174,7 +174,7 @@ def opened(file: IO[bytes], version: Hashable | None = None) -> Iterator[Documen
 
 @functools.cache
 def _close_at_exit() -> None:
-    """Registered after pdfium's own handler, so that it runs first: that one complains of open documents."""
+    """Close all documents at exit, before pdfium's own handler runs and complains that they are open."""
 
     @atexit.register
     def close_all() -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from keras_buckets.checks import optional_module
 from keras_buckets.formats.pdf import Document
 
-_FINE = 64  # pdfium gives places in whole pixels, so they are asked for on a grid so much finer.
+_FINE = 64  # pdfium gives positions in whole pixels, so they are asked for on a grid that is this many times finer.
 _TOLERANCE = 0.25  # How far, in pixels of the result, an image's corner may lie from the page's.
 # Where the image's top left and top right corners lie on the page, as (right, down), for each EXIF orientation.
 _ORIENTATIONS = {

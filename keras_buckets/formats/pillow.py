@@ -14,7 +14,7 @@ from keras_buckets.formats.header import Header, is_oblong, xmp_orientation
 
 
 class _PixelLimit:
-    """Pillow's limit is a global, below real scans. It is ours while any thread is in here, then restored."""
+    """Replaces Pillow's global limit, which is too low for real scans, while any thread is in this context."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -21,7 +21,7 @@ def header(file: IO[bytes], block: bytes) -> Header:
         raise ImageError("the PNG file does not begin with its header chunk")
     channels = {0: 1, 2: 3}.get(colour, 0)
     position, exif, xmp, oblong, in_pixels = 20 + length, 0, 0, False, False
-    end = file.seek(0, 2) - _BARE_CHUNK  # Whether the pixels are whole is for the decoder to say.
+    end = file.seek(0, 2) - _BARE_CHUNK  # It is left to the decoder to notice missing pixels.
     while name != b"IEND" and (position < end or not in_pixels):
         start = block[position : position + 8] if position + 8 <= len(block) else read_at(file, position, 8)
         length, name = _CHUNK.unpack(start)
@@ -50,7 +50,7 @@ def header(file: IO[bytes], block: bytes) -> Header:
 
 
 def _last_like_it(file: IO[bytes], start: bytes, places: range) -> int:
-    """Leap over a run of equal pixel chunks: metadata may follow them, and they can number thousands."""
+    """Skip to the last of a run of equally long pixel chunks. There can be thousands, and metadata may follow."""
     for place in places[:-5:-1]:
         if read_at(file, place, 8) == start:
             return place

@@ -49,7 +49,7 @@ class _Directories:
         tags, fractions = {}, {}
         for tag, kind, _, value in self._entry.iter_unpack(entries):
             if tag in _WANTED and kind in _INTEGER_TYPES:
-                with contextlib.suppress(struct.error):  # A type too wide for its field.
+                with contextlib.suppress(struct.error):  # The value's type is too wide for its field.
                     tags[tag] = struct.unpack_from(self._order + _INTEGER_TYPES[kind], value)[0]
             elif tag in _WANTED and kind == _RATIONAL and self._resolutions:
                 fractions[tag] = self._fraction(value)
@@ -113,7 +113,7 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
 
 
 def from_page(file: IO[bytes], page: Page) -> IO[bytes]:
-    """The file, seeming to begin at `page`. A reader would otherwise parse every page before it."""
+    """Return a view of the file in which `page` is the first. A reader would otherwise parse all pages before it."""
     directories = _Directories(file)
     if directories.first == page.offset:
         return file

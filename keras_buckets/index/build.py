@@ -41,31 +41,32 @@ def build_index(
     annotations: files.PathLike | pd.DataFrame | None = None,
     text_cols: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Read the size of every image from its header, and group the images into batches of one size.
+    """Read the size of every image from its header, and return the index.
+
+    The index is a new DataFrame with absolute file names. It has a row for each image or page, in the order given.
 
     Args:
-        source: A folder; a DataFrame or table file with a column of file names; a Parquet, tar, zip or TFRecord file
-            that holds images; a glob; or a list of paths, bytes, PIL images and arrays.
-        labels: For a folder or an archive, a table file or DataFrame that lists the images to use. `"inferred"` takes
-            the column `label` from class sub-folders, and `"captions"` takes the column `text` from the `.txt` file
-            beside each image. `None` adds no label.
+        source: The images. Give a folder, a glob, or a DataFrame or table file with a column of file names. You can
+            also give a Parquet, tar, zip or TFRecord file that holds images, or a list of paths, bytes, PIL images and
+            arrays.
+        labels: For a folder or an archive, a table file or DataFrame that lists the images to use with their labels.
+            `"inferred"` takes the column `label` from the names of sub-folders. `"captions"` takes the column `text`
+            from the `.txt` file beside each image.
         batch_size: The most rows that share a `batch_idx`.
-        directory: What relative names resolve against.
-        x_col: The table's column of file names, or the container's column, feature or ending that holds the images.
-            In the index it is `filename`.
-        page_col: The table's column of page numbers, from 0, if its labels are per page.
-        on_error: `"skip"` leaves out unreadable files, with a warning that lists them.
-        exif: `"ignore"` takes images as they are stored, whatever their orientation tag says.
-        dpi: The resolution of PDF pages.
-        workers: Threads that read headers. By default many, as soon as the storage proves slow.
-        storage_options: Passed to fsspec for URLs.
-        annotations: The boxes of a folder or an archive: a COCO file, a folder of Pascal VOC or YOLO files, YOLO's
-            `data.yaml`, or a table with a row for each box. They become the columns `boxes`, `label` and, if there are
-            any, `keypoints`.
-        text_cols: Columns that are kept as they are written, such as transcripts, in which `007` is not a number.
-
-    Returns:
-        A new DataFrame with absolute names, one row for each page, in the order given.
+        directory: The folder in which relative file names are looked up.
+        x_col: The table's column of file names. For a container, it is the column, feature or ending that holds the
+            images. In the index this column is always called `filename`.
+        page_col: The table's column of page numbers, counted from 0, if each page has its own label.
+        on_error: With `"skip"`, unreadable files are left out, and a warning lists them. By default they are an error.
+        exif: With `"ignore"`, images are taken as they are stored, whatever their orientation tag says.
+        dpi: The resolution at which PDF pages are read.
+        workers: The number of threads that read headers. By default many are started if the storage proves slow.
+        storage_options: The settings that fsspec needs to open URLs.
+        annotations: The boxes for a folder or an archive. Give a COCO file, a folder of Pascal VOC or YOLO files,
+            YOLO's `data.yaml`, or a table with a row for each box. They become the columns `boxes` and `label`, and
+            `keypoints` if there are any.
+        text_cols: Columns that are kept exactly as they are written, such as transcripts, in which `007` is not a
+            number.
     """
     options = ScanOptions(on_error, exif, dpi, workers, storage_options)
     table = build(

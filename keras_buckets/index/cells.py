@@ -21,10 +21,10 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le"
 SHEET_ERROR = re.compile(
     r"#(N/[ADB]|NV|N\.A\.|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC|ERROR|WERT|BEZUG|ZAHL|VALEUR|NOMBRE|¡?VALOR|¡REF)!|NAME\?|NOM\?)"
 )
-_FORMULA = re.compile(r"'*[=+\-@\t\r ]")  # A leading space too, which reading would otherwise drop.
+_FORMULA = re.compile(r"'*[=+\-@\t\r ]")  # A leading space is guarded too, because reading would otherwise drop it.
 _INTEGER = re.compile(r"[+-]?(0|[1-9]\d{0,17})", re.ASCII)
 _ACCOUNTING = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-")
-# By the mark of decimals. A code with leading zeros, or one such as 1e5, is no number.
+# The patterns of numbers, for each decimal mark. Codes such as 007 and 1e5 do not match them.
 _NUMBERS = {
     mark: re.compile(
         rf"[+-]?(0|[1-9]\d{{0,14}}|[1-9]\d{{0,2}}([{other}' ]\d{{3}}){{1,4}}|(?=[{mark}]\d))"
@@ -105,7 +105,7 @@ def typed(cells: list[str], column: str, places: "pd.Index[Any]", *, delimiter: 
 
 
 def _values(distinct: list[str], delimiter: str) -> NDArray[Any] | int | None:
-    """The cells' values; or the position of one that has two readings; or `None` if some cell is text."""
+    """Parse the cells. Return their values, or the position of a cell with two readings, or `None` if one is text."""
     plain = [unicodedata.normalize("NFKC", cell).replace("\u2212", "-") for cell in distinct]
     if all(_INTEGER.fullmatch(cell) for cell in plain):
         return np.array([int(cell) for cell in plain], np.int64)
@@ -116,7 +116,8 @@ def _values(distinct: list[str], delimiter: str) -> NDArray[Any] | int | None:
     with_point, with_comma = (_as_numbers(plain, mark) for mark in ".,")
     if with_point is None or with_comma is None:
         return with_comma if with_point is None else with_point
-    # Both fit a cell such as 1,234. It has decimals if that is the mark that goes with the separator.
+    # A cell such as 1,234 fits both readings. It is read with decimals if the file's separator implies that decimal
+    # mark.
     code = first_true(np.nan_to_num(with_point - with_comma) != 0)
     if code is not None and ("," in plain[code]) != (delimiter == ";"):
         return code
@@ -124,7 +125,7 @@ def _values(distinct: list[str], delimiter: str) -> NDArray[Any] | int | None:
 
 
 def _spellings(distinct: list[str], values: NDArray[Any]) -> dict[Any, list[str]]:
-    """The values that are written in more than one way."""
+    """Find the values that are written in more than one way."""
     ways: dict[Any, dict[str, None]] = {}
     for position in np.flatnonzero(pd.Series(values).duplicated(keep=False) & pd.notna(values)).tolist():
         ways.setdefault(values.item(position), {})[distinct[position]] = None

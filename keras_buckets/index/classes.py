@@ -1,4 +1,4 @@
-"""Labels as people type them, to class numbers."""
+"""Turning labels, as people type them, into the numbers of classes."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ from keras_buckets.index.numbering import IntArray
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,400}))(\.0*)?", re.ASCII)
-# Beside a column of class names, the column that gives each class's place in their order.
+# A column with this ending lies beside a column of class names, and gives each class's number.
 CLASS_NUMBER = "_class_number"
 
 
@@ -28,7 +28,9 @@ def class_name(label: Any) -> Any:
 
 
 def class_key(label: Any) -> Any:
-    """What makes two labels one class. Text is a number only if it is a whole one, or is how Python writes that number.
+    """Return a value that is equal for two labels exactly if they are one class.
+
+    Text counts as a number only if it is a whole number, or if Python writes that number in the same way.
 
     >>> [class_key(label) for label in (90, "90.0", " 90", "007", "None", "3.1", "3.10", "2E1")]
     [90, 90, 90, '007', 'None', 3.1, '3.10', '2E1']

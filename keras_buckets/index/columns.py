@@ -44,7 +44,7 @@ _BOX_COLUMNS = (
 
 
 def normalise_column_name(name: object) -> str:
-    """A column name without the differences that people do not mean.
+    """Remove the differences between column names that people do not intend, such as letter case.
 
     >>> normalise_column_name(" File_Name ")
     'filename'
@@ -83,7 +83,7 @@ def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
 
 
 def place(table: pd.DataFrame, position: int) -> str:
-    """A row, for a message. A table just read from a sheet has the sheet's own numbers in its index."""
+    """Name a row for a message. A table that was just read from a file has the file's line numbers as its index."""
     return f"{table.index.name} {table.index[position]}" if _file_of(table) else f"row {position}"
 
 
@@ -138,12 +138,12 @@ def stored_batch_size(table: pd.DataFrame) -> int:
 
 
 def text_column(values: Iterable[Any], like: pd.DataFrame) -> "pd.Series[Any]":
-    """Strings as a column of `like`. Kept as objects, which spares converting them at every step."""
+    """Make a column of strings for the table `like`. Its dtype is object, which saves converting it at every step."""
     return pd.Series(values if isinstance(values, np.ndarray) else list(values), index=like.index, dtype=object)
 
 
 def absolute_names(table: pd.DataFrame, column: Any, folder: str) -> list[str]:
-    """A column of file names, the relative ones resolved against `folder`. Images in it are held, and named."""
+    """Return the column's names as absolute ones. Images in its cells are copied to memory and given names."""
     names = table[column].tolist()
     if set(map(type, names)) - {str, HeldName} or not all(names):
         names = _with_images_held(table, column, names)
@@ -192,7 +192,8 @@ def file_name(table: pd.DataFrame, column: Any, position: int, cell: object) -> 
     """One cell of a column of file names, as text."""
     if isinstance(cell, HeldName):
         return cell
-    if isinstance(cell, Mapping) and cell.get("path"):  # As Hugging Face names an image whose bytes it does not hold.
+    # Hugging Face names an image in this way if it does not hold its bytes.
+    if isinstance(cell, Mapping) and cell.get("path"):
         return str(cell["path"])
     if isinstance(cell, int) and not isinstance(cell, bool):
         return str(cell)
@@ -215,10 +216,14 @@ def image_ids(table: pd.DataFrame, column: Any, *also: str) -> IntArray:
 
 
 def assign_batches(table: pd.DataFrame, *, batch_size: int | None = 32) -> pd.DataFrame:
-    """A copy of `table` with a new `batch_idx`, so that each batch has one size.
+    """Return a copy of an index with a new `batch_idx`, in which each batch has one size.
 
-    Sizes are numbered in order of first appearance, and rows stay in table order. `batch_size=None`
-    keeps a stored `batch_idx` whose batches each have one size, and otherwise means 32.
+    The sizes are numbered in the order in which they first appear, and the rows keep their order.
+
+    Args:
+        table: The index.
+        batch_size: The most rows in a batch. `None` keeps a stored `batch_idx` whose batches each have one size, and
+            otherwise means 32.
 
     >>> sizes = pd.DataFrame({"width": [300] * 5 + [310, 320, 320], "height": [400] * 5 + [300, 410, 410]})
     >>> assign_batches(sizes, batch_size=4)["batch_idx"].tolist()

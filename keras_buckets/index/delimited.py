@@ -1,6 +1,5 @@
 """Text files as tables: any of the usual separators, and lists of a path and a label on each line."""
 
-import contextlib
 import csv
 import io
 import re
@@ -15,11 +14,12 @@ from keras_buckets.index.columns import normalise_column_name
 from keras_buckets.index.walk import IMAGE_SUFFIXES
 
 _DELIMITERS = ",;\t|"
-_START = 100_000  # The header lies within so many characters.
+_START = 100_000  # The header is looked for in this many characters.
 # A whole cell in quotes that holds a doubled quotation mark, or else one of the separators but not both.
 _NEEDED_QUOTES = re.compile(r'(?<![^\t\n])"(?:(?:[^"]*+"")++[^"]*+|[^"\t\n]*+(?:\n[^"\t]*+|\t[^"\n]*+))"(?![^\t\r\n])')
 _SUFFIX = "(?i:" + "|".join(map(re.escape, sorted({*IMAGE_SUFFIXES, ".npy"}))) + ")"
 _PATH_AND_REST = re.compile(rf"\s*([^\t]*?{_SUFFIX})(?:[ \t](.*))?")
+_TITLE_LINES = 50  # The header of a list is looked for in this many lines.
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
@@ -47,13 +47,16 @@ def read_delimited(text: str, x_col: str, text_cols: Collection[Any] = ()) -> pd
     may_be_bare = delimiter == "\t" and f'"{header[0]}"\t' not in text[:_START]
     if not (may_be_bare and is_verbatim and '"' in _NEEDED_QUOTES.sub("", text)):
         rows = _lines(text, delimiter, strict=True, **dialect)
-        with contextlib.suppress(*[_QuotationError] * may_be_bare):
+        try:
             return table(rows if "wxh" in header else _none_swallowed(rows, header, x_col, delimiter))
+        except _QuotationError:
+            if not may_be_bare:
+                raise
     return table(_lines(text, delimiter, strict=True, quoting=csv.QUOTE_NONE, **dialect))
 
 
 class _QuotationError(InputError):
-    """A quotation mark that cannot be the writer's."""
+    """A quotation mark that the program which wrote the file cannot have meant as one."""
 
 
 def _marked_as_text(text: str, header: list[str]) -> list[str]:
@@ -79,7 +82,10 @@ def _lines(text: str, delimiter: str, *, strict: bool, **dialect: Any) -> sheets
 
 
 def _none_swallowed(rows: sheets.Rows, header: list[str], x_col: str, delimiter: str) -> sheets.Rows:
-    """The same rows, unless two quotation marks, such as ditto marks, have joined lines that each name a file."""
+    """Yield the same rows, but raise an error if two quotation marks have joined lines that each name a file.
+
+    Ditto marks do that.
+    """
     column = [normalise_column_name(name) for name in header].index(normalise_column_name(x_col))
     for number, row in rows:
         joined = delimiter.join(row)
@@ -97,7 +103,11 @@ def _none_swallowed(rows: sheets.Rows, header: list[str], x_col: str, delimiter:
 
 
 def _are_names(cells: list[str], own: str, *, all_lines: bool) -> bool:
-    """Whether a cell besides the row's `own` name has an image's suffix; or, among ids, every line has a word there."""
+    """Tell whether the lines of a joined row look like rows of their own.
+
+    They do if a cell other than the row's `own` name has an image's suffix. If the names are ids, they do if every line
+    has a word in that column.
+    """
     with_suffix = [_PATH_AND_REST.fullmatch(cell) is not None for cell in (own, *cells)]
     ids = all_lines and not with_suffix[0] and all(len(cell.split()) == 1 for cell in cells)
     return ids or sum(with_suffix[1:]) > with_suffix[0]
@@ -106,7 +116,7 @@ def _are_names(cells: list[str], own: str, *, all_lines: bool) -> bool:
 def _read_list(text: str, x_col: str, text_cols: Collection[Any]) -> pd.DataFrame:
     """A path on each line, and after a space or a tab its label. A header is needed only for further columns."""
     lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
-    start = next((at for at, (_, line) in enumerate(lines[:50]) if _is_header(line.split(), x_col)), None)
+    start = next((at for at, (_, line) in enumerate(lines[:_TITLE_LINES]) if _is_header(line.split(), x_col)), None)
     if start is not None:
         header, lines = lines[start][1].split(), lines[start + 1 :]
     elif lines and _PATH_AND_REST.fullmatch(lines[0][1]):
@@ -122,7 +132,9 @@ def _is_header(words: list[str], x_col: str) -> bool:
 
 
 def _split(lines: list[tuple[int, str]], columns: int) -> Iterator[tuple[int, list[str]]]:
-    """A path may hold spaces, since it ends with its suffix. So may the last cell."""
+    """Split a line into cells. The path may hold spaces, since its suffix shows where it ends. The last cell may
+    too.
+    """
     for number, line in lines:
         found = _PATH_AND_REST.fullmatch(line)
         path, rest = (found[1], found[2] or "") if found else (*line.split(None, 1), "")[:2]

@@ -16,9 +16,10 @@ ANGLES = (0, 90, 180, 270)
 
 
 def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
-    """Four rows for each upright page, and no new file: the loader does the turning.
+    """Return an index with four rows for each upright page of `table`, one for each quarter turn.
 
-    `rotation`, the label, and `turn`, the loader's instruction, are 0, 90, 180 and 270 degrees anticlockwise.
+    The new column `rotation` is the label, and `turn` tells the loader to turn the page. Both hold 0, 90, 180 and 270
+    degrees anticlockwise. No file is written.
     """
     batch_size = columns.stored_batch_size(table)
     if "turn" in table.columns and not is_index(table):
@@ -51,11 +52,13 @@ def split_index(
     group: str | None = None,
     seed: int = 0,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Split into (train, test), each in table order with a new `batch_idx`. One file's rows stay together.
+    """Split an index into `(train, test)`. All rows of one file stay on the same side.
+
+    Both parts keep the table's order, and get a new `batch_idx`.
 
     Args:
-        table: An index.
-        test_size: The share of rows for the test side, met as closely as whole files and groups allow.
+        table: The index.
+        test_size: The share of the rows for the test side. It is met as closely as whole files and groups allow.
         stratify: A column whose values get the same share on both sides.
         group: A column whose equal values stay on one side, such as a customer or a form template.
         seed: The same seed gives the same split.

@@ -17,7 +17,7 @@ from keras_buckets.index.lists import object_column
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.index.tables import TABLE_SUFFIXES
 from keras_buckets.index.walk import IMAGE_SUFFIXES, in_order, is_companion
-from keras_buckets.sources import storage_for
+from keras_buckets.sources import exists, storage_for
 from keras_buckets.sources.base import is_litter
 from keras_buckets.sources.places import is_member, member_of, place_of
 
@@ -108,7 +108,7 @@ def _pass_over(names: list[str], scanned: Mapping[str, Scanned | Exception]) -> 
 
 def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known: Mapping[str, Scanned]) -> Gathered:
     """The images among a folder's files. Arrays and containers count only if there is no other image."""
-    scanned = _scanned(names, options, known)
+    scanned = scan(names, options, known)
     images = [name for name in names if files.suffix(name) != ".npy" and not _is_stranger(name, scanned[name])]
     if not images:
         return _with_containers(names, scanned, x_col, options, named=False)
@@ -121,12 +121,7 @@ def _from_names(
     names: list[str], x_col: str | None, options: ScanOptions, known: Mapping[str, Scanned], *, named: bool
 ) -> Gathered:
     """Images and containers. A file of another kind is a fault if it was `named`, and is otherwise passed over."""
-    return _with_containers(names, _scanned(names, options, known), x_col, options, named=named)
-
-
-def _scanned(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> dict[str, Scanned | Exception]:
-    distinct = list(dict.fromkeys(names))
-    return dict(zip(distinct, scan(distinct, options, known), strict=True))
+    return _with_containers(names, scan(names, options, known), x_col, options, named=named)
 
 
 def _with_containers(
@@ -147,7 +142,7 @@ def _with_containers(
 def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
     """The files that `name` stands for, if it is a glob or has a range such as `{000..099}`. An existing file is
     neither, whatever its name."""
-    if not any(mark in name for mark in "*?[{") or _exists(name, storage):
+    if not any(mark in name for mark in "*?[{") or exists(name, storage):
         return None
     if (found := _RANGE.search(name)) is not None:
         numbers = range(int(found[1]), int(found[2]) + 1)
@@ -161,13 +156,3 @@ def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
     if not matches:
         raise InputError(f"There is no folder or file {name}, and no file matches it as a pattern.")
     return in_order(matches)
-
-
-def _exists(name: str, storage: files.StorageOptions) -> bool:
-    if not files.is_url(name):
-        return os.path.lexists(name)
-    try:
-        storage_for(name, storage).stat(name)
-    except FileNotFoundError:
-        return False
-    return True

@@ -50,7 +50,7 @@ def listed_files(
 
 
 def _lie_in(folder: str, names: list[str], storage: files.StorageOptions) -> bool:
-    """Whether names, as resolved against their own table's place, already lead to files in `folder`."""
+    """Tell whether the names lead to files in `folder` when they are looked up beside their own table."""
     finder, before = NameFinder(storage), files.affixes(folder)[0]
     for name in names:
         try:

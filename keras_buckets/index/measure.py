@@ -15,7 +15,7 @@ from keras_buckets.index.scan import Scanned, ScanOptions, scan
 
 
 def is_index(table: pd.DataFrame) -> bool:
-    """Whether the reserved columns have the index's meaning. No table has `wxh` by accident."""
+    """Tell whether the table is an index. No other table has a column `wxh` by accident."""
     return {"width", "height", "wxh"} <= set(table.columns)
 
 
@@ -34,13 +34,13 @@ def measure(
     """
     names = table[x_col].tolist()
     if scanned is None:
-        distinct = list(dict.fromkeys(names))
-        scanned = dict(zip(distinct, scan(distinct, options, known or {}), strict=True))
+        scanned = scan(names, options, known or {})
     results = [scanned[name] for name in names]
     found = [result for result in results if isinstance(result, Scanned)]
     if len(found) < len(results):
         _report_unreadable(table, names, results, options)
-        if options.keep_rows:  # At any size that occurs. The loader will fail on them, and skip them in its turn.
+        # These rows get a size that occurs anyway. The loader will fail on them, and skip them too.
+        if options.keep_rows:
             stand_in = Scanned("", 0, 0.0, found[0].pages[:1])
             found = [
                 result if isinstance(result, Scanned) else stand_in._replace(name=name)

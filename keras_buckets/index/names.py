@@ -57,7 +57,7 @@ class _Folder:
 
 
 class NameFinder:
-    """It lists each folder once. Several threads may use it."""
+    """Finds the files that names mean. It lists each folder only once, and several threads may use it."""
 
     def __init__(self, storage: files.StorageOptions) -> None:
         self._storage, self._lock = storage, threading.Lock()
@@ -88,7 +88,8 @@ class NameFinder:
 
     def _resolved(self, before: str, path: str, after: str, *, is_file: bool) -> str:
         folder, slash, base = path.rpartition("/")
-        if not slash or not base or (folder.endswith(":/") and not after):  # A drive, a root or a bucket.
+        # The walk has reached a drive, a root or a bucket.
+        if not slash or not base or (folder.endswith(":/") and not after):
             return path
         if not self._folder(before, folder, after).entries:
             folder = self._resolved(before, folder, after, is_file=False)

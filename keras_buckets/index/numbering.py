@@ -81,10 +81,10 @@ def batch_numbers(shape_ids: IntArray, *, batch_size: int) -> IntArray:
 
 
 def usable_batches(stored: IntArray | None, shape_ids: IntArray) -> tuple[IntArray | None, int]:
-    """A stored `batch_idx` with its gaps closed, and the batch size that it was made with.
+    """Return a stored `batch_idx` without gaps in its numbers, and the batch size that it was made with.
 
-    One that mixes sizes in a batch gives `None` and the default. If no size fills a batch, the numbers
-    cannot tell the batch size, and it is taken to be no less than the default.
+    If a stored batch mixes sizes, the result is `None` and the default batch size. If no size fills a whole batch, the
+    batch size cannot be told, and it is taken to be at least the default.
     """
     if stored is None or not len(stored) or stored.min() < 0:
         return None, DEFAULT_BATCH_SIZE

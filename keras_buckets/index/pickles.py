@@ -49,7 +49,7 @@ _PROTOCOL = 4  # Under protocol 5, NumPy 2 names a module that NumPy 1.26 lacks.
 
 
 def _zone_maker(owner: Any, name: str) -> Any:
-    """In place of `getattr`, which a table needs only for a time zone."""
+    """Stands in for `getattr` in a pickle. A table needs that function only to make a time zone."""
     if owner is not zoneinfo.ZoneInfo or name != "_unpickle":
         raise _refusal(f"builtins.getattr for {name}")
     return lambda key, cached: zoneinfo.ZoneInfo(key)

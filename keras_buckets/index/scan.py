@@ -14,7 +14,7 @@ from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for
 
 DEFAULT_DPI = 200
-SAME_TIME = 1e-5  # In seconds. A time in an index may have been through text.
+SAME_TIME = 1e-5  # Times that differ by fewer seconds are equal, since a CSV or JSON index may round them.
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,11 @@ class Scanned(NamedTuple):
     oblong: bool = False
 
 
-def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> list[Scanned | Exception]:
+def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> dict[str, Scanned | Exception]:
     """What each file's header says, or why it cannot be read. A `known` file is opened only if it changed."""
-    return map_files(Scanner(options, known).scan_or_fault, names, "Reading sizes", workers=options.workers)
+    distinct = list(dict.fromkeys(names))
+    results = map_files(Scanner(options, known).scan_or_fault, distinct, "Reading sizes", workers=options.workers)
+    return dict(zip(distinct, results, strict=True))
 
 
 class Scanner:
@@ -107,7 +109,7 @@ class Scanner:
     def pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
         """The `pages` and `oblong` of a `Scanned`."""
         pages = self._headers.pages(file, dpi=self._dpi)
-        if len(pages) == 1 and pages[0].orientation == 1:  # Nearly every file.
+        if len(pages) == 1 and pages[0].orientation == 1:  # Nearly every file takes this short path.
             return (pages[0][:3],), pages[0].oblong
         oblong = any(page.oblong for page in pages)
         if not self._apply_exif:

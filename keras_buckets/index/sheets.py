@@ -13,7 +13,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index.cells import typed, unescape_formula
 from keras_buckets.index.columns import normalise_column_name
 
-Rows = Iterator[tuple[int, list[str]]]  # Each with its number in the file.
+Rows = Iterator[tuple[int, list[str]]]  # Each row comes with its number in the file.
 _HEADER_WITHIN = 50
 _LABELS = ("label", "rotation", "class")
 
@@ -49,7 +49,7 @@ def _shown(cell: Any, *, verbatim: bool) -> str:
     """A cell as text. A number formatted as `000` or `0.00` keeps the zeros that are shown, but a whole number
     keeps its decimals only in `verbatim` text."""
     value = cell.value
-    if cell.data_type == "e":  # Such as #N/A, from a failed look-up: no label at all.
+    if cell.data_type == "e":  # An error such as #N/A comes from a failed look-up, and means that there is no label.
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -82,7 +82,7 @@ def as_table(
     header: list[str], rows: Rows, x_col: str, text_cols: Collection[Any], unit: str, delimiter: str
 ) -> pd.DataFrame:
     """`unit` is what messages call a row. `delimiter` is the separator, which hints at the mark of decimals."""
-    header = [unescape_formula(cell.strip().strip("\ufeff")) for cell in header]
+    written, header = header, [unescape_formula(cell.strip().strip("\ufeff")) for cell in header]
     named = [name for name in header if name]
     for name in named:
         if named.count(name) > 1:
@@ -90,7 +90,7 @@ def as_table(
     end = max(position for position, name in enumerate(header) if name) + 1
     numbers, body = [], []
     for number, row in rows:
-        if not "".join(row).strip() or row == header:
+        if not "".join(row).strip() or row in (written, header):  # Joined files repeat their header.
             continue
         if len(row) > end and "".join(row[end:]).strip():
             raise InputError(

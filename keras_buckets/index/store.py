@@ -20,9 +20,14 @@ from keras_buckets.sources.places import is_member, place_of
 
 
 def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: files.StorageOptions = None) -> None:
-    """Write `table` atomically, as `.pkl`, `.parquet`, `.csv`, `.json` or `.jsonl`.
+    """Write an index to a file, which appears only once it is whole.
 
-    File names are stored relative to the index, so a data set that is moved with its index keeps working.
+    File names are stored relative to the index, so you can move a data set together with its index.
+
+    Args:
+        table: The index.
+        path: The file to write. Its ending chooses the format: `.pkl`, `.parquet`, `.csv`, `.json` or `.jsonl`.
+        storage_options: The settings that fsspec needs to open URLs.
     """
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"write_index takes the table first, then the path; got {type(table).__name__} first.")
@@ -36,7 +41,7 @@ def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: f
 
 
 def _folder_of(name: str) -> str:
-    """The folder that an index's names are relative to. That of a link is the one of its target."""
+    """Return the folder that an index's names are relative to. For a link, that is the folder of its target."""
     return files.parent(os.path.realpath(name) if os.path.islink(name) else name)
 
 
@@ -62,7 +67,7 @@ def _relative(names: list[Any], folder: str) -> list[Any]:
         if head not in folders:
             try:
                 folders[head] = os.path.relpath(head, folder).replace(os.sep, "/")
-            except ValueError:  # Another drive.
+            except ValueError:  # On Windows, a file on another drive has no relative name.
                 folders[head] = head
         return f"{folders[head]}/{tail}"
 
@@ -77,15 +82,17 @@ def read_index(
     storage_options: files.StorageOptions = None,
     text_cols: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Read an index, with absolute names. Columns that a user's own table lacks are computed.
+    """Read an index from a file, and return it with absolute file names.
 
     Args:
-        path: A file that `write_index` wrote, or any table with a column `filename`.
-        directory: What relative names resolve against, in place of the table's folder.
-        trust_pickle: Allow a pickle with other types than those of pandas, NumPy and pyarrow. Such a file
-            can run any code.
-        storage_options: Passed to fsspec for URLs.
-        text_cols: Columns that are kept as they are written, such as transcripts, in which `007` is not a number.
+        path: A file that `write_index` wrote, or any table with a column `filename`. If the table lacks the sizes, they
+            are read from the images.
+        directory: The folder in which relative file names are looked up. By default it is the table's own folder.
+        trust_pickle: Whether a pickle may hold other types than those of pandas, NumPy and pyarrow. Such a file can run
+            any code.
+        storage_options: The settings that fsspec needs to open URLs.
+        text_cols: Columns that are kept exactly as they are written, such as transcripts, in which `007` is not a
+            number.
     """
     name = files.absolute(path)
     text_cols = column_names("text_cols", text_cols)
@@ -129,7 +136,8 @@ def _complete(
 ) -> pd.DataFrame:
     table = table.rename(columns={columns.require_column(table, x_col, "x_col"): x_col})
     columns.make_names_absolute(table, x_col, folder)
-    # An `orientation` that this package did not write may be the user's label; the headers tell.
+    # A column `orientation` that this package did not write may be the user's label, so it is compared with the
+    # headers.
     doubtful = "orientation" in table.columns and "file_size" not in table.columns
     if not is_index(table) or table["width"].isna().any() or (doubtful and (table["orientation"] != 1).any()):
         was_index, labels = is_index(table), table.index

@@ -15,13 +15,13 @@ IMAGE_SUFFIXES = frozenset(
 _COMPANION_NAMES = frozenset({"license", "licence", "readme", "copying", "notice"})
 _COMPANION_SUFFIXES = frozenset(
     """
-    .csv .json .jsonl .keras .lock .md .pack .parquet .partial .pkl .py .tsv .txt .xlsx .xml .yaml .yml
+    .csv .html .json .jsonl .keras .lock .md .pack .parquet .partial .pkl .py .tsv .txt .xlsx .xml .yaml .yml
     """.split()
 )
 
 
 def is_companion(name: str) -> bool:
-    """Whether such a file lies beside images as a matter of course, so that passing it over needs no word."""
+    """Tell whether such a file usually lies beside images, so that it can be skipped without a warning."""
     return files.suffix(name) in _COMPANION_SUFFIXES or os.path.basename(name).lower() in _COMPANION_NAMES
 
 

@@ -97,7 +97,9 @@ class Assembler:
         return self._finished(Batch(x, y, weights), lambda: self._info(rows, warps, step.epoch, index))
 
     def _packed(self, loaded: Loaded, slots: Slots, index: int) -> Batch:
-        """A slot that is empty, or whose image could not be read, has no tokens and weight zero."""
+        """Finish a batch of patches. A slot that is empty, or whose image is unreadable, has no tokens and weight
+        zero.
+        """
         targets, step, failed = self._targets, loaded.step, np.array([at for at, _ in loaded.failed], np.int64)
         x = packed_inputs(loaded.arrays[0], slots, self._options.plan.patch_size or 1, failed)
         x |= {name: slots.spread(column[step.rows]) for name, column in targets.inputs.items()}
@@ -115,7 +117,7 @@ class Assembler:
         return BatchInfo.of(rows, [each.both() for each in warps], rng)
 
     def _finished(self, batch: Batch, info: Callable[[], BatchInfo]) -> Batch:
-        """After `map_batch`, and with weights for each of several outputs."""
+        """Run `map_batch`, and repeat the weights for each output if there are several."""
         function = self._options.batch.map_batch
         x, y, weights = batch if function is None else map_batch(function, *batch, info())
         if isinstance(weights, np.ndarray) and isinstance(y, dict) and None not in self._targets.fields:

@@ -158,7 +158,7 @@ def _taken_apart(parts: Parts, matrix: Pixels) -> Parts:
 
 
 def _with_labels(parts: Parts, labels: Pixels) -> Parts:
-    """Labels that a layer has left alone stay as they were, since a backend may have narrowed their type."""
+    """Put the mixed labels back. Labels that a layer did not change are kept, since a backend may narrow their type."""
     before = parts.labels[None]
     if np.array_equal(labels, before.astype(labels.dtype)):
         return parts

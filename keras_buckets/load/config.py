@@ -25,7 +25,7 @@ TRANSFORMS = ("transform", "batch_transform", "map_batch")
 
 
 def _version_for(saved: Mapping[str, Any]) -> int:
-    """A number of channels as `color_mode` also came with version 2."""
+    """Return the lowest version that holds these options. A number as `color_mode` needs version 2."""
     return 2 if saved.keys() & _SINCE_VERSION_2.keys() or not isinstance(saved.get("color_mode", ""), str) else 1
 
 

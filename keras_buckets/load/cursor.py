@@ -1,4 +1,4 @@
-"""Where a loader is: its position, the saved form of that, and the fingerprint that ties it to its data."""
+"""A loader's position, its saved form, and the fingerprint that ties a saved position to its data."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ def fingerprint(*parts: Any) -> str:
 
 @dataclass
 class Cursor:
-    """The place of a loader, under every face.
+    """The position of a loader, which all faces keep in the same way.
 
     Attributes:
         epoch: The epoch that is being read, or will be read next.
@@ -74,7 +74,7 @@ class Cursor:
 
 
 class Pass(NamedTuple):
-    """One reading of an epoch, from batch `start` on. It owns its place, so other readers cannot move it."""
+    """One reading of an epoch, from batch `start` on. It has its own position, which other readers cannot move."""
 
     cursor: Cursor
     epoch: int
@@ -83,7 +83,7 @@ class Pass(NamedTuple):
     advances: bool
 
     def counted(self, batches: Iterable[_T]) -> Iterator[_T]:
-        """The same batches. The cursor follows them, until another pass begins or it is set."""
+        """Yield the same batches, and move the cursor along until another pass begins or the cursor is set."""
         cursor = self.cursor
         for handed_out, batch in enumerate(batches, self.start + 1):
             if cursor._pass == self.number:

@@ -27,7 +27,7 @@ def is_pipeline(value: object) -> bool:
 
 
 def seed_pipeline(pipeline: Any, rng: np.random.Generator) -> None:
-    """Its own `set_random_seed` gives every step the same seed, so that all their coin flips agree."""
+    """Give each step a seed of its own. The pipeline's `set_random_seed` would make all their coin flips agree."""
     pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
 
 
@@ -72,7 +72,7 @@ def _reachable(root: Any) -> list[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
-    """What code that is given `value` can reach in one step."""
+    """Return the objects that `value` refers to directly, such as its attributes or the variables of its closure."""
     if isinstance(value, types.FunctionType):
         parts = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         for cell in value.__closure__ or ():

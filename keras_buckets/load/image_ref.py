@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-# Where a row's pixels are: in its file (and wanted by the cache, or not), or in a cache or pack.
+# A row's pixels come from its file, from its file with a copy for the cache, or from a cache or pack.
 FILE, WANTED, RAW, LZ4 = 0, -1, 1, 2
 
 

@@ -1,4 +1,4 @@
-"""The one loader under every framework: a table and options in, batches out."""
+"""The loader that all frameworks share. It takes a table and options, and gives batches."""
 
 import copy
 import functools
@@ -99,7 +99,7 @@ class Loader:
         self.plan, self._assemble = plan, Assembler(self.options, self.targets, plan, self._skipped, self._warps_of)
 
     def _row_bytes(self) -> tuple[int, int]:
-        """As the prefetcher counts them, but with the image as floats even if it is rescaled only later."""
+        """Count a row's bytes as the prefetcher does, but count the image as floats even if it is rescaled later."""
         (per_pixel, per_row), image = self._prefetcher.row_bytes(), self._prefetcher.specs((1, 1))[0]
         if self.options.sample.rescale is not None:
             per_pixel += image._replace(dtype="float32").size() - image.size()
@@ -147,10 +147,11 @@ class Loader:
 
     @functools.cached_property
     def fingerprints(self) -> tuple[str, ...]:
-        """What a saved state is marked with, and then any other mark that it may bear.
+        """The mark that a state is saved with, followed by the other marks that a valid state may bear.
 
-        They are equal wherever the batches are, also if the files lie in another folder. States were first saved when
-        the default filter was "bilinear", so that name stands for "fast", and for whichever filter a pack brings.
+        Loaders with the same batches have the same mark, even if their files lie in different folders. The first
+        release saved its states with "bilinear" as the default filter. So in a mark that name also stands for "fast",
+        and for the filter of a pack.
         """
         options, found = self.options, []
         parts = (*self.plan.identity(), self._rows.identity(), *self.targets.identity())

@@ -1,4 +1,4 @@
-"""`map_batch=`: the user's last word on a batch."""
+"""`map_batch=`, the user's function that changes a finished batch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -66,7 +66,7 @@ class StoreOptions:
 
 @dataclass(frozen=True)
 class RankOptions:
-    """The user's word on the rank, in place of the running engine's."""
+    """The rank and world size that the user gave, which override those of the running framework."""
 
     rank: int | None = option(None, kept=True)
     world_size: int | None = option(None, kept=True)
@@ -104,7 +104,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "Options":
-        """From the keywords of the constructors."""
+        """Build the options from the keywords that the constructors take."""
         grouped = _grouped(keywords)
         return cls(**{part.name: part.type(**grouped.get(part.name, {})) for part in fields(cls)})  # type: ignore[operator]
 

@@ -33,7 +33,7 @@ from keras_buckets.plan.warp import Size
 _PROBE_ROWS = 64
 _FEW_WORKERS = 4
 _TASKS_PER_WORKER = 3
-_PIXELS_PER_TASK = 25_000_000  # Of the files, so a few tens of milliseconds of decoding.
+_PIXELS_PER_TASK = 25_000_000  # This many pixels of the files take a few tens of milliseconds to decode.
 _ROWS_WORTH_PROCESSES = 1000
 _PACK_BYTES_WORTH_PROCESSES = 10**9
 
@@ -167,7 +167,10 @@ class Prefetcher:
         return self._options.pixels.channels * np.dtype(self._options.pixels.dtype).itemsize
 
     def _worth_processes(self) -> bool:
-        """Threads start at once, and are as fast wherever the work for an image is one call into a library."""
+        """Decide whether to use processes.
+
+        Threads start sooner, and they are as fast where all the work for an image is one call into a library.
+        """
         rows, options = self._rows, self._options
         if options.sample.transform is not None:
             # Albumentations moves coordinates in many small steps, each of which holds the interpreter.
@@ -179,7 +182,7 @@ class Prefetcher:
         if self._pack is not None:
             large = int(rows.stored_pixels().sum()) * self._stored_bytes_per_pixel() > _PACK_BYTES_WORTH_PROCESSES
             return large or (rearranged and len(rows) >= _ROWS_WORTH_PROCESSES)
-        # The JPEG decoder runs free of the interpreter, so a few threads beat as many processes.
+        # The JPEG decoder releases the interpreter's lock, so a few threads are faster than as many processes.
         jpeg = all(files.suffix(name) in (".jpg", ".jpeg") for name in rows.names[:: len(rows) // 100 + 1])
         one_call = jpeg and not rearranged and not rows.resized
         return rows.worth_processes() and not (one_call and self._workers.count() <= _FEW_WORKERS)

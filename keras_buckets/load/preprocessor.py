@@ -32,23 +32,26 @@ from keras_buckets.plan.streams import Stream, generator
 from keras_buckets.plan.warp import Size, oriented_size
 from keras_buckets.sources import source_for
 
-_FIRST = (0, 0, 0)  # The place that decides what is random: the first row of the first epoch.
+_FIRST = (0, 0, 0)  # Random choices are made as for the first row of the first epoch.
 _REMEMBERED_SIZES = 4096
 
 
 class Preprocessor:
-    """`prepare(image)` is the `x` of a batch of one, with exactly the pixels that `from_config` would give.
+    """Prepares one image at a time for a trained model, with exactly the pixels that training would give.
 
-    It is for serving: it imports neither pandas nor a framework, starts no worker, and may be called from many threads.
+    It is meant for a server. It imports neither pandas nor a framework, starts no worker, and may be called from many
+    threads.
 
     Args:
-        config: The result of `get_config`, or a JSON file that holds it.
-        exif: `"ignore"` takes images as they are stored. Give what the training index was built with.
-        dpi: The resolution of PDF pages. Give what the training index was built with.
-        **overrides: Options that replace those of the config, as in `BucketSequence.from_config`.
+        config: The result of `get_config`, or the name of a JSON file that holds it.
+        exif: With `"ignore"`, images are taken as they are stored. Give the value that the training index was built
+            with.
+        dpi: The resolution of PDF pages. Give the value that the training index was built with.
+        overrides: Options that replace those of the config, as in `BucketSequence.from_config`.
 
     Attributes:
-        class_names: The classes, in the order of their numbers; a dict of them for several outputs; or `None`.
+        class_names: The classes in the order of their numbers. It is a dict for several outputs, and `None` without
+            classes.
     """
 
     def __init__(
@@ -83,11 +86,11 @@ class Preprocessor:
         return functools.partial(type(self), config, exif=exif, dpi=dpi, **overrides), ()
 
     def __call__(self, image: Any, *, page: int | None = None, inputs: Mapping[str, Any] | None = None) -> Any:
-        """A batch that holds this image alone. An image that cannot be used is an `ImageError`.
+        """Return the `x` of a batch that holds this image alone. An unusable image is an `ImageError`.
 
         Args:
             image: Bytes, an open binary file, a path, a PIL image or an array.
-            page: For a file with several pages, the one to use, from 0.
+            page: For a file with several pages, the one to use, counted from 0.
             inputs: If the model was trained with `inputs=`, a value for each of those columns.
         """
         options, columns = self._options, self._columns(inputs or {})
@@ -112,7 +115,7 @@ class Preprocessor:
         return self._as_batch(self._job.alone(ref, pixels, warps, _FIRST), warps, columns)
 
     def _columns(self, inputs: Mapping[str, Any]) -> dict[str, Pixels]:
-        """As a table's columns come: text as objects, whole numbers as they are, and other numbers as float32."""
+        """Convert the inputs as a table's columns are: text to objects, and fractions to float32. Integers stay."""
         names = self._options.fields.inputs or ()
         if set(inputs) != set(names):
             raise InputError(f"The model takes the inputs {list(names)} beside the image, but got {list(inputs)}.")

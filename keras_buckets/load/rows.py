@@ -29,7 +29,7 @@ from keras_buckets.sources import source_for
 _FIELDS = ImageRef._fields[2:10]
 _ARRAYS_TRIED = 32
 _OWN_SIZE = MaxSide(None)
-_PIXELS_PER_FILE = 20_000  # What opening a file costs, in decoded pixels.
+_PIXELS_PER_FILE = 20_000  # Opening a file takes about as long as decoding this many pixels.
 _WORTH_PROCESSES = 100_000_000
 
 

@@ -94,7 +94,7 @@ Report = tuple[list[tuple[int, str]], list[Offer]]
 
 
 class SampleJob:
-    """Loads rows. It knows the options but no row, so it is small. The first of the `spatials` is the image."""
+    """Loads rows in a worker. It holds the options and no table, so it is small. `spatials[0]` is the image."""
 
     def __init__(
         self,
@@ -215,7 +215,7 @@ class SampleJob:
                     return found
                 brightest = float(reader.image(ref).max())
             except ImageError:
-                continue  # It is reported when its batch comes.
+                continue  # An unreadable image is reported later, when its batch is read.
             if brightest:  # A black image shows nothing about the scale.
                 largest = float(np.abs(image).max())
                 return found._replace(small_floats=largest <= _SMALL and (largest < brightest / 20 or image.min() < 0))

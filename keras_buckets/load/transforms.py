@@ -1,4 +1,4 @@
-"""Running the user's transforms with randomness that depends only on the seed and the place."""
+"""Running the user's transforms so that their random choices depend only on the seed, the epoch and the row."""
 
 import copy
 import functools

@@ -11,7 +11,7 @@ from keras_buckets.plan.summary import compiled_shapes, fill, padded_and_cut
 
 _THIN = 0.5
 _MANY_COMPILES = 50
-_NEEDLESS_CUT = 0.02  # Of all pixels.
+_NEEDLESS_CUT = 0.02  # This is a share of all pixels.
 
 
 def advise(plan: BucketPlan, *, compiling: bool, thin: bool = True, where: str = "") -> None:

@@ -4,8 +4,8 @@ import collections
 import itertools
 from collections.abc import Sequence
 
-_LOOK_AHEAD = 24  # More would fill the rows by at most half a point better, and take far longer.
-_CLOSING_ITEMS = 4  # About so many images of a row are chosen to fit; those before them come as they are.
+_LOOK_AHEAD = 24  # Looking at more images would fill the rows at most half a point better, and take far longer.
+_CLOSING_ITEMS = 4  # About this many images of a row are chosen to fit. The ones before them are taken as they come.
 _GOOD_ENOUGH = 0.995
 
 

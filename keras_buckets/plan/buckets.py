@@ -111,7 +111,7 @@ class BucketPlan:
 
     @classmethod
     def of_rows(cls, count: int, options: PlanOptions, ranks: Ranks = ALONE) -> "BucketPlan":
-        """Batches for rows that have no size."""
+        """Plan batches for rows that have no size, such as those of a table of numbers."""
         ones = np.ones(count, np.int64)
         return cls(ones, ones, options, ranks)
 

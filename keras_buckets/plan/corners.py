@@ -43,7 +43,7 @@ def cheapest(points: IntArray, corners: IntArray, *, sign: int) -> IntArray:
 
 
 def _thinned(points: IntArray, counts: IntArray) -> tuple[IntArray, _Floats]:
-    """Few enough points to search quickly: rare ones are merged with their neighbours, into their corner."""
+    """Reduce the number of points, so that the search is quick. Rare points are merged into a corner above them."""
     weights = counts.astype(np.float64)
     logs = np.log(np.abs(points))
     step = 0.001

@@ -18,7 +18,8 @@ from keras_buckets.plan.shapes import own_shapes
 from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Slots, Step
 from keras_buckets.plan.streams import Stream, generator
 
-# A small table may have no two images of one length. Its epochs are packed anew, wherever that needs no more room.
+# A small table may have no two images of one length to swap. It is packed anew for each epoch, unless that needs more
+# rows.
 _PACKED_ANEW_UP_TO, _TRIES = 2000, 8
 
 

@@ -13,7 +13,9 @@ class Warps(NamedTuple):
     after: Warp
 
     def both(self) -> Warp:
-        """From the file to the batch. A transform that gives another size is taken to stretch the image."""
+        """Return the warp from the file to the batch. If a transform changes the size, it is assumed to stretch the
+        image.
+        """
         return self.before._replace(canvas=self.after.size).then(self.after)
 
 

@@ -25,18 +25,17 @@ def choose_shapes(
     multiple_of: int = 1,
     shape_mode: str = "pad",
 ) -> IntArray:
-    """The shapes that waste least on these images, as an array of (height, width), smallest first.
+    """Return the shapes that waste least on images of these sizes, as an array of (height, width).
 
-    There are `max_shapes` of them, or fewer if fewer do as well. The same sizes give the same shapes, in
-    whatever order they come.
+    The smallest shape comes first. The same sizes give the same shapes, in whatever order they come.
 
     Args:
-        heights: One height for each image.
-        widths: One width for each image.
-        max_shapes: The most shapes to choose.
-        multiple_of: Both sides of each shape are multiples of this.
-        shape_mode: What is minimised: pixels added for `"pad"`, pixels cut for `"crop"`, and the squared
-            distance in log aspect ratio and log area for `"resize"`.
+        heights: The height of each image.
+        widths: The width of each image.
+        max_shapes: The most shapes to choose. You get fewer if fewer do as well.
+        multiple_of: Both sides of each shape are multiples of this number.
+        shape_mode: What counts as waste. For `"pad"` it is the pixels that are added, and for `"crop"` those that are
+            cut. For `"resize"` it is the squared distance in the logarithms of aspect and area.
 
     >>> choose_shapes([10, 11, 30], [20, 19, 8], max_shapes=2).tolist()
     [[11, 20], [30, 8]]

@@ -100,7 +100,7 @@ class PlanOptions:
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's share of each step. Its batches are split further over its `devices`."""
+    """Says which share of each step this process gets. Its batches are split further over its `devices`."""
 
     rank: int = 0
     world_size: int = 1

@@ -11,7 +11,29 @@ from keras_buckets.plan.patches import PatchPlan
 
 @dataclass(frozen=True)
 class Summary:
-    """One epoch in figures. Shares run from 0 to 1. It prints as a table."""
+    """The figures that `summary()` returns about one epoch. Shares run from 0 to 1.
+
+    Attributes:
+        rows: The number of rows in the table.
+        sizes: The number of different sizes among the images.
+        shapes: The number of shapes into which they are fitted.
+        compiled_shapes: The number of different shapes of whole batches. A compiling backend compiles once for each.
+        batches: The number of batches in an epoch.
+        batch_size: The most images in a batch.
+        fill: The real images, as a share of what the batches could hold. Under patch packing it counts tokens.
+        padding: The pixels that are added, as a share of the images' own.
+        cropped: The share of the images' pixels that is cut off.
+        filler_rows: The number of repeats that only fill up a batch.
+        dropped_rows: The number of rows that `remainder="drop"` leaves out.
+        repeated_rows: The number of rows that `balance` adds.
+        largest_batch_bytes: The size of the largest batch.
+        shape_accuracy: The best accuracy that a model could reach on this table from the shape alone.
+        majority_accuracy: The accuracy of always answering the commonest class.
+        skipped_rows: The rows that have been skipped so far because they were unreadable.
+        cache_bytes: The size of what the cache holds.
+        cache_share: The share of the images that the cache holds.
+        images_per_row: Under patch packing, the number of slots in a row of tokens.
+    """
 
     rows: int
     sizes: int

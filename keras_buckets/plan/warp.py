@@ -1,4 +1,4 @@
-"""Geometry as a value: where an image lands when it is turned, scaled, cut and padded.
+"""Describing where an image lands when it is turned, scaled, cut and padded.
 
 Coordinates are continuous (x, y), so the centre of the first pixel is at (0.5, 0.5). Sizes are (height, width).
 """

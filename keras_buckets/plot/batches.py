@@ -17,16 +17,22 @@ if TYPE_CHECKING:
 
 
 def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = None, columns: int = 4) -> "Figure":
-    """One batch as the model gets it: batch `index` of a sequence or `BucketLoader`, or a batch `(x, y)` itself.
+    """Draw one batch as the model gets it.
 
     Classes and text become titles. Boxes, keypoints and masks are drawn over the image, and a paired image beside it.
+
+    Args:
+        source: A sequence, a `BucketLoader`, or a batch `(x, y)` itself.
+        index: The number of the batch to take from a sequence or loader.
+        class_names: The names that the numbers of the classes stand for. By default they are the sequence's own.
+        columns: The number of images side by side.
     """
     options = source.get_config()["options"] if hasattr(source, "get_config") else {}
     if hasattr(source, "state_dict"):
         class_names = class_names or getattr(source, "class_names", None)
         source = source._peek([index])[0] if hasattr(source, "_peek") else source[index]
     x, y, weights = (*source, None, None)[:3] if isinstance(source, tuple | list) else (source, None, None)
-    if isinstance(x, dict) and "patches" in x:
+    if isinstance(x, dict) and "patches" in x and IMAGE_KEY not in x:
         raise InputError(
             "A batch of patches holds no whole images. Draw seq.like(table, patch_size=None) in its place."
         )

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def new_figure(width: float, height: float) -> "Figure":
-    """Of this size in inches."""
+    """Return an empty figure of this size in inches."""
     base = optional_module("matplotlib.figure", extra="plot").Figure
 
     def as_png(self: Any) -> bytes:

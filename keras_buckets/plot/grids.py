@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SHOWN_SIDE = 1024  # Files are shrunk to this for drawing.
-_WIDTH = 2.6  # Of one cell, in inches.
+_WIDTH = 2.6  # This is the side of one cell, in inches.
 _LINE_ASPECT = 4  # Images that are so much wider than high are text lines, and get a whole row each.
 _LETTERS_PER_INCH = 11
 
@@ -35,10 +35,14 @@ def image_grid(
     class_names: Sequence[Any] | None = None,
     columns: int = 4,
 ) -> "Figure":
-    """Images, as arrays or paths, under their labels.
+    """Draw images under their labels.
 
-    With `predictions` too, a title is green if they agree and red if not. Labels and predictions are names, class
-    numbers, or a row of scores for each image.
+    Args:
+        images: The images, as arrays or paths.
+        labels: For each image, a name, the number of a class, or a row of scores.
+        predictions: The same for the model's answers. A title is green if the two agree, and red if they do not.
+        class_names: The names that the numbers of the classes stand for.
+        columns: The number of images side by side.
     """
     if not len(images):
         raise InputError("There is no image to draw.")
@@ -94,7 +98,7 @@ def names_of(name: str, values: Any, count: int, class_names: Sequence[Any] | No
 
 
 def displayable(image: Any) -> Any:
-    """From 0 to 1. A normalised image is stretched to that."""
+    """Scale an image to values from 0 to 1. A normalised image is stretched to that range."""
     pixels = with_channels(np.asarray(image))
     least, most = float(pixels.min()), float(pixels.max())
     if pixels.dtype.kind == "u":
@@ -106,7 +110,15 @@ def displayable(image: Any) -> Any:
 
 
 def augmentations(image: Any, transform: Any, *, count: int = 7, seed: int = 0, columns: int = 4) -> "Figure":
-    """An image, as an array or a path, and `count` results of `transform` on it."""
+    """Draw an image beside several results of a transform.
+
+    Args:
+        image: The image, as an array or a path.
+        transform: An albumentations pipeline, or a callable that is called in the same way.
+        count: The number of results to draw.
+        seed: The same seed gives the same results.
+        columns: The number of images side by side.
+    """
     if not hasattr(image, "shape"):
         image = ImageDataset([image], label_mode=None, verify=False)[0]
     pixels, apply = with_channels(np.asarray(image)), SampleTransform(transform)

@@ -20,16 +20,18 @@ if TYPE_CHECKING:
 
 
 def errors(source: Any, model: Any = None, *, y_col: str | None = None, count: int = 12, columns: int = 4) -> "Figure":
-    """The `count` worst mistakes, the worst first.
+    """Draw a model's worst mistakes, with the worst first.
 
-    Those are the surest wrong classes, the numbers that are furthest off, or the texts and lists that differ most.
+    Those are the wrong classes that it was surest of, the numbers that are furthest off, or the texts and lists that
+    differ most.
 
     Args:
         source: A sequence or `BucketLoader` with labels, or the table that its `predict_table` gave.
-        model: For a sequence, the model to judge.
-        y_col: The column of true labels; with several outputs, the one to judge. By default the sequence's own.
+        model: For a sequence or loader, the model to judge.
+        y_col: The column of true labels. With several outputs, it chooses the one to judge. By default it is the
+            sequence's own.
         count: The most images to show.
-        columns: Images side by side.
+        columns: The number of images side by side.
     """
     whole_number("count", count)
     options: dict[str, Any] = {}
@@ -76,7 +78,7 @@ def _judged(table: pd.DataFrame, y_col: Any, options: dict[str, Any]) -> tuple[A
 
 
 def _mistake(true: Any, guess: Any, confidence: Any, mode: Any, separator: str | None) -> tuple[float, str]:
-    """How bad it is, which is 0 if it is none, and its title."""
+    """Return how bad a prediction is, which is 0 if it is right, and the title for its picture."""
     if mode == "text":
         return 1 - difflib.SequenceMatcher(None, true, guess, autojunk=False).ratio(), f"read: {guess}\ntrue: {true}"
     if confidence is None:

@@ -25,9 +25,14 @@ def sizes(
     shape_mode: str = "pad",
     multiple_of: int = 1,
 ) -> "Figure":
-    """The sizes in an index as dots, larger where there are more images, with the shapes over them.
+    """Draw the sizes of the images as dots, with the shapes over them. A larger dot stands for more images.
 
-    `source` is an index, or a `BucketSequence`, which brings its own shapes.
+    Args:
+        source: An index, or a `BucketSequence`, which brings its own shapes.
+        max_shapes: For an index, the most shapes to choose.
+        shapes: For an index, the shapes to draw, if you want to choose them yourself.
+        shape_mode: `"pad"`, `"crop"` or `"resize"`, as in `BucketSequence`.
+        multiple_of: Both sides of every chosen shape are multiples of this number.
     """
     options = PlanOptions(max_shapes=max_shapes, shapes=shapes, shape_mode=shape_mode, multiple_of=multiple_of)
     plan = source if isinstance(source, BucketPlan) else getattr(source, "_plan", None)

@@ -37,8 +37,9 @@ class Fixer:
             raise InputError(f"OUT must lie outside IN, since the input is never written. {out} does not.")
         self._unreadable: dict[str, list[Verdict]] = {}
         self._pages = build(self._source, None, ScanOptions(ignore_error=self._note_unreadable), batch_size=None)
-        found = self._pages.groupby("filename", sort=False).indices
-        self._rows = {self._relative(str(name)): rows for name, rows in found.items()}
+        self._rows: dict[str, list[int]] = {}
+        for row, name in enumerate(self._pages["filename"]):
+            self._rows.setdefault(self._relative(name), []).append(row)
         self._names = sorted([*self._rows, *self._unreadable])
         self._check_that_no_input_is_written()
 
@@ -79,7 +80,7 @@ class Fixer:
             yield
 
     def _judged(self, names: list[str]) -> list[list[Verdict]]:
-        rows = [int(row) for name in names for row in self._rows.get(name, ())]
+        rows = [row for name in names for row in self._rows.get(name, ())]
         verdicts = iter(self._judge.verdicts(self._pages.iloc[rows]) if rows else ())
         return [self._unreadable.get(name) or list(itertools.islice(verdicts, len(self._rows[name]))) for name in names]
 

@@ -7,6 +7,7 @@ Which way is up shows in the shapes of letters and in how often each occurs, so 
 import contextlib
 import functools
 import importlib.resources
+import re
 import string
 from typing import NamedTuple
 
@@ -124,7 +125,8 @@ def made_up_words(name: str, count: int, rng: np.random.Generator) -> list[str]:
         word = "".join(syllable() for _ in range(length))
         if word.islower() and luck > 0.55:  # In an alphabet, a word may also begin with a vowel.
             word = word[::-1]
-        word = word.upper() if all_capitals else word.capitalize() if luck < 0.17 else word
+        if word.islower() and (all_capitals or luck < 0.17):  # Some Greek capitals get a loose accent.
+            word = re.sub("[\u0300-\u036f]", "", word.upper() if all_capitals else word.capitalize())
         word = str(rng.integers(10 ** (length + 1))) if luck > 0.97 else word
         words.append(word + rng.choice([",", ".", ""], p=[0.07, 0.06, 0.87]))
     if name in STYLED_ALPHABETS:

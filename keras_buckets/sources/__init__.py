@@ -1,5 +1,7 @@
 """Where files come from. Indexing and loading reach every file through a `Source`."""
 
+import os
+
 from keras_buckets import files
 from keras_buckets.sources import memory
 from keras_buckets.sources.base import Source, Storage
@@ -8,7 +10,7 @@ from keras_buckets.sources.members import MemberSource
 from keras_buckets.sources.places import is_member
 from keras_buckets.sources.remote import RemoteSource
 
-__all__ = ["Source", "Storage", "source_for", "storage_for"]
+__all__ = ["Source", "Storage", "exists", "source_for", "storage_for"]
 
 
 def storage_for(name: str, options: files.StorageOptions = None) -> Storage:
@@ -21,3 +23,14 @@ def source_for(name: str, options: files.StorageOptions = None) -> Source:
     if not is_member(name):
         return storage_for(name, options)
     return MemberSource(memory.Blocks() if name.startswith(files.HELD) else storage_for(name, options))
+
+
+def exists(name: str, options: files.StorageOptions = None) -> bool:
+    """Whether there is a file with this absolute name. A local folder or broken link counts too."""
+    if not files.is_url(name):
+        return os.path.lexists(name)
+    try:
+        storage_for(name, options).stat(name)
+    except FileNotFoundError:
+        return False
+    return True

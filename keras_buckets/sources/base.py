@@ -29,7 +29,7 @@ class Source(Protocol):
         """The file, for reading small parts here and there."""
 
     def retrying(self, action: Callable[[], _T]) -> _T:
-        """Run `action`, which reads from `open`. Run it again after a fault that may be temporary."""
+        """Run `action`, which reads from a file that `open` gave. If it fails for a temporary reason, run it again."""
 
 
 class Storage(Source, Protocol):
@@ -39,7 +39,7 @@ class Storage(Source, Protocol):
         """Whether `name` is a folder, or a prefix in an object store."""
 
     def names(self, folder: str) -> list[str]:
-        """The files under `folder`, except litter, as relative names with forward slashes, in any order."""
+        """List the files under `folder` as relative names with forward slashes, in any order. See `is_litter`."""
 
     def entries(self, folder: str) -> list[str]:
         """The names of the files and folders that lie directly in `folder`."""

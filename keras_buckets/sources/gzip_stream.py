@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 _GZIP = 16 + zlib.MAX_WBITS
-_MOST_POINTS = 1024  # Each takes about 50 KB.
+_MOST_POINTS = 1024  # Each remembered state takes about 50 KB.
 _READ, _FED, _SKIPPED = 2**18, 2**13, 2**18
 
 
@@ -21,7 +21,7 @@ class _Point(NamedTuple):
 
 
 class GzipStreams:
-    """Points lie `spacing` unpacked bytes apart. When there are too many, every other one goes."""
+    """Remembers a state after every `spacing` unpacked bytes. When there are too many, it drops every second one."""
 
     def __init__(self) -> None:
         self._points: dict[Hashable, list[_Point]] = {}

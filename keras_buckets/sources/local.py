@@ -42,7 +42,7 @@ class LocalSource:
         return status.st_size, status.st_mtime
 
     def read(self, name: str, *, size: int = -1) -> bytes:
-        """A `size` that proves right halves the system calls."""
+        """Read the whole file. If the hint `size` is right, that takes half as many system calls."""
         if size >= 0:
             descriptor = os.open(name, _READ_FLAGS)
             try:
@@ -83,7 +83,7 @@ def _collect(folder: str, prefix: str, inside: frozenset[str], names: list[str])
     for entry in entries:
         try:
             is_folder, is_file = entry.is_dir(), entry.is_file()
-        except OSError:  # A link to itself.
+        except OSError:  # The entry is a link that leads to itself.
             is_folder = is_file = False
         if is_folder:
             _collect(entry.path, f"{prefix}{entry.name}/", inside | {real}, names)

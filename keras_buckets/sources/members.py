@@ -12,7 +12,7 @@ from keras_buckets.sources.places import Place, checksum, place_of
 from keras_buckets.sources.unpacking import Holder
 
 _T = TypeVar("_T")
-_SMALL = 2**20  # Below this, no limit is worth the time of looking it up.
+_SMALL = 2**20  # A member below this size is not checked against the limit, which takes time to look up.
 _remote_stats: dict[tuple[str, int], tuple[int, float]] = {}
 
 
@@ -47,7 +47,7 @@ class MemberSource:
         return io.BytesIO(self.read(name))
 
     def retrying(self, action: Callable[[], _T]) -> _T:
-        """The holder has done so for each request."""
+        """Run `action` once. The holder has already repeated any request that failed."""
         return action()
 
     def _container_time(self, place: Place) -> float:
@@ -63,5 +63,5 @@ class MemberSource:
 
 
 def forget_remote_containers() -> None:
-    """Ask each one for its size and time again."""
+    """Forget the sizes and times of remote containers, so that they are asked for again."""
     _remote_stats.clear()

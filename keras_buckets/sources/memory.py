@@ -22,7 +22,7 @@ _pickling = threading.local()
 
 
 class Block:
-    """Bytes that never change. `name` is made from them, so equal blocks are one."""
+    """Bytes that never change. `name` is derived from them, so equal blocks are stored only once."""
 
     def __init__(self, name: str, view: memoryview, handle: Handle | None = None, arena: Arena | None = None) -> None:
         self.name, self.view, self._handle, self.arena = name, view, handle, arena
@@ -53,7 +53,10 @@ def _block_of(name: str, parts: Sequence[Any]) -> Block:
 
 
 class HeldName(str):
-    """The name of an image in a block. A pickle of it holds the block, unless it is for a worker, which has that."""
+    """The name of an image in a block.
+
+    Its pickle includes the block, unless the pickle is for a worker, which has the block already.
+    """
 
     __slots__ = ("block",)
     block: Block

@@ -94,7 +94,7 @@ class RemoteSource:
         return action()
 
     def _call(self, url: str, action: Callable[[Any, str], _T]) -> _T:
-        """`action` of the file system of `url` and the path within it."""
+        """Call `action` with the file system of `url` and the path within it."""
         system, path = self._locate(url)
         with system.lock(path):
             return self.retrying(lambda: action(system.files, path))

@@ -18,7 +18,7 @@ _ON_DEVICE = 2
 
 
 def one_ahead(batches: Iterable[Any]) -> Iterator[Any]:
-    """The same batches. Each is asked for a step early, so that its transfer runs beside the step before."""
+    """Yield the same batches, but fetch each one step early, so that its transfer overlaps the previous step."""
     waiting: collections.deque[Any] = collections.deque()
     for batch in batches:
         waiting.append(batch)
@@ -67,7 +67,7 @@ class DeviceArrays:
         return mapped(self._put, batch.as_tuple())
 
     def _put(self, array: Any) -> Any:
-        if is_text(array):  # No device holds text. It stays an array of strings.
+        if is_text(array):  # A device cannot hold text, so it stays an array of strings.
             return array
         narrow = jax.dtypes.canonicalize_dtype(array.dtype)
         if narrow != array.dtype and array.dtype.kind in "iu" and (array.astype(narrow) != array).any():

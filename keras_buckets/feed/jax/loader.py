@@ -21,23 +21,25 @@ from keras_buckets.plan.step import PlanOptions
 
 
 class JaxDataLoader:
-    """Batches of NumPy arrays from any object with `__len__` and `__getitem__`. Each pass is the next epoch.
+    """Batches of NumPy arrays from any dataset, for a JAX loop. Each pass over it is the next epoch.
 
     Args:
-        dataset: An `ImageDataset`, an `ArrayDataset`, a PyTorch dataset, or your own.
-        rng_key: Decides the order and the augmentation, with the epoch.
-        batch_size: With `None`, what the sampler gives goes to the dataset as it is: an array of rows, if the
-            sampler is a `BatchSampler`.
-        shuffle: Use a `RandomSampler` with the key. For an `ArrayDataset`, and with `group_by_shape`, the
-            permutation is NumPy's, seeded by the key: JAX's would take longer than the whole epoch.
-        collate_fn: From a list of items to a batch.
-        num_workers: Persistent worker processes. An `ArrayDataset` is read in the caller, which is faster.
-        drop_last: Leave out the short last batch; with `group_by_shape`, that of each shape.
-        sampler: Gives the rows, in place of `shuffle`.
-        group_by_shape: Batch an `ImageDataset` by the size of its images.
-        device: A device or sharding. Batches are put there ahead of use.
-        use_multiprocessing: False makes the workers threads.
-        max_queue_size: Batches that workers read ahead.
+        dataset: Any object with `__len__` and `__getitem__`, such as an `ImageDataset`, an `ArrayDataset` or a PyTorch
+            dataset.
+        rng_key: A JAX key. Together with the epoch, it decides the order and the augmentation.
+        batch_size: The most items in a batch. With `None`, whatever the sampler gives goes to the dataset as it is. For
+            a `BatchSampler`, that is an array of rows.
+        shuffle: Whether each epoch has a new order, from a `RandomSampler` with the key. For an `ArrayDataset`, and
+            with `group_by_shape`, NumPy shuffles with a seed from the key, which is much faster.
+        collate_fn: A function that turns a list of items into a batch.
+        num_workers: The number of worker processes. An `ArrayDataset` is always read in your own process, which is
+            faster.
+        drop_last: Whether the short last batch is left out. With `group_by_shape`, that applies to each shape.
+        sampler: An object that gives the rows, in place of `shuffle`.
+        group_by_shape: Whether the images of an `ImageDataset` are batched by their size.
+        device: A device or a sharding. Each batch is put there before you ask for it.
+        use_multiprocessing: With False, the workers are threads.
+        max_queue_size: The number of batches that the workers read ahead.
     """
 
     def __init__(
@@ -110,11 +112,11 @@ class JaxDataLoader:
         return fingerprint(self._settings, len(self.dataset), len(self), key, content)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`. A place within it, from `load_state_dict`, is kept."""
+        """Make `epoch` the next pass. If `load_state_dict` set a position in that epoch, it is kept."""
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the next batch, as JSON values."""
+        """Return the epoch and the next batch, as JSON values."""
         return self._cursor.state(self._fingerprint())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -164,7 +166,7 @@ class JaxDataLoader:
             ) from error
 
     def close(self) -> None:
-        """End the workers. Another pass starts them anew."""
+        """End the workers. Another pass starts them again."""
         if self._pool is not None:
             self._pool.close()
 

@@ -14,7 +14,7 @@ jax = optional_module("jax", extra="jax")
 
 
 def typed_key(rng_key: Any) -> Any:
-    """A typed key, from one of those or a legacy key."""
+    """Return a typed JAX key, whether the user gave a typed key or a legacy one."""
     dtype, shape = getattr(rng_key, "dtype", None), getattr(rng_key, "shape", None)
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
         return rng_key
@@ -29,7 +29,7 @@ def seed_of(rng_key: Any) -> int:
 
 
 class SequentialSampler:
-    """The rows of `data_source` in order."""
+    """Gives the rows of the dataset `data_source` in order."""
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -46,9 +46,12 @@ class SequentialSampler:
 
 
 class RandomSampler(SequentialSampler):
-    """The rows of `data_source` in a new order for each pass.
+    """Gives the rows of a dataset in a new order for each pass.
 
-    Each pass does `key, subkey = jax.random.split(key)`, then `jax.random.permutation(subkey, n)`.
+    Args:
+        data_source: The dataset. Only its length is used.
+        rng_key: A JAX key. Each pass does `key, subkey = jax.random.split(key)`, and then
+            `jax.random.permutation(subkey, n)`.
     """
 
     def __init__(self, data_source: Sized, rng_key: Any) -> None:
@@ -57,7 +60,7 @@ class RandomSampler(SequentialSampler):
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`."""
+        """Make `epoch` the next pass."""
         if whole_number("epoch", epoch, minimum=0) < self._epoch:
             self._key, self._epoch = self._first, 0
         while self._epoch < epoch:
@@ -77,7 +80,13 @@ def first_seed(sampler: RandomSampler) -> int:
 
 
 class BatchSampler:
-    """The rows of `sampler`, as arrays of `batch_size`."""
+    """Groups the rows that another sampler gives into arrays.
+
+    Args:
+        sampler: Gives the rows one at a time.
+        batch_size: The most rows in an array.
+        drop_last: Whether a short last array is left out.
+    """
 
     def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool = False) -> None:
         self.sampler, self.batch_size, self.drop_last = (
@@ -91,7 +100,7 @@ class BatchSampler:
         return rows // self.batch_size if self.drop_last else -(-rows // self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
-        """Passed on to the sampler, if it has epochs."""
+        """Pass `epoch` on to the inner sampler, if that has epochs."""
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 

@@ -18,7 +18,7 @@ _WHITE = 255
 
 
 def _batched(one: Transform, p: float | None = None) -> Transform:
-    """From a function of one image to one of a batch, which changes each image with the probability `p`."""
+    """Turn a function of one image into a function of a batch, which changes each image with the probability `p`."""
     if p is not None and not 0 <= finite_number("p", p) <= 1:
         raise InputError(f"p is a probability, from 0 to 1, not {p!r}.")
 
@@ -48,7 +48,7 @@ def _like(image: Any, values: Any) -> Any:
 
 
 def compose(*transforms: Transform) -> Transform:
-    """One jitted transform that applies these in order, each with a key of its own."""
+    """Return one transform that applies the `transforms` in order, each with a key of its own."""
     for step in transforms:
         if not callable(step):
             raise InputError(f"compose takes transforms as separate arguments, not a {type(step).__name__}.")
@@ -63,12 +63,17 @@ def compose(*transforms: Transform) -> Transform:
 
 
 def random_flip(*, vertical: bool = False, p: float = 0.5) -> Transform:
-    """Mirror from left to right, or from top to bottom."""
+    """Return a transform that mirrors images from left to right.
+
+    Args:
+        vertical: With True, they are mirrored from top to bottom instead.
+        p: The probability that an image is mirrored.
+    """
     return _batched(lambda key, image: jnp.flip(image, 0 if vertical else 1), p)
 
 
 def random_crop(height: int, width: int) -> Transform:
-    """Cut a window of this size, anywhere in the image."""
+    """Return a transform that cuts a window of this `height` and `width` from a random place in each image."""
     size = whole_number("height", height), whole_number("width", width)
 
     def one(key: Any, image: Any) -> Any:
@@ -84,7 +89,14 @@ def random_crop(height: int, width: int) -> Transform:
 def shift_scale_rotate(
     *, shift_limit: float = 0.0625, scale_limit: float = 0.1, rotate_limit: float = 45, p: float = 0.5
 ) -> Transform:
-    """Move by a share of each side, scale by a share, and turn by degrees; bilinear, mirrored at the edges."""
+    """Return a transform that moves, scales and turns each image. It mirrors the image at its edges.
+
+    Args:
+        shift_limit: The furthest move, as a share of each side.
+        scale_limit: The scale differs from 1 by at most this much.
+        rotate_limit: The largest turn either way, in degrees.
+        p: The probability that an image is changed.
+    """
 
     def one(key: Any, image: Any) -> Any:
         keys, sides = jax.random.split(key, 3), jnp.array(image.shape[:2])
@@ -105,14 +117,25 @@ def shift_scale_rotate(
 
 
 def rgb_shift(*, limit: float = 20, p: float = 0.5) -> Transform:
-    """Add to each channel its own amount, of up to `limit` either way."""
+    """Return a transform that adds a random amount to each channel.
+
+    Args:
+        limit: The most that is added or taken away, in pixel values.
+        p: The probability that an image is changed.
+    """
     return _batched(
         lambda key, image: _like(image, jnp.clip(image + _around(key, limit, image.shape[2:]), 0, _WHITE)), p
     )
 
 
 def brightness_contrast(*, brightness_limit: float = 0.2, contrast_limit: float = 0.2, p: float = 0.5) -> Transform:
-    """Multiply by 1 ± `contrast_limit`, and add up to ± `brightness_limit` of white."""
+    """Return a transform that changes each image's brightness and contrast.
+
+    Args:
+        brightness_limit: The most that is added or taken away, as a share of white.
+        contrast_limit: The pixels are multiplied by a factor that differs from 1 by at most this much.
+        p: The probability that an image is changed.
+    """
 
     def one(key: Any, image: Any) -> Any:
         brightness, contrast = _around(key, 1, (2,)) * jnp.array([brightness_limit * _WHITE, contrast_limit])
@@ -126,7 +149,10 @@ def normalize(
     mean: float | Sequence[float] = (0.485, 0.456, 0.406),
     std: float | Sequence[float] = (0.229, 0.224, 0.225),
 ) -> Transform:
-    """`(images / 255 - mean) / std`, as float32. The defaults are ImageNet's, for RGB."""
+    """Return a transform that computes `(images / 255 - mean) / std` as float32.
+
+    The default `mean` and `std` are those of ImageNet's red, green and blue.
+    """
 
     def one(key: Any, image: Any) -> Any:
         centre, spread = jnp.asarray(mean, jnp.float32), jnp.asarray(std, jnp.float32)

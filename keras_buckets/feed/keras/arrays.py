@@ -18,18 +18,18 @@ from keras_buckets.plan.step import PlanOptions
 
 
 class ArraySequence(EpochSequence):
-    """Batches of arrays, memmaps, DataFrames, or tuples and dicts of them, with one indexing call for each.
+    """Batches of rows from arrays in memory, for Keras.
 
-    Taking rows is quicker than handing them over, so there are no workers. Under a distribution, batches are
-    sharded and carry weights, as those of `BucketSequence` do.
+    It has no workers, because taking the rows is quicker than handing them over. If several devices train together, the
+    batches are divided among them and carry weights, as those of `BucketSequence` do.
 
     Args:
-        x: The inputs.
-        y: The targets, if any.
-        batch_size: Rows in a batch, on each rank.
-        shuffle: Mix the rows anew in each epoch. Pass False for `model.predict`.
-        seed: With the epoch, it decides the order and the transform's `rng`.
-        transform: A vectorised function from a batch's `x` to the new `x`; it may have a parameter `rng`.
+        x: The inputs, as an array, a memory-mapped array, a DataFrame, or a tuple or dict of those.
+        y: The targets in the same form, if there are any.
+        batch_size: The most rows in a batch, for each process.
+        shuffle: Whether each epoch mixes the rows. Pass False for `model.predict`.
+        seed: Together with the epoch, it decides the order and the transform's `rng`.
+        transform: A function that takes a whole batch's `x` and returns the new `x`. It may have a parameter `rng`.
     """
 
     def __init__(

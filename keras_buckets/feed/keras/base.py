@@ -16,7 +16,10 @@ from keras_buckets.plan.buckets import BucketPlan
 
 
 class EpochSequence(keras.utils.Sequence):
-    """Keras is shown one reader in its own process, whatever the workers are, because its pool repeats batches."""
+    """The base class of the Keras sequences.
+
+    It tells Keras that there is one worker, whatever the user chose, because Keras's own pool repeats batches.
+    """
 
     _plan: BucketPlan
     _engine: Engine
@@ -38,13 +41,13 @@ class EpochSequence(keras.utils.Sequence):
         return found
 
     def _set_workers(self, **changes: Any) -> None:
-        """For sequences that have workers."""
+        """Change the options of the workers. A sequence without workers ignores this."""
 
     def _read_ahead(self) -> int:
         return 0
 
     def _for_keras(self, batch: Any) -> Any:
-        """A batch as Keras's own loops need it. Under MirroredStrategy they average it, which fails for booleans."""
+        """Convert a batch for Keras's loops. Under MirroredStrategy they average it, so it cannot hold booleans."""
         if self._engine.name != "mirrored":
             return batch
         return mapped(
@@ -99,7 +102,7 @@ class EpochSequence(keras.utils.Sequence):
 
     @property
     def workers(self) -> int:
-        """Reads 1, which is what Keras must see. Setting it configures the package's own pool."""
+        """This always reads 1, so that Keras starts no pool. Setting it changes the package's own pool."""
         if (adapter := callers.starting_adapter()) is not None:
             self._keras_starts(adapter)
         return 1
@@ -110,7 +113,7 @@ class EpochSequence(keras.utils.Sequence):
 
     @property
     def use_multiprocessing(self) -> bool:
-        """Reads False, which is what Keras must see. Setting it configures the package's own pool."""
+        """This always reads False, so that Keras starts no pool. Setting it changes the package's own pool."""
         return False
 
     @use_multiprocessing.setter
@@ -118,32 +121,36 @@ class EpochSequence(keras.utils.Sequence):
         self._set_workers(use_multiprocessing=value)
 
     def on_epoch_begin(self) -> None:
+        """Keras calls this before each pass. Your own loop need not call it."""
         self._clock.pass_begins()
 
     def on_epoch_end(self) -> None:
-        """Go on to the next epoch, if every batch of this one has been handed out."""
+        """Go on to the next epoch, if every batch of this one has been read."""
         self._clock.pass_ends()
 
     def set_epoch(self, epoch: int) -> None:
-        """Give the batches of `epoch` from now on. A place within it, from `load_state_dict`, is kept."""
+        """Give the batches of `epoch` from now on. If `load_state_dict` set a position in that epoch, it is kept."""
         self._clock.set_epoch(epoch)
 
     def epoch_callback(self) -> Any:
-        """A callback that tells this sequence `fit`'s epoch, for `initial_epoch` and `BackupAndRestore`."""
+        """Return a callback that tells the sequence at which epoch `fit` resumes.
+
+        Pass it to `fit` whenever you use `initial_epoch` or `BackupAndRestore`.
+        """
         return _EpochCallback(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
+        """Return the epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
         return self._clock.cursor.state(self._fingerprints()[0])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved place. The next `for batch in seq` gives the rest of that epoch."""
+        """Go to the position that `state` holds. The next `for batch in seq` gives the rest of that epoch."""
         self._clock.load(state, self._fingerprints())
 
     def to_tf_dataset(self) -> Any:
-        """A `tf.data.Dataset` of one epoch; each full pass over it is the next epoch.
+        """Return the batches as a `tf.data.Dataset`. Each full pass over it is the next epoch.
 
-        Its signature is exact: an axis is `None` only if it varies.
+        In its signature, an axis is `None` only if it differs between batches.
         """
         from keras_buckets.feed.keras.tf_data import to_dataset
 

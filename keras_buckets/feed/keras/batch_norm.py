@@ -138,8 +138,10 @@ def _without_gradients() -> Any:
 
 
 def _trace_again(model: Any) -> None:
-    """A compiled step holds the layers' behaviour as it was. JAX would find its old trace by the step's method, so it
-    is shown a new function in that method's place."""
+    """Make Keras compile its steps again, because a compiled step keeps the layers' earlier behaviour.
+
+    JAX would find its old trace again by the step's method, so that method is replaced by a new function.
+    """
     own = vars(model).get("train_step")
     vars(model)["train_step"] = functools.partial(model.train_step)
     try:

@@ -29,70 +29,83 @@ _MEASURED_BATCHES = 200
 
 
 class BucketSequence(Face, EpochSequence):
-    """Batches in which all images have one shape, for `fit`, `evaluate` and `predict`.
+    """Batches in which all images have one shape, for Keras's `fit`, `evaluate` and `predict`.
 
-    `seq[i]` is `(x, y)`; with weights `(x, y, weights)`; without labels `x`. Batches are grouped by shape, so
-    `model.predict(seq)` is not in the table's order: use `seq.predict(model)`.
+    `seq[i]` is `(x, y)`. It is `(x, y, weights)` in every batch if any batch can need weights, and it is `x` alone if
+    there are no labels. The batches are grouped by shape, so `model.predict(seq)` is not in the table's order. Use
+    `seq.predict(model)`.
 
     Args:
-        index: An index file or DataFrame; also anything else that `build_index` takes.
-        batch_size: Rows in a batch, on each rank. `None` keeps the index's `batch_idx`, or means 32.
-        directory: What relative names resolve against.
+        index: An index file or DataFrame, or anything else that `build_index` takes.
+        batch_size: The most images in a batch, for each process. `None` keeps the index's `batch_idx`, or means 32.
+        directory: The folder in which relative file names are looked up.
         x_col: The column of file names, or a container's column of images.
-        y_col: The label column; a list of columns for `label_mode="raw"`; or a dict of several outputs.
-        weight_col: A column of sample weights.
-        class_weight: As in `fit`, which refuses its own when batches carry weights.
-        label_mode: `"int"`, `"categorical"` or `"binary"` for one class; `"multi"` for several; `"raw"` for numbers;
-            `"text"`; `"boxes"`; `"keypoints"`; `"segmentation"`; `"image"` for a paired image; or `None`.
-        class_names: The classes in order. By default the sorted labels.
-        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`. Arrays that are no pictures keep their own channels.
-        dtype: `"uint16"` keeps 16-bit samples, and stretches 8-bit ones. Arrays keep their own, or take a wider one.
-        rescale: A factor such as `1 / 255`, which makes the batches float32.
-        max_side: Shrink larger images to this long side, keeping their aspect.
-        interpolation: `"fast"`, `"bilinear"`, `"box"`, `"bicubic"` or `"lanczos"`, all antialiased; or `"nearest"`.
-            By default the filter that the pack was built with, or else `"fast"`.
-        shuffle: Mix the rows of each shape, and the order of batches, anew in each epoch.
-        seed: With the epoch, it decides all shuffling and augmentation.
-        on_error: `"skip"` gives an unreadable row weight zero, with a warning.
-        workers: Threads or processes; 0 loads in the caller. By default one for each core, up to 16.
-        use_multiprocessing: By default processes, unless there is too little work to repay their start.
-        max_queue_size: Batches that are read ahead.
-        max_shapes: Use at most this many shapes, chosen to waste least on this table.
-        shapes: The shapes to use, as (height, width).
-        shape_mode: How an image gets its shape: `"pad"`, `"crop"` or `"resize"`.
-        pad_value: In pixel units, before `rescale`.
-        multiple_of: Both sides of every shape are multiples of this.
-        pixels_per_batch: Give large shapes fewer rows, so that no batch has more pixels.
-        remainder: What becomes of each shape's short last batch: `"keep"`, `"drop"` or `"fill"`.
-        return_mask: Make `x` a pair `(images, mask)`; the mask is False on padding.
-        balance: A column whose values are drawn equally often, by repeating rows of the rarer ones.
-        cache: Keep decoded images in memory, up to a size such as `"2GB"`.
-        pack: Read decoded images from a file made by `build_pack`.
-        transform: An albumentations pipeline, or a callable `transform(image=...)["image"]`.
-        batch_transform: A callable on the whole batch, such as a Keras preprocessing layer.
-        output_size: The (height, width) that `transform` gives to all images, if it changes sizes.
-        rank: This process's number. By default found from the running engine, as is `world_size`.
-        world_size: The number of processes that share each step.
-        storage_options: Passed to fsspec for URLs.
-        data_format: `"channels_last"` or `"channels_first"`. By default `keras.config.image_data_format()`.
-        height: Scale each image, up or down, to this height. It keeps the aspect, and `max_side` still caps it.
-        min_side: The same, to this short side.
-        area: The same, to about this many pixels. Give at most one of these three.
-        scales: Factors such as `(0.5, 0.75, 1)`. Each batch is resized by one of them, the same on all ranks.
-        crop: After sizing, a random window of this (height, width), new in each epoch. A smaller image is padded.
+        y_col: The column of labels. It may be a list of columns for `label_mode="raw"`, or a dict for a model with
+            several outputs.
+        weight_col: A column with a weight for each image.
+        class_weight: A weight for each class. Pass it here and not to `fit`, which refuses it for batches with weights.
+        label_mode: The kind of target. `"int"`, `"categorical"` and `"binary"` are for one class, `"multi"` for
+            several, and `"raw"` for numbers. The others are `"text"`, `"boxes"`, `"keypoints"`, `"segmentation"`, and
+            `"image"` for a paired image. With `None` there is no target.
+        class_names: The classes, in the order of their numbers. By default they are the sorted labels.
+        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`. Arrays that are not pictures keep their own channels.
+        dtype: The type of the pixels. `"uint16"` keeps 16-bit samples, and stretches 8-bit ones. Arrays keep their own
+            type, unless you name a wider one.
+        rescale: A factor for the pixels, such as `1 / 255`. The batches are then float32.
+        max_side: Larger images are shrunk until their long side has this many pixels. They keep their aspect.
+        interpolation: The filter for resizing. `"fast"`, `"bilinear"`, `"box"`, `"bicubic"` and `"lanczos"` antialias,
+            and `"nearest"` does not. The default is the filter that the pack was built with, or else `"fast"`.
+        shuffle: Whether each epoch mixes the images of each shape, and the order of the batches.
+        seed: Together with the epoch, it decides all shuffling and augmentation.
+        on_error: With `"skip"`, an unreadable image gets the weight zero, and you get a warning. By default it is an
+            error.
+        workers: The number of threads or processes that load images. With 0, your own process loads them. By default
+            there is one for each core, up to 16.
+        use_multiprocessing: Whether the workers are processes. By default they are, unless there is so little work that
+            threads are as fast.
+        max_queue_size: The number of batches that are read ahead.
+        max_shapes: The images are fitted into at most this many shapes, which are chosen to waste the fewest pixels.
+        shapes: The shapes to use, each as (height, width), if you want to choose them yourself.
+        shape_mode: How an image is fitted into its shape: `"pad"`, `"crop"` or `"resize"`.
+        pad_value: The value of the padding, before `rescale` is applied.
+        multiple_of: Both sides of every shape are multiples of this number.
+        pixels_per_batch: The most pixels in a batch. Large shapes then get fewer images.
+        remainder: What happens to the short last batch of each shape. `"keep"` leaves it short, `"drop"` leaves it out,
+            and `"fill"` fills it up with repeats that have the weight zero.
+        return_mask: Whether `x` is a pair `(images, mask)`. The mask is False on the padding.
+        balance: A column whose values are all drawn equally often. The rows of rarer values are repeated.
+        cache: The memory in which decoded images are kept, as a number of bytes or as a size such as `"2GB"`.
+        pack: A file made by `build_pack`, from which the decoded images are read.
+        transform: An albumentations pipeline, or any callable for which `transform(image=...)["image"]` is the new
+            image.
+        batch_transform: A callable that changes a whole batch of images, such as a Keras preprocessing layer.
+        output_size: The (height, width) that `transform` gives to all images, if it changes their sizes.
+        rank: The number of this process, if several train together. By default the running framework is asked.
+        world_size: The number of processes that train together. By default the running framework is asked.
+        storage_options: The settings that fsspec needs to open URLs.
+        data_format: `"channels_last"` or `"channels_first"`. The default is `keras.config.image_data_format()`.
+        height: Each image is scaled up or down to this height. It keeps its aspect, and `max_side` still limits it.
+            Give at most one of `height`, `min_side` and `area`.
+        min_side: Each image is scaled in the same way until its short side has this many pixels.
+        area: Each image is scaled in the same way to about this many pixels.
+        scales: Factors such as `(0.5, 0.75, 1)`. Each batch is resized by one of them, which is the same in all
+            processes.
+        crop: The (height, width) of a random window that is cut from each sized image, anew in each epoch. A smaller
+            image is padded.
         align: Where an image lies in its shape: `"center"`, `"top_left"` or `"random"`.
-        label_separator: For `"multi"`, what separates the classes in a cell. Lists need none.
-        bounding_box_format: For `"boxes"`, the format of `y`, by Keras's names, such as `"yxyx"` or `"rel_xywh"`.
+        label_separator: For `"multi"`, the text that separates the classes in a cell. Lists need none.
+        bounding_box_format: For `"boxes"`, the format of `y`. It takes Keras's names, such as `"yxyx"` or `"rel_xywh"`.
         ignore_class: For `"segmentation"`, the value of pixels that have no class. They get class 0 and weight 0.
-        text_stride: For `"text"`, the pixels of width for each step of the model. Narrow lines get a warning.
-        inputs: Columns that join the image, so that `x` is a dict such as `{"image": ..., "age": ...}`.
-        map_batch: A function of `(x, y, info)` that returns `(x, y)` or `(x, y, weights)`. `info` has `rows`,
-            `original_size`, `scale`, `offset` and `rng`.
-        patch_size: Cut the images into square patches of this side, and pack several images into each row of tokens.
+        text_stride: For `"text"`, the pixels of width for each step of the model. You get a warning about lines that
+            are too narrow for their text.
+        inputs: Columns that the model gets beside the image. `x` is then a dict such as `{"image": ..., "age": ...}`.
+        map_batch: A function that takes `(x, y, info)` for a finished batch, and returns `(x, y)` or `(x, y, weights)`.
+            `info` has the attributes `rows`, `original_size`, `scale`, `offset` and `rng`.
+        patch_size: The images are cut into square patches of this side, and several images share each row of tokens.
             `x` is then a dict of `patches`, `positions` and `segments`, and `batch_size` counts rows of tokens.
-        tokens_per_row: With `patch_size`, the patches that a row holds.
-        images_per_row: With `patch_size`, the most images in a row, and the second axis of `y`. By default as many as
-            the fullest row needs; `summary().images_per_row` tells.
+        tokens_per_row: With `patch_size`, the number of patches that a row holds.
+        images_per_row: With `patch_size`, the most images in a row, which is also the second axis of `y`. By default it
+            is as many as the fullest row needs, and `summary().images_per_row` gives that number.
     """
 
     def __init__(
@@ -238,7 +251,7 @@ class BucketSequence(Face, EpochSequence):
 
     @property
     def max_queue_size(self) -> int:
-        """Batches that are read ahead."""
+        """The number of batches that are read ahead."""
         return self._options.workers.max_queue_size
 
     @max_queue_size.setter
@@ -246,30 +259,42 @@ class BucketSequence(Face, EpochSequence):
         self._set_workers(max_queue_size=value)
 
     def rows(self, index: int) -> IntArray:
-        """The positions in the table of batch `index`'s rows in this epoch; -1 marks a filler row."""
+        """Return the positions in the table of the rows in batch `index` of this epoch.
+
+        A row that only fills up the batch, or that was skipped, has the position -1.
+        """
         return self._bucket_loader.rows(self._clock.epoch_of_caller(), batch_index(index, len(self._plan)))
 
     def batch_norm_callback(self, *, after: float = 0.6) -> Any:
-        """A callback for `fit` that cures BatchNormalization of batches that each have one shape.
+        """Return a callback for `fit` that keeps batches of one shape from misleading BatchNormalization.
 
-        Once the share `after` of the epochs has passed, it measures each layer's statistics over all shapes. The rest
-        of the training uses those, as inference will. The optimizer keeps its state, and the model is left as it was.
+        The callback measures each layer's statistics over all shapes. The rest of the training uses those statistics,
+        as inference will. The optimizer keeps its state, and after `fit` the layers behave as before.
+
+        Args:
+            after: The share of the epochs that pass before the statistics are measured and frozen.
         """
         return FreezeBatchNorm(self._sample_of_inputs, after)
 
     def _sample_of_inputs(self) -> Iterator[Any]:
-        """Batches from all over this epoch. Several ranks get none, and so keep their moving averages."""
+        """Yield the inputs of batches from all over this epoch.
+
+        With several ranks it yields nothing, so the layers keep their moving averages.
+        """
         if self._engine.ranks.world_size == 1:
             for index in range(0, len(self), -(-len(self) // _MEASURED_BATCHES)):
                 (batch,) = self._peek([index])
                 yield keras.utils.unpack_x_y_sample_weight(self._for_keras(batch))[0]
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
-        """One prediction for each row of the table, in its order, whatever the options.
+        """Return one prediction for each row of the table, in the table's order.
 
-        The result is an array, or a list where outputs differ in size; for a model with several outputs, those
-        in the model's own structure. The padding is cut from outputs that lie on the pixels, at any whole scale.
-        With `original_size`, masks, images, boxes and keypoints come back in the pixels of the files.
+        The result is an array, or a list if the predictions differ in size. For a model with several outputs, there is
+        one such result for each. If an output lies on the pixels, as a mask does, the padding is cut from it.
+
+        Args:
+            model: A Keras model, or any function that takes a batch's `x`.
+            original_size: Whether masks, images, boxes and keypoints come back in the pixels of the image files.
         """
         engine = keras_engine(getattr(model, "distribute_strategy", None))
         if engine.ranks.world_size > 1 and engine.name != "torch":

@@ -1,4 +1,4 @@
-"""All inspection of the stack. Keras tells a sequence nothing about who is reading it, or why."""
+"""Finding out from the call stack who is reading a sequence and why, since Keras does not say."""
 
 import sys
 from collections.abc import Iterator
@@ -19,7 +19,10 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def calling_adapter() -> Any:
-    """The object through which one `fit`, validation, `evaluate` or `predict` reads, if that is who is calling."""
+    """Return the adapter of the calling `fit`, validation, `evaluate` or `predict`, if one is the caller.
+
+    An adapter is the object through which Keras reads the data for one such call.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_globals.get("__name__") == _ADAPTER_MODULE and "self" in frame.f_code.co_varnames:
@@ -29,7 +32,7 @@ def calling_adapter() -> Any:
 
 
 def starting_adapter() -> Any:
-    """The adapter whose constructor is calling, which is how each Keras call begins; else `None`."""
+    """Return the adapter whose constructor is the caller, or `None`. Each Keras call begins by making one."""
     for frame in _outwards(sys._getframe(1)):
         if frame.f_globals.get("__name__") == _ADAPTER_MODULE:
             return frame.f_locals["self"] if frame.f_code.co_name == "__init__" else None
@@ -48,8 +51,10 @@ def is_training(adapter: Any) -> bool:
 
 
 def callers_argument(name: str) -> Any:
-    """An argument of the Keras code that is starting to read, such as the model's `distribute_strategy`, whose
-    scope `fit` does not enter."""
+    """Return an argument of the Keras code that is starting to read.
+
+    This is how the model's `distribute_strategy` is found, since `fit` does not enter its scope.
+    """
     for frame in _outwards(sys._getframe(1)):
         if name in frame.f_code.co_varnames and _in_keras(frame):
             return frame.f_locals.get(name)

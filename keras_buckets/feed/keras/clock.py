@@ -62,7 +62,7 @@ class EpochClock:
         vars(self).update(values, _keras_readers=weakref.WeakKeyDictionary())
 
     def _sync(self) -> None:
-        """After the cursor has jumped, the batches before it count as handed out."""
+        """After the cursor has been moved to a saved position, count the batches before that position as read."""
         done = self.cursor.next_batch
         self._handed_out = bytearray(b"\1" * done + b"\0" * (self._batches - done))
         self._half_read = False
@@ -84,7 +84,9 @@ class EpochClock:
         return self._training is not None
 
     def keras_starts(self, adapter: Any) -> None:
-        """A Keras call begins. Unless it is a guest, an epoch that an earlier call left half read is over."""
+        """Note that a Keras call begins. Unless it is a guest, it ends any epoch that an earlier call left half
+        read.
+        """
         with _lock:
             guest = self.fit_is_running()
             self._keras_readers[adapter] = Reader(self._batches, guest=guest, is_keras=True)
@@ -121,14 +123,14 @@ class EpochClock:
             return reader, start
 
     def loop_ends(self, reader: Reader) -> None:
-        """A loop has had its last batch, so its epoch is whole, even if another loop began meanwhile."""
+        """Note that a loop has read its last batch. Its epoch is then complete, even if another loop has begun."""
         with _lock:
             if not reader.guest and reader.epoch == self.cursor.epoch:
                 self.cursor.next_batch, self._handed_out = self._batches, bytearray(b"\1" * self._batches)
 
     @contextlib.contextmanager
     def reading_as(self, reader: Reader) -> Iterator[None]:
-        """Within this, `seq[i]` is a read by `reader`, also when it passes through a subclass."""
+        """Within this context, every `seq[i]` counts as a read by `reader`, even one that passes through a subclass."""
         before, _thread.reading = getattr(_thread, "reading", None), (self, reader)
         try:
             yield
@@ -151,7 +153,7 @@ class EpochClock:
             return self.cursor.epoch if epoch is None else epoch
 
     def handed_out(self, reader: Reader, epoch: int, index: int) -> None:
-        """The batch has been loaded."""
+        """Note that a batch has been loaded and given to its reader."""
         with _lock:
             if reader.guest or reader.probing or epoch != self.cursor.epoch:
                 return

@@ -1,4 +1,4 @@
-"""What Keras cannot do with several ranks, found before it goes wrong in silence."""
+"""Refusing the setups with several ranks in which Keras would go wrong without an error."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from keras_buckets.feed.ranks import Engine
 
 
 def refuse_what_keras_gets_wrong(engine: Engine, adapter: Any) -> None:
-    """For the start of `fit`, `evaluate` or `predict`, which reads through `adapter`."""
+    """Check the setup at the start of a `fit`, `evaluate` or `predict` that reads through `adapter`."""
     if engine.ranks.world_size == 1:
         return
     if engine.name == "tensorflow":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class OrderGuess:
-    """Follows one reader. `fit` shuffles with a generator that is seeded by how many passes it has ended."""
+    """Guesses the order of one reader. `fit` seeds its shuffling with the number of passes that it has finished."""
 
     def __init__(self, batches: int) -> None:
         self.passes_ended = 0

@@ -1,4 +1,4 @@
-"""The short way in, for detecting the rotation of scanned pages."""
+"""`TrainingDataGenerator`, a sequence with the defaults for detecting the rotation of scanned pages."""
 
 from typing import Any
 
@@ -16,14 +16,19 @@ _PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "
 
 
 class TrainingDataGenerator(BucketSequence):
-    """A `BucketSequence` of grayscale float32 in [0, 1], labelled by `rotation`, unshuffled (`fit` shuffles).
+    """A `BucketSequence` whose defaults suit the detection of rotated pages.
 
-    The classes are 0, 90, 180 and 270 whenever the labels are among them, so two generators agree even if one
-    lacks an angle. Any option of `BucketSequence` may be given.
+    It gives grey float32 images in [0, 1], labelled by the column `rotation`. It does not shuffle, since `fit` shuffles
+    the batches. If all labels are among 0, 90, 180 and 270, those four are the classes, so two generators agree even if
+    one lacks an angle.
+
+    Args:
+        index: An index file or DataFrame, or anything else that `build_index` takes.
+        options: Any option of `BucketSequence`.
 
     Attributes:
         data_map: The index.
-        batch_size: The most rows in a batch.
+        batch_size: The most images in a batch.
     """
 
     def __init__(self, index: IndexLike, **options: Any) -> None:
@@ -46,11 +51,11 @@ class TrainingDataGenerator(BucketSequence):
 
     @property
     def total_batches(self) -> int:
-        """The same as `len()`."""
+        """The number of batches in an epoch, which `len()` gives too."""
         return len(self)
 
     def preprocess_metadata_map(self) -> None:
-        """Plan again from `data_map` and `batch_size` as they now are."""
+        """Plan the batches again, after you have changed `data_map` or `batch_size`."""
         before, options = self._bucket_loader, self._options.override(batch_size=self.batch_size)
         table, folder = open_table(self.data_map, options.override(directory=before.folder))
         self._start_with_table(table, folder, options, epoch=self._clock.cursor.epoch)

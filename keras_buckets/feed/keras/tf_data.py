@@ -8,10 +8,10 @@ import tensorflow as tf
 
 
 def to_dataset(sequence: Any, samples: list[Any], *, one_length: bool, whole: bool) -> Any:
-    """See `EpochSequence.to_tf_dataset`.
+    """Build the dataset for `EpochSequence.to_tf_dataset`.
 
-    `samples` are batches that differ on every axis that varies, except the first: `one_length` speaks for that.
-    `whole` says that the first pass is a whole epoch.
+    The `samples` are batches that differ on every axis that can vary, except the first axis. `one_length` says whether
+    that axis is the same in all batches. `whole` says that the first pass starts at the beginning of an epoch.
     """
 
     def spec(*arrays: Any) -> Any:
@@ -21,7 +21,8 @@ def to_dataset(sequence: Any, samples: list[Any], *, one_length: bool, whole: bo
     signature = tf.nest.map_structure(spec, *samples)
 
     def batches() -> Iterator[Any]:
-        sequence.on_epoch_end()  # If the last pass was whole: tf.data need not run a generator to its end.
+        # End the last pass here if it was complete, since tf.data need not run a generator to its end.
+        sequence.on_epoch_end()
         yield from sequence
 
     options = tf.data.Options()

@@ -21,12 +21,26 @@ from keras_buckets.plan.step import PlanOptions
 
 
 class BucketBatchSampler:
-    """`DataLoader(dataset, batch_sampler=BucketBatchSampler(index))`, where item i is the index's row i.
+    """A `batch_sampler` for PyTorch's `DataLoader` that gives batches of one shape.
 
-    `index` may be an `ImageDataset`, whose readable rows and sizes are then used. Call `set_epoch` before each
-    epoch, as with PyTorch's `DistributedSampler`. Options are those of `BucketSequence`. With `max_shapes` or
-    `shapes`, the `collate_fn` has to pad: see `shape`. With several ranks or `remainder="fill"`, batches may end in
-    repeated rows: see `weights`.
+    Item i of your dataset must be row i of the index. Call `set_epoch` before each epoch, as with PyTorch's
+    `DistributedSampler`.
+
+    Args:
+        index: An index, or an `ImageDataset`, whose readable rows and sizes are then used.
+        batch_size: The most rows in a batch, for each process. `None` keeps the index's `batch_idx`, or means 32.
+        directory: The folder in which relative file names are looked up.
+        shuffle: Whether each epoch mixes the rows of each shape, and the order of the batches.
+        seed: Together with the epoch, it decides the order.
+        max_shapes: The images are grouped into at most this many shapes. Your `collate_fn` must then pad each image to
+            `shape(row)`.
+        shapes: The shapes to use, each as (height, width), if you want to choose them yourself.
+        multiple_of: Both sides of every shape are multiples of this number.
+        pixels_per_batch: The most pixels in a batch. Large shapes then get fewer images.
+        remainder: What happens to the short last batch of each shape: `"keep"`, `"drop"` or `"fill"`. With `"fill"` or
+            several processes, a batch may end in repeated rows, which `weights(step)` marks.
+        rank: The number of this process, if several train together. By default the running framework is asked.
+        world_size: The number of processes that train together. By default the running framework is asked.
     """
 
     def __init__(
@@ -79,7 +93,7 @@ class BucketBatchSampler:
         yield from this.counted(batches)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`. A place within it, from `load_state_dict`, is kept."""
+        """Make `epoch` the next pass. If `load_state_dict` set a position in that epoch, it is kept."""
         self._cursor.set_epoch(epoch)
         self._passes = 0
 
@@ -89,20 +103,21 @@ class BucketBatchSampler:
         self._passes = 0
 
     def state_dict(self, *, batch: int | None = None) -> dict[str, Any]:
-        """The epoch and the next batch, as JSON values.
+        """Return the epoch and the next batch, as JSON values.
 
-        A `DataLoader` with workers draws batches ahead of the loop. Then pass as `batch` how many of this
-        epoch's batches have been trained on.
+        Args:
+            batch: The number of this epoch's batches that you have trained on. Give it if your `DataLoader` has
+                workers, because they draw batches ahead of your loop.
         """
         return {**self._cursor.state(self._fingerprint), **({} if batch is None else {"batch": int(batch)})}
 
     def shape(self, row: int) -> tuple[int, int]:
-        """The (height, width) that the batches of `row` are planned for."""
+        """Return the (height, width) to which the image in `row` must be padded."""
         height, width = self._plan.shapes[self._plan.shape_ids[row]].tolist()
         return height, width
 
     def weights(self, step: int) -> list[float]:
-        """A weight for each row of this epoch's batch `step`: zero for the repeats that fill it."""
+        """Return a weight for each row of this epoch's batch `step`. Rows that only fill it up have zero."""
         _, rows, real, *_ = self._plan.step(self._cursor.epoch, step)
         weights: list[float] = self._plan.weights(len(rows), np.arange(len(rows)) < real).tolist()
         return weights

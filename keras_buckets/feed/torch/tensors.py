@@ -42,9 +42,10 @@ class Tensors:
 
     def _tensor(self, array: Any) -> Any:
         """The tensor shares the array's memory and keeps it alive, so the loader does not write there again."""
-        if is_text(array):  # No tensor holds text. It stays an array of strings.
+        if is_text(array):  # A tensor cannot hold text, so it stays an array of strings.
             return array
-        if not (array.flags.c_contiguous and array.flags.writeable):  # As a batch_transform may give.
+        # A batch_transform may return such a view, which PyTorch cannot share.
+        if not (array.flags.c_contiguous and array.flags.writeable):
             array = array.copy()
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if self._pinned else tensor

@@ -76,7 +76,7 @@ def _matched(entries: list[Annotated], finder: ImageFinder, options: ScanOptions
         if not found:
             missing.append(f"{entry.where}: {entry.names[-1]}, with {counted(len(entry.boxes), 'object')}")
             continue
-        # A table may spell one name in two ways. Two entries of other formats are two images, or one twice.
+        # A table may spell one name in two ways. In other formats, two entries for one image are a mistake.
         earlier = matched.setdefault(found[0], [])
         if earlier and (
             not entry.in_parts or any(finder.in_another_folder(each.names[0], found[0]) for each in (earlier[0], entry))

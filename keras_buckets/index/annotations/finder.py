@@ -1,4 +1,4 @@
-"""Finding the image that an annotation means, or a row of the labels of a container, among images that are known."""
+"""Finding which of the known images an annotation or a row of labels refers to."""
 
 import collections
 import posixpath

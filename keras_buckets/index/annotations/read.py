@@ -1,4 +1,4 @@
-"""Telling the formats apart."""
+"""Recognising the format of annotations, and calling its reader."""
 
 import json
 import os

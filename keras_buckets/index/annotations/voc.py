@@ -9,7 +9,10 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_voc(data: bytes, name: str, stem: str) -> Annotated:
-    """`stem` is the file's own name without its suffix. It comes first, since renaming leaves the one inside stale."""
+    """Read one XML file. `stem` is that file's name without its suffix.
+
+    The stem is tried before the name that the file states, because that one is out of date if the files were renamed.
+    """
     try:
         root = ElementTree.fromstring(data.lstrip())
     except (ElementTree.ParseError, ValueError) as error:

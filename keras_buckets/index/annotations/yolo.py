@@ -16,7 +16,7 @@ _NAMES_FILES = ("classes.txt", "_darknet.labels", "obj.names", "classes.names", 
 _NAMES_SUFFIXES = (".names", ".yaml", ".yml")
 _FOLDERS_UP = 3
 _OVERHANG = 0.5  # A box may reach a little over the edge. Beyond this, the numbers cannot be shares.
-# Text files that lie among the labels, but are none.
+# These text files often lie among the label files, but hold no labels.
 NOT_LABELS = ("readme", "license", "classes", "train", "val", "test", "notes")
 
 
@@ -34,7 +34,8 @@ def read_classes(name: str, storage: files.StorageOptions) -> Classes | None:
     if files.suffix(name) not in (".yaml", ".yml"):
         return Classes(name, dict(enumerate(line.strip() for line in text.rstrip().splitlines())))
     try:
-        document: Any = yaml.load(text, yaml.BaseLoader)  # It builds only strings, so `no` stays a class's name.
+        # This loader builds only strings, so a class called `no` does not become False.
+        document: Any = yaml.load(text, yaml.BaseLoader)
         if not isinstance(document, dict) or not isinstance(document.get("names"), dict | list):
             return None
         names, shape = document["names"], document.get("kpt_shape")

@@ -18,7 +18,7 @@ from keras_buckets.sources.places import Packing, place_of
 SIDECARS = (".cls", ".txt", ".json")
 LARGEST_SIDECAR = 16 * 2**20
 _LONGEST_HEADER = 2**20
-_ZIP_LENGTHS = struct.Struct("<26xHH")  # Of the name and the extra field, in a member's own header.
+_ZIP_LENGTHS = struct.Struct("<26xHH")  # The lengths of the name and of the extra field, in a member's own header.
 
 
 class Member(NamedTuple):
@@ -32,7 +32,7 @@ class Member(NamedTuple):
 def _member(
     container: Container, path: str, file: IO[bytes], size: int, offset: int, packing: Packing | None
 ) -> Member:
-    """Only images and sidecars are read to their end."""
+    """Read one member. Only images and their label files are read to the end."""
     start, suffix = read_exactly(file, min(size, START_BYTES)), files.suffix("/" + path)
     if suffix in SIDECARS:
         return Member(path, data=start + read_exactly(file, size - len(start)) if size <= LARGEST_SIDECAR else None)
@@ -47,7 +47,7 @@ def _wanted(path: str) -> bool:
 
 
 class _Headers:
-    """A file for `tarfile`, which would read a header of any length that the archive states."""
+    """Wraps a file for `tarfile`, which would otherwise read a header of any length that the archive states."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.seek, self.tell = file, file.seek, file.tell

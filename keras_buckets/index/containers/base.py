@@ -53,7 +53,7 @@ class Container:
         return name
 
     def add_fault(self, where: str, error: Exception) -> str:
-        """A name for an image that is not there, so that its row is reported like an unreadable file."""
+        """Make up a name for a missing image, so that its row is reported like that of an unreadable file."""
         name = f"{self.name}, {where}"
         self.scanned[name] = error
         return name

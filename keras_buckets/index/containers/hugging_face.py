@@ -32,7 +32,7 @@ def _inner(feature: Any) -> Any:
 
 
 def _class_names(feature: Any) -> list[str] | None:
-    """Two classes of one name get their numbers added, so that they stay two."""
+    """Return the names of the classes. If two have the same name, their numbers are added to keep them apart."""
     feature = _inner(feature)
     if feature.get("_type") != "ClassLabel" or not feature.get("names"):
         return None
@@ -41,7 +41,7 @@ def _class_names(feature: Any) -> list[str] | None:
 
 
 def _named(cell: Any, names: list[str] | None, column: str) -> Any:
-    """-1 stands for no label."""
+    """Replace the numbers of classes by their names. The number -1 stands for no label."""
     if isinstance(cell, list):
         return [_named(each, names, column) for each in cell]
     if names is None or cell is None:
@@ -79,7 +79,7 @@ def add_names_and_boxes(rows: list[Row], features: dict[str, Any]) -> None:
 
 
 def _as_lists(objects: Any) -> dict[str, Any]:
-    """A cell holds a list for each key, or a record for each object."""
+    """Convert a cell of objects, which may hold a list for each key or a record for each object."""
     if isinstance(objects, list) and objects and isinstance(objects[0], dict):
         return {key: [each[key] for each in objects] for key in objects[0]}
     return objects if isinstance(objects, dict) else {}

@@ -16,7 +16,7 @@ _OVERHANG = 1.02
 
 
 def with_boxes(table: pd.DataFrame, scanned: Mapping[str, Scanned | Exception]) -> pd.DataFrame:
-    """Their classes are in `label`, or in `box_label` if the images have a `label` of their own."""
+    """Add the column `boxes`. The boxes' classes go into `label`, or into `box_label` if the images have labels."""
     for column in {RELATIVE_BOXES, STATED_BOXES} & set(table.columns):
         found = (scanned[name] for name in table["filename"])
         sizes = [np.array(each.pages[0][1::-1] * 2) if isinstance(each, Scanned) else None for each in found]

@@ -54,7 +54,7 @@ def holds_images(file: IO[bytes], x_col: str | None) -> bool:
 
 
 def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
-    """A column of other images, such as masks, comes to hold their names."""
+    """Read the rows of a Parquet file. In a further column of images, such as masks, names replace the bytes."""
     parquet = _opened(file)
     schema, of_bytes, features = (
         parquet.schema_arrow,

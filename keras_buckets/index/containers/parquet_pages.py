@@ -59,7 +59,8 @@ def pages_of(container: Container, start: int, end: int) -> Iterator[_Page]:
         raise ImageError("its footer points outside the file")
     while start < end:
         header, length = _header(container, start)
-        second: dict[int, Any] = header[8] if isinstance(header.get(8), dict) else {}  # For a page of version 2.
+        # Only a page of version 2 has this header.
+        second: dict[int, Any] = header[8] if isinstance(header.get(8), dict) else {}
         sizes: list[Any] = [header.get(2), header.get(3), second.get(5, 0), second.get(6, 0)]
         if any(type(size) is not int or size < 0 for size in sizes) or start + length + sizes[1] > container.size:
             raise ImageError(f"the header of the page at byte {start:,} is damaged")

@@ -26,7 +26,7 @@ _STREAMS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"BZh": ("tarbz2", bz2.open),
     b"\xfd7zXZ": ("tarxz", lzma.open),
 }
-# A file of such a name that is no container is a damaged one, and not a file of another kind.
+# A file with such a name that cannot be read as a container is reported as damaged.
 _NAMES = re.compile(
     r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet|(tfrecords?|tfrec|record)(-\d+-of-\d+)?)$", re.I
 )
@@ -41,7 +41,10 @@ def is_named_as_container(name: str) -> bool:
 
 
 def parquet_holds_images(name: str, x_col: str | None, options: ScanOptions) -> bool:
-    """True also for a damaged file, because reading it as a container reports that without loading all of it."""
+    """Tell whether a Parquet file is a container of images.
+
+    A damaged file counts as one, because the reader of containers reports the damage without loading the whole file.
+    """
     try:
         return parquet.holds_images(Container(name, x_col, options).open(), x_col)
     except (ImportError, FileNotFoundError):
@@ -104,7 +107,7 @@ def read_containers(
         warn(f"{text} ({counted(len(items), 'case')}):{listing(items)}")
     # Hugging Face may name a file beside the container in place of an image's bytes.
     beside = list({row["filename"]: None for each in rows.values() for row in each if row["filename"] not in scanned})
-    return rows, scanned | dict(zip(beside, scan(beside, options, {}), strict=True))
+    return rows, scanned | scan(beside, options, {})
 
 
 def _fault(name: str, error: Exception, options: ScanOptions) -> str:
@@ -127,7 +130,7 @@ def as_table(rows: list[Row], scanned: dict[str, Scanned | Exception]) -> pd.Dat
             sides = (each.pages[0][name == "width"] if isinstance(each, Scanned) else None for each in found)
             if all(side in (None, cell) for side, cell in zip(sides, cells, strict=True)):
                 continue
-        if name == "label" and all(cell is None for cell in cells):  # As in a test set.
+        if name == "label" and all(cell is None for cell in cells):  # A test set often has no labels at all.
             continue
         series = pd.Series(object_column(cells), dtype=object)
         kinds = set(map(type, cells))

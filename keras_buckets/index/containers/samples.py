@@ -1,4 +1,8 @@
-"""The members of an archive as rows. As in WebDataset, members whose names agree up to the first dot are one sample."""
+"""Turning the members of an archive into rows.
+
+As in WebDataset, members whose names agree up to the first dot form one sample. The members that describe a sample's
+image are called its sidecars.
+"""
 
 import collections
 import json
@@ -63,14 +67,18 @@ def _input_ending(container: Container, members: list[Member], is_shard: bool) -
     pictures = sorted(ending for ending in endings if not ending.endswith("npy"))
     if not is_shard or len(pictures) < 2 or not all(each.issuperset(pictures) for each in samples.values()):
         return None
-    if len(plain := [ending for ending in pictures if "." not in ending]) == 1:  # Such as jpg beside mask.png.
+    # An example is the ending jpg beside mask.png.
+    if len(plain := [ending for ending in pictures if "." not in ending]) == 1:
         return plain[0]
     container.notes.append((_SEVERAL, f"{container.name}: {', '.join(pictures)}"))
     return None
 
 
 def _without_repeated_paths(container: Container, members: list[Member]) -> Iterator[list[Member]]:
-    """Stretches in which no path occurs twice, cut between samples. Shards that were joined may repeat their keys."""
+    """Split the members into stretches in which no path occurs twice, cutting only between samples.
+
+    Shards that were joined into one file may repeat their names.
+    """
     run: list[Member] = []
     seen: set[str] = set()
     for member in members:
@@ -95,7 +103,7 @@ def _attach(inputs: list[tuple[str, Row]], others: list[Member]) -> list[Member]
     by_stem: dict[str, list[Row]] = collections.defaultdict(list)
     by_key: dict[str, list[Row]] = collections.defaultdict(list)
     for path, row in inputs:
-        by_stem[path].append(row)  # As in a.png.json.
+        by_stem[path].append(row)  # The sidecar may repeat the image's whole name, as a.png.json does.
         by_stem[path.rpartition(".")[0]].append(row)
         by_key[_key_and_ending(path)[0]].append(row)
     unused = []

@@ -61,7 +61,7 @@ class TransformError(Exception):
 
 
 class Given(NamedTuple):
-    """What a field is made from. `image` describes the input, for targets that must be like it."""
+    """The arguments from which a field is built. `image` describes the input, which some targets must match."""
 
     columns: "Columns"
     column: Any
@@ -79,9 +79,10 @@ class Moves(NamedTuple):
 
 
 class Finishing(NamedTuple):
-    """A batch, as a field needs to know it. `weights` has one for each row, or is `None` if batches carry none.
+    """What a field needs to know about a batch in order to finish its `y`.
 
-    With weights and a `per_pixel` field, `inside` is (rows, height, width) and false on padding.
+    `weights` has a weight for each row, or is `None` if batches carry none. If there are weights and the field is
+    `per_pixel`, `inside` has the shape (rows, height, width) and is false on padding.
     """
 
     rows: IntArray

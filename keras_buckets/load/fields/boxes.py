@@ -16,7 +16,7 @@ from keras_buckets.load.pixels.reader import Reader
 from keras_buckets.plan.box_formats import from_xyxy, to_xyxy
 from keras_buckets.plan.warp import Size, Warp
 
-_THINNEST = 0.01  # Of a pixel. Of a thinner box nothing is left but a rounding error.
+_THINNEST = 0.01  # A box that is thinner than this share of a pixel is only a rounding error, and is dropped.
 _INSET = 1e-6  # Albumentations refuses a box that its own rounding takes over the edge.
 _ALBUMENTATIONS = {"pascal_voc": "xyxy", "coco": "xywh", "yolo": "rel_center_xywh", "albumentations": "rel_xyxy"}
 MIRRORED_COPIES = "A mirrored border copies objects: give the steps border_mode=cv2.BORDER_CONSTANT."
@@ -80,8 +80,8 @@ class Boxes(Field):
         of_boxes, of_labels = given.column, "label"
         if given.column != "boxes" and columns.has("boxes") and not columns.holds_arrays(given.column):
             of_boxes, of_labels = "boxes", given.column
-        if of_labels == "label" and columns.has("box_label"):  # The images have a label of their own.
-            of_labels = "box_label"
+        if of_labels == "label" and columns.has("box_label") and not columns.holds_lists("label"):
+            of_labels = "box_label"  # The images have a label of their own.
         boxes, self._counts = columns.arrays(of_boxes, (4,), "boxes as [x1, y1, x2, y2]")
         self._starts = starts_of(self._counts)
         if (box := first_true((boxes[:, 2] < boxes[:, 0]) | (boxes[:, 3] < boxes[:, 1]))) is not None:

@@ -69,11 +69,18 @@ class Columns:
         numbers, names = encode_cells(cells, name, class_names, lambda at: self.place(rows.item(at)))
         return numbers, counts, names
 
+    def _first_list(self, name: Any) -> list[Any]:
+        """The first cell with anything in it, if that is a list."""
+        cells = self._cells(name) if self.has(name) else []
+        return as_list(next((cell for cell in cells if as_list(cell) != []), None)) or []
+
+    def holds_lists(self, name: Any) -> bool:
+        """Whether the first cell with anything in it is a list."""
+        return bool(self._first_list(name))
+
     def holds_arrays(self, name: Any) -> bool:
         """Whether the first cell with anything in it is a list of lists."""
-        cells = self._cells(name) if self.has(name) else []
-        first = next((cell for cell in cells if as_list(cell) != []), None)
-        return any(np.ndim(part) for part in as_list(first) or [])
+        return any(np.ndim(part) for part in self._first_list(name))
 
     def arrays(self, name: Any, shape: tuple[int | None, ...], what: str) -> tuple[NDArray[np.float64], IntArray]:
         """The items of all rows end to end, and how many each row has. Each has this `shape`, in which `None` is
@@ -118,10 +125,10 @@ class Columns:
         return self.numbers(name, argument)
 
     def whole_multiple(self, names: list[str]) -> int:
-        """How many times as high and wide as their images these files are, judged by the first few headers."""
+        """Tell how many times as high and wide these files are as their images, from the first few headers."""
         areas = integers(self._table, "height") * integers(self._table, "width")
         found = scan(names[:_PAIRS_TRIED], ScanOptions(storage_options=self._storage), {})
-        for file, area in zip(found, areas.tolist(), strict=False):
+        for file, area in zip(map(found.get, names[:_PAIRS_TRIED]), areas.tolist(), strict=False):
             if isinstance(file, Scanned):
                 factor = round((file.pages[0][0] * file.pages[0][1] / area) ** 0.5)
                 if file.pages[0][0] * file.pages[0][1] == area * factor**2:

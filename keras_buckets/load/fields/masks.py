@@ -26,10 +26,11 @@ _ADVICE = "Masks hold class numbers, from 0. If 255 marks pixels that have no cl
 
 @dataclass(frozen=True)
 class MaskPixels:
-    """See `Spatial`. Between the steps, a mask has a channel axis of length one.
+    """Moves a mask with its image; see `Spatial`. Between the steps, a mask has a channel axis of length one.
 
-    `doubts_255` says that 255 is no class and was not declared void, so a black-and-white mask is a mistake.
-    A mask is resampled once, unless `shrinks_first`: under `max_side` alone, the first release's bytes stand.
+    `doubts_255` means that 255 is no class and was not named as `ignore_class`, so a black-and-white mask is a mistake.
+    A mask is normally resampled once. With `shrinks_first`, which holds under `max_side` alone, it is shrunk in a step
+    of its own, as released versions do.
     """
 
     doubts_255: bool

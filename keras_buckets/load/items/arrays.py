@@ -13,12 +13,13 @@ from keras_buckets.plan.streams import Stream, generator
 
 
 class ArrayDataset:
-    """Arrays of equal length. `dataset[rows]` indexes each of them once, for one row or an array of rows.
+    """Arrays of equal length, for `JaxDataLoader`. `dataset[rows]` takes one row or an array of rows.
 
     Args:
-        x: An array, memmap, DataFrame or Series, or a tuple or dict of them. Dtypes are kept.
-        y: The same, or `None` for items that are `x` alone.
-        transform: A vectorised function from a batch's `x` to the new `x`. If it has a parameter `rng`, it is
+        x: The inputs, as an array, a memory-mapped array, a DataFrame, a Series, or a tuple or dict of those. Their
+            dtypes are kept.
+        y: The targets in the same form. With `None`, an item is `x` alone.
+        transform: A function that takes a whole batch's `x` and returns the new `x`. If it has a parameter `rng`, it is
             handed a NumPy generator that depends only on the seed, the epoch and the batch.
 
     >>> x, y = ArrayDataset(np.arange(8).reshape(4, 2), np.arange(4))[np.array([3, 0])]

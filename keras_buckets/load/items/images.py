@@ -32,21 +32,23 @@ _WAY_OUT = "To leave it out of the batches, give the sampler the dataset itself:
 
 
 class ImageDataset:
-    """`dataset[i]` is `(image, label)`, the image as (height, width, channels). For `JaxDataLoader` and PyTorch's
-    `DataLoader`.
+    """The images of an index one at a time, for `JaxDataLoader` and PyTorch's `DataLoader`.
+
+    `dataset[i]` is `(image, label)`, and the image has the shape (height, width, channels).
 
     Args:
-        index: A list of paths, a folder, or an index.
-        transform: An albumentations pipeline, or a callable in its convention. It may change sizes.
-        y_col: The label column. By default `label`, or if there is none, the name of each file's folder.
-        label_mode: As in `BucketSequence`. With `None`, an item is the image alone.
-        class_names: The classes in order. By default the sorted labels.
-        color_mode: `"rgb"`, `"grayscale"` or `"rgba"`.
-        max_side: Shrink larger images to this long side.
-        verify: Decode every image once, so that truncated files are left out too. Without it only files
-            with unreadable headers are. Those left out are listed in a warning.
-        directory: What relative names resolve against.
-        storage_options: Passed to fsspec for URLs.
+        index: An index, a folder, or a list of paths.
+        transform: An albumentations pipeline, or a callable that is called in the same way. It may change the sizes.
+        y_col: The column of labels. The default is `label`. If there is no such column, each file's folder is its
+            class.
+        label_mode: The kind of target, as in `BucketSequence`. With `None`, an item is the image alone.
+        class_names: The classes, in the order of their numbers. By default they are the sorted labels.
+        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
+        max_side: Larger images are shrunk until their long side has this many pixels.
+        verify: Whether every image is decoded once at the start, so that files with damaged pixels are left out. Files
+            with unreadable headers are always left out. A warning lists them all.
+        directory: The folder in which relative file names are looked up.
+        storage_options: The settings that fsspec needs to open URLs.
         interpolation: The filter for `max_side`, as in `BucketSequence`.
 
     Attributes:
@@ -112,7 +114,7 @@ def images_of(dataset: ImageDataset) -> "Images":
 
 
 class Images:
-    """The rows behind an `ImageDataset`. `listed` has the names before those that are not `readable` were left out."""
+    """The rows behind an `ImageDataset`. `listed` holds all names, including those that are not `readable`."""
 
     def __init__(self, rows: Rows, targets: Targets, fetcher: ImageFetcher, listed: list[str], readable: Any) -> None:
         self.rows, self.fetcher, self._targets, self._draws = rows, fetcher, targets, Draws()

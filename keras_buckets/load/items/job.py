@@ -21,7 +21,7 @@ from keras_buckets.plan.streams import Stream, generator
 
 
 def stack_collate(items: Sequence[Any]) -> Any:
-    """Stack items into a batch of NumPy arrays, through any nesting of tuples, lists and dicts.
+    """Stack a list of `items` into a batch of NumPy arrays. An item may nest tuples, lists and dicts.
 
     >>> stack_collate([(np.zeros(2), {"label": 1}), (np.ones(2), {"label": 0})])[1]
     {'label': array([1, 0])}
@@ -146,7 +146,7 @@ class DatasetJob:
             if end + len(array) <= len(buffer):
                 buffer[end : end + len(array)] = np.frombuffer(array, np.uint8)
                 places.append(slice(end, end + len(array)))
-            else:  # Until the buffers have grown to fit.
+            else:  # The batch travels in the pickle until the buffers have grown large enough for it.
                 places.append(bytearray(array))
             end += -(-len(array) // ALIGNMENT) * ALIGNMENT
         return end, skeleton, places

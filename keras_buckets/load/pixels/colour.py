@@ -11,7 +11,7 @@ from keras_buckets.load.pixels.arrays import Pixels
 
 # ITU-R 601 luma, in Pillow's own fixed point, so that every path gives the same grey.
 _LUMA = np.array([19595, 38470, 7471], np.uint64)
-# The eight pixels of each byte, as one number of 64 bits. OpenCV only copies it, so that it is a float does no harm.
+# A table of the eight pixels of each byte, as one 64-bit number. OpenCV only copies it, so it may be a float.
 _EIGHT_GREYS = (np.unpackbits(np.arange(256, dtype=np.uint8)) * np.uint8(255)).view(np.float64)
 
 

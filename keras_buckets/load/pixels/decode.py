@@ -28,7 +28,10 @@ _REBUILD = "Rebuild the index: keras-buckets index --update"
 
 
 class Decoder:
-    """Reads images under one set of options. `may_hold_gil` admits the fastest PNG decoder, which does."""
+    """Reads images under one set of options.
+
+    `may_hold_gil` allows the fastest PNG decoder, which keeps other threads waiting while it runs.
+    """
 
     def __init__(self, options: PixelOptions, storage_options: files.StorageOptions = None) -> None:
         self.options = options
@@ -52,14 +55,14 @@ class Decoder:
             ) from error
         return decoded.pixels if decoded.pixels is out else self._finished(decoded, ref)
 
-    def read_bytes(self, data: bytes, ref: ImageRef, out: Pixels | None = None) -> Pixels:
-        """As `read`, for the bytes of a file that lies nowhere. Decoders' errors are left to the caller."""
+    def read_bytes(self, data: bytes, ref: ImageRef) -> Pixels:
+        """Do what `read` does, for the bytes of a file in memory. The decoders' errors are left to the caller."""
         kind = identify(data)
         if kind == "PDF":
             decoded = self._pdf_page(io.BytesIO(data), None, ref)
         else:
-            decoded = self._decode(None, io.BytesIO(data), data, kind, ref, out)
-        return decoded.pixels if decoded.pixels is out else self._finished(decoded, ref)
+            decoded = self._decode(None, io.BytesIO(data), data, kind, ref, None)
+        return self._finished(decoded, ref)
 
     def _read(self, source: Source, ref: ImageRef, out: Pixels | None) -> Decoded:
         with _open(source, ref) as file:
@@ -117,7 +120,7 @@ class Decoder:
     def _page(
         self, source: Source | None, file: IO[bytes], start: bytes, kind: str, name: str, number: int
     ) -> tuple[IO[bytes], Header]:
-        """The file, seeming to begin with one of its pages, and that page's header."""
+        """Return a view of the file in which this page is the first, and the page's header."""
         pages = _tiff_pages(source, file, name, number) if kind == "TIFF" else None
         if number >= (len(pages) if pages else 1):
             raise ImageChangedError(f"has no page {number} (pages count from 0)")

@@ -15,9 +15,9 @@ from keras_buckets.plan.warp import Box
 
 _HALVE_FROM = 3.0  # At a lower ratio, halving would blur more than the triangle does.
 _EXTRA_BLUR = 1.12  # A little more than the triangle's variance hides what the linear step would alias.
-_FAINTEST_BLUR = 0.1  # A variance below this is not worth a pass.
+_FAINTEST_BLUR = 0.1  # A blur with less variance than this is skipped, since it would not show.
 _SMALLEST_SIDE = 16
-_SIZE_LIMIT = 2**15 - 1  # Of warpAffine.
+_SIZE_LIMIT = 2**15 - 1  # This is a limit of warpAffine.
 _BILEVEL_FROM = 1.8
 
 
@@ -48,7 +48,7 @@ def resize(pixels: Pixels, window: Box, size: tuple[int, int], *, reduced: bool 
         pixels = cv2.pyrDown(pixels, borderType=cv2.BORDER_REFLECT)
         down, across, top, left, spread = down / 2, across / 2, top / 2, left / 2, (spread + 1) / 4
     ratio = math.sqrt(down * across)
-    missing = ratio**2 / 6 * _EXTRA_BLUR - spread - 1 / 6  # The linear step is a triangle of its own.
+    missing = ratio**2 / 6 * _EXTRA_BLUR - spread - 1 / 6  # The linear step blurs too, as a triangle filter does.
     if ratio > 1.01 and missing > _FAINTEST_BLUR:
         taps, sigma = _gaussian(missing)
         pixels = cv2.GaussianBlur(pixels, (taps, taps), sigma, borderType=cv2.BORDER_REFLECT)

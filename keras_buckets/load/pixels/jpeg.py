@@ -50,7 +50,8 @@ def _plain(data: bytes, header: Header, grey: bool, reduction: int, rough_colour
     """Raises `ValueError` for any fault in the file."""
     size = {"min_height": -(-header.height // reduction), "min_width": -(-header.width // reduction)}
     if not header.channels:
-        simplejpeg.decode_jpeg(data, "CMYK", **size)  # Only to see that it is whole, which Pillow does not check.
+        # This decodes the file only to check that it is whole, which Pillow does not do.
+        simplejpeg.decode_jpeg(data, "CMYK", **size)
         return _through_pillow(jpeg.repaired(data), header, grey, reduction)
     if out is not None and out.dtype == np.uint8 and out.shape[2] == (1 if grey else 3):
         simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", buffer=out)

@@ -9,7 +9,7 @@ from keras_buckets.load.pixels.options import PixelOptions
 
 
 def decode(data: bytes, options: PixelOptions) -> Pixels:
-    """Values are only ever widened, so that none changes."""
+    """Return the array's values. They are only ever converted to a wider type, so none of them changes."""
     values = npy.values(data)
     found = f"it is an array of {values.dtype} with {values.shape[2]} channels"
     if not options.keeps_values:

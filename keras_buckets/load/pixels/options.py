@@ -62,7 +62,7 @@ class PixelOptions:
         return not isinstance(self.color_mode, str)
 
     def for_arrays(self, first: Stored | None) -> "PixelOptions":
-        """These options for a table whose `first` image is such an array, or is no array."""
+        """Return these options adapted to the table's `first` image, which may or may not be an array of numbers."""
         pictures = self.dtype in ("uint8", "uint16")
         if first is None or (first.is_picture() and pictures):
             if not pictures and not self.keeps_values:

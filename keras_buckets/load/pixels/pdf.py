@@ -18,7 +18,7 @@ from keras_buckets.plan.warp import oriented_size
 
 
 def decode(file: IO[bytes], version: Hashable, ref: ImageRef, *, grey: bool, fast: bool) -> Decoded:
-    """A page at its indexed size, or with `fast` at whatever size leads to the wanted one soonest."""
+    """Decode a page at its indexed size. With `fast`, use the size from which the wanted one is quickest to reach."""
     indexed, wanted = (ref.height, ref.width), (ref.out_height, ref.out_width)
     if fast and wanted != indexed:
         with pdf.opened(file, version) as document, document.page(ref.page, indexed) as page:

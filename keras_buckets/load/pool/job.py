@@ -18,10 +18,10 @@ class Place(enum.Enum):
 
 
 class Job(Protocol):
-    """The work. It is pickled once for each process, and shared by threads."""
+    """The work that a pool does. Each process gets a pickled copy, and threads share one."""
 
     def start(self, place: Place) -> None:
         """Called before the first task."""
 
     def __call__(self, task: Any, buffer: Buffer, /) -> Any:
-        """Do one task. Bulk goes into `buffer`; the result is pickled."""
+        """Do one task. Large data is written into `buffer`, and the result is pickled."""

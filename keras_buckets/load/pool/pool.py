@@ -24,14 +24,15 @@ from keras_buckets.sources import memory
 
 ALIGNMENT = 64  # TensorFlow and JAX take an aligned array without copying it.
 _MOST_WORKERS = 16
-_HELD = 4  # Buffers that callers may hold before further batches are copied out.
-_MOST_LEFT_TO_CHILDREN = 16  # Buffers given up to forked children before the pool is replaced, which frees them.
+_HELD = 4  # Callers may hold this many buffers. Further batches are copied out of theirs.
+# After this many buffers are lost to forked children, the pool is replaced, which frees them.
+_MOST_LEFT_TO_CHILDREN = 16
 _with_processes: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """As Keras means them; `None` leaves the choice to the loader, and `workers=0` loads in the caller."""
+    """The options of the workers. `None` leaves a choice to the loader, and `workers=0` loads in the caller."""
 
     workers: int | None = option(None, kept=True)
     use_multiprocessing: bool | None = option(None, kept=True)
@@ -102,7 +103,7 @@ class Pool:
 
     @property
     def usable(self) -> bool:
-        """Not closed, not interrupted, and not inherited through a fork, which leaves the threads behind."""
+        """Whether the pool still works. It does not once it is closed or interrupted, or in a forked child."""
         healthy = self._settled and self._left_to_children <= _MOST_LEFT_TO_CHILDREN
         return healthy and self._stop.alive and self.pid == os.getpid()
 
@@ -124,7 +125,7 @@ class Pool:
         return ticket
 
     def cancel(self, ticket: Ticket) -> None:
-        """Give up a ticket. Its buffer is reused once no worker can still write to it."""
+        """Abandon the tasks of a ticket. Their buffer is reused once no worker can still write to it."""
         if not ticket.cancelled:
             ticket.cancelled = True
             self._cancelled.append(ticket)
@@ -135,7 +136,7 @@ class Pool:
             outcomes = [self._wait(ticket) for _ in range(ticket.parts)]
             if self._threads.failures:
                 raise WorkerError(*self._threads.failures[0].args)
-        except BaseException:  # A dead worker, or Ctrl-C.
+        except BaseException:  # A worker has died, or the user pressed Ctrl-C.
             self.close()
             raise
         outcomes.sort(key=lambda outcome: outcome[0])
@@ -209,7 +210,7 @@ class Pool:
 
     def _acquire(self, size: int) -> Slot:
         self._reclaim()  # A buffer that was just in use is cheaper than one that has never been touched.
-        # Abandoned guesses must not add buffers without end, so wait for one of them.
+        # Batches that were read ahead in vain must not add buffers without end, so wait for one of them.
         while not self._free and self._cancelled and self._slots > self.depth + _HELD:
             ticket = self._cancelled.pop(0)
             try:
@@ -231,7 +232,7 @@ class Pool:
         return self._new_slot(self._slots - 1, size)
 
     def reserve(self, size: int) -> None:
-        """Say how large buffers will be. Where unused ones cost nothing, all are made at once."""
+        """Announce the size of the buffers. Where unused memory costs nothing, they are all made at once."""
         self._slot_size = size
         while self._arena is not None and self._arena.descriptors and self._slots <= self.depth + _HELD:
             self._free.append(self._new_slot(self._slots, size))

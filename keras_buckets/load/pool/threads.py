@@ -96,7 +96,7 @@ class WorkerThreads:
             self.run(*item[:3])
 
     def _drive(self, process: Process, pickled: bytes) -> None:
-        """Keep the process busy. Unless another one idles, it is sent a second task before the first is done."""
+        """Feed one process with tasks. If no other process is idle, send it a second before the first is done."""
         sent: collections.deque[tuple[Ticket, int]] = collections.deque()
         try:
             process.begin(pickled)

@@ -60,7 +60,7 @@ class Cache:
         self.used = self.held = self._refused = 0
 
     def offer(self, image: int, kind: int, data: bytes) -> None:
-        """Keep an image if there is room. After some that did not fit, stop asking."""
+        """Store an image if there is room. After several have not fitted, the workers are told to offer no more."""
         if self.places[image, 0] != WANTED:
             return
         if self.used + len(data) <= len(self.reader.data):

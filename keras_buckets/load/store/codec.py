@@ -1,4 +1,4 @@
-"""How a cache or a pack holds one image: LZ4 where that pays, else the bare pixels."""
+"""How a cache or a pack stores one image. It uses LZ4 if that saves enough, and otherwise the bare pixels."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from keras_buckets.load.image_ref import LZ4, RAW
 from keras_buckets.load.pixels.arrays import Pixels
 
 _WORTHWHILE = 0.85
-_ACCELERATION = 8  # Fewer, longer matches: scans take 7% more bytes, and a fifth less time to read.
+_ACCELERATION = 8  # This gives fewer and longer matches. Scans then take 7% more bytes, and a fifth less time to read.
 
 
 def checksum(data: Any) -> int:

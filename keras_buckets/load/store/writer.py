@@ -59,11 +59,26 @@ def build_pack(
     min_side: int | None = None,
     area: int | None = None,
 ) -> None:
-    """Decode every image of `index` once, losslessly, into one file for `BucketSequence(pack=path)`.
+    """Decode every image once, and store the pixels without loss in one file for `pack=`.
 
-    The pack serves any table of those images, whatever its labels, split, turns or batches, under the same
-    `color_mode`, `dtype`, `interpolation`, `max_side`, and `height`, `min_side` or `area`. A run that was stopped is
-    resumed by calling again.
+    The pack serves any table of those images, whatever its labels, split, turns or batches. A sequence that reads it
+    must have the same `color_mode`, `dtype`, `interpolation`, `max_side`, `height`, `min_side` and `area`. If the call
+    is stopped, calling again resumes it.
+
+    Args:
+        index: An index file or DataFrame, or anything else that `build_index` takes.
+        path: The local file to write.
+        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
+        max_side: Larger images are shrunk until their long side has this many pixels.
+        interpolation: The filter for shrinking, as in `BucketSequence`.
+        dtype: The type of the pixels, as in `BucketSequence`.
+        directory: The folder in which relative file names are looked up.
+        x_col: The column of file names, or a container's column of images.
+        workers: The number of workers that decode. By default there is one for each core, up to 16.
+        storage_options: The settings that fsspec needs to open URLs.
+        height: The height to which the sequence will scale each image.
+        min_side: The short side to which the sequence will scale each image.
+        area: The number of pixels to which the sequence will scale each image.
     """
     options = PixelOptions(color_mode, max_side, interpolation, dtype, height, min_side, area)
     worker_options = WorkerOptions(workers)
@@ -167,19 +182,21 @@ class _Writer:
         os.fsync(file.fileno())
 
     def _seal(self, image: int, fields: tuple[int, ...]) -> int:
-        """What a record's checksum covers is part of the format, so that an unfinished pack can be resumed."""
+        """Compute a record's checksum. What it covers is part of the format, since an unfinished pack can be
+        resumed.
+        """
         options = ", ".join(f"{key}={value!a}" for key, value in stored_options(self._options).items())
         text = f"({self._names[image]!a}, {self._origins[image]!a}, ImageOptions({options}), {fields!a})"
         return codec.checksum(text.encode())
 
     def _note(self, image: int, fields: tuple[int, ...]) -> None:
-        """Enter an image whose bytes begin at the file's position."""
+        """Add an image to the directory. Its bytes begin at the file's position."""
         entry = self._entries[image]
         entry["codec"], entry["length"], entry["checksum"], entry["file_checksum"] = fields
         entry["offset"] = self._file.tell()
 
     def _resume(self) -> int:
-        """Pass the images that an earlier run wrote whole, from the same files and options; count them."""
+        """Skip the images that an earlier run wrote whole from the same files and options, and return their number."""
         for image in range(len(self._entries)):
             start = self._file.tell()
             seal, *fields = _RECORD.unpack(self._file.read(_RECORD.size).ljust(_RECORD.size, b"\0"))
