@@ -61,6 +61,11 @@ def sequence(table, **options):
     return kb.BucketSequence(table, **{"label_mode": "raw", "color_mode": "grayscale", "workers": 0, **options})
 
 
+def loader(source, **options):
+    """Grey, in table order, and without workers unless asked for."""
+    return kb.BucketLoader(source, **{"shuffle": False, "workers": 0, "color_mode": "grayscale", **options})
+
+
 def load(source, **options):
     """Each row's pixels, in table order."""
     seq = kb.BucketSequence(source, **{"label_mode": None, "shuffle": False, "workers": 0, **options})

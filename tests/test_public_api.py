@@ -83,6 +83,12 @@ def test_a_config_of_format_version_2_opens():
     ]
 
 
+def test_a_config_of_format_version_2_with_patches_opens():
+    config, table = FIXTURES.parent / "version_2" / "patches.buckets.json", kb.read_index(FIXTURES / "index.csv")
+    x, y, _ = kb.BucketLoader.from_config(config, table)[0]
+    assert (x["patches"].shape, y.shape) == ((2, 160, 64), (2, 6))
+
+
 def test_a_pack_of_format_version_2_opens():
     folder, table = FIXTURES.parent / "version_2", kb.read_index(FIXTURES / "index.csv")
     ((x, y),) = kb.BucketLoader.from_config(folder / "sized.buckets.json", table, pack=folder / "pages.pack")

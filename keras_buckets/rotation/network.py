@@ -16,6 +16,7 @@ from keras_buckets.rotation.augment import CROP, CROPS_IN_A_WINDOW, PAPER
 TURNS = 4
 # The filters (before they are turned), the kernel's side and the stride. Together they see 48 pixels at a time.
 CONVOLUTIONS = [(8, 6, 3), (12, 3, 2), (24, 3, 2), (48, 3, 2), (48, 1, 1)]
+_FIRST_NORMALISED = 2  # Normalising the large outputs of earlier layers would make training take 60% longer.
 _MARGIN = 24  # Paper that is put around a page, so that the smallest one fills the network's view.
 _SCALES = 3  # A page is judged at its size, at half of it and at a quarter.
 _DOUBT = 1.0  # The weight of an imagined place without an opinion. It keeps a few specks from deciding a blank page.
@@ -32,17 +33,26 @@ class TurnedConvolution(layers.Layer):
     def build(self, shape: tuple[int, ...]) -> None:
         spread = keras.initializers.RandomNormal(stddev=(self.side**2 * shape[-1]) ** -0.5)
         self.kernel = self.add_weight((self.side, self.side, shape[-1], self.filters), spread)
+        self.bias = self.add_weight((self.filters,), "zeros")
         places = np.arange(np.prod(self.kernel.shape)).reshape(self.kernel.shape)
         self._places = np.concatenate(
             [np.roll(np.rot90(places, turn), turn * (shape[-1] // TURNS), axis=2) for turn in range(TURNS)], axis=3
         )
 
     def whole_kernel(self) -> Any:
-        """The kernel with its turned copies. A turned filter reads the channels that are turned as far."""
-        return ops.take(ops.reshape(self.kernel, [-1]), self._places)
+        """The kernel with its turned copies. A turned filter reads the channels that are turned as far.
+
+        A filter that reads the page itself sums to zero, so that it ignores the shade of the paper.
+        """
+        kernel = self.kernel - ops.mean(self.kernel, axis=(0, 1)) if self.kernel.shape[2] == 1 else self.kernel
+        return ops.take(ops.reshape(kernel, [-1]), self._places)
+
+    def whole_bias(self) -> Any:
+        """The bias, which is the same for all four turns."""
+        return ops.tile(self.bias, [TURNS])
 
     def call(self, x: Any) -> Any:
-        return ops.conv(x, self.whole_kernel(), self.stride, **_LAST)
+        return ops.conv(x, self.whole_kernel(), self.stride, **_LAST) + self.whole_bias()
 
 
 class SharedNormalization(layers.Layer):
@@ -73,8 +83,9 @@ def _ink(pages: Any) -> Any:
 def new_network() -> keras.Model:
     """Takes images of ink, from 0 for paper to 1, and gives the mean of the scores of all their places."""
     x = ink = keras.Input((None, None, 1))
-    for filters, side, stride in CONVOLUTIONS:
-        x = layers.ReLU()(SharedNormalization()(TurnedConvolution(filters, side, stride)(x)))
+    for number, (filters, side, stride) in enumerate(CONVOLUTIONS):
+        x = TurnedConvolution(filters, side, stride)(x)
+        x = layers.ReLU()(SharedNormalization()(x) if number >= _FIRST_NORMALISED else x)
     return keras.Model(ink, layers.GlobalAveragePooling2D(**_LAST)(TurnedConvolution(1, 1, 1)(x)))
 
 
@@ -95,13 +106,15 @@ def place_scorer(network: keras.Model) -> keras.Model:
     """The trained convolutions as ordinary layers, which give four scores for each place of an image of ink."""
     convolutions = [layer for layer in network.layers if isinstance(layer, TurnedConvolution)]
     scalings = [layer.factor_and_offset() for layer in network.layers if isinstance(layer, SharedNormalization)]
-    ink = keras.Input((None, None, 1))
+    ink, unchanged = keras.Input((None, None, 1)), (np.ones(1), np.zeros(1))
+    scalings = [*[unchanged] * _FIRST_NORMALISED, *scalings, unchanged]
     x = layers.ZeroPadding2D(_MARGIN, **_LAST)(ink)
-    for layer, (factor, offset) in zip(convolutions, [*scalings, (np.ones(TURNS), np.zeros(TURNS))], strict=True):
+    for layer, (factor, offset) in zip(convolutions, scalings, strict=True):
         activation = None if layer is convolutions[-1] else "relu"
         plain = layers.Conv2D(TURNS * layer.filters, layer.side, layer.stride, activation=activation, **_LAST)
         x = plain(x)
-        plain.set_weights([ops.convert_to_numpy(layer.whole_kernel()) * factor, offset])
+        kernel, bias = map(ops.convert_to_numpy, (layer.whole_kernel(), layer.whole_bias()))
+        plain.set_weights([kernel * factor, bias * factor + offset])
     return keras.Model(ink, x)
 
 

@@ -18,7 +18,7 @@ from keras_buckets.rotation import augment, network
 from keras_buckets.rotation.calibrate import best_sharpness, harder_copies
 from keras_buckets.rotation.rendered import render_pages
 
-_CROPS, _CROPS_IN_A_STEP = 600_000, 64  # The default number of epochs gives about this many crops.
+_CROPS, _CROPS_IN_A_STEP = 400_000, 64  # The default number of epochs gives about this many crops.
 _MOST_DEFAULT_EPOCHS = 150
 _MOST_RENDERED, _MOST_TO_CALIBRATE = 1200, 100
 _PAGE_MULTIPLE = 48  # Pages are padded to multiples of this, so that they have fewer shapes.

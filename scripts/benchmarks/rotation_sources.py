@@ -3,8 +3,8 @@
     python scripts/benchmarks/rotation_sources.py --pages DIR [--only unseen seen speed] [--photos DIR]
 
 DIR/pages.csv has the columns filename, source and split. "unseen" trains once for each source, on the training pages of
-the other sources, and scores all pages of that one. "seen" trains on all sources and scores the test pages. Each page
-is scored at four angles. "speed" times whole commands on the test pages as they are stored. Models and Tesseract's
+the other sources, and scores all pages of that one. "seen" trains on all sources and scores the test pages. The model
+sees pages at four angles. "speed" times whole commands on the test pages as they are stored. Models and Tesseract's
 answers are kept in the work folder, so a second call runs only the rest.
 """
 
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -64,22 +65,22 @@ def tesseract_answer(name: str) -> int:
 
 
 def tesseract_accuracy(pages: pd.DataFrame, work: Path) -> float:
-    """At full size and four angles."""
+    """Tesseract is slow, so it gets each page at one angle that follows from its name, at full size."""
     path = work / "rotation" / "tesseract.json"
     known = json.loads(path.read_text()) if path.exists() else {}
 
-    def answers(name: str) -> list[int]:
-        with Image.open(name) as page, tempfile.TemporaryDirectory() as folder:
-            for angle in ANGLES:
-                turned = (page if page.mode in ("1", "L") else page.convert("RGB")).rotate(angle, expand=True)
-                turned.save(f"{folder}/{angle}.png", dpi=page.info.get("dpi"), compress_level=1)
-            return [tesseract_answer(f"{folder}/{angle}.png") for angle in ANGLES]
+    def is_right(name: str) -> bool:
+        angle = ANGLES[zlib.crc32(Path(name).name.encode()) % len(ANGLES)]
+        with Image.open(name) as page, tempfile.NamedTemporaryFile(suffix=".png") as file:
+            turned = (page if page.mode in ("1", "L") else page.convert("RGB")).rotate(angle, expand=True)
+            turned.save(file.name, dpi=page.info.get("dpi"), compress_level=1)
+            return tesseract_answer(file.name) == angle
 
     if missing := [name for name in pages["filename"] if name not in known]:
         with ThreadPoolExecutor(WORKERS) as threads:
-            known.update(zip(missing, threads.map(answers, missing), strict=True))
+            known.update(zip(missing, threads.map(is_right, missing), strict=True))
         write_bytes(str(path), json.dumps(known).encode())
-    return float(np.mean(np.array([known[name] for name in pages["filename"]]) == ANGLES))
+    return float(np.mean([known[name] for name in pages["filename"]]))
 
 
 def scores(name: str, result: pd.DataFrame, work: Path) -> list[object]:

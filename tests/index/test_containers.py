@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from containers import encoded, samples, with_crc, write_parquet, write_tar, write_tfrecord, write_zip
-from helpers import ROOT, noise, python, script
+from helpers import ROOT, loader, noise, python, script
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -33,10 +33,6 @@ WRITERS = {
     "a.record": lambda path, images: write_tfrecord(path, [{"image": data} for data in images]),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:These containers are compressed")
-
-
-def loader(source, **options):
-    return kb.BucketLoader(source, **{"shuffle": False, "workers": 0, "color_mode": "grayscale", **options})
 
 
 def greys(source, **options):

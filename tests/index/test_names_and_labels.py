@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import painted
+from helpers import loader, painted
 from PIL import Image
 
 import keras_buckets as kb
@@ -16,10 +16,6 @@ def paint(folder, *names):
     for grey, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (8, 8), grey).save(folder / name, "PNG")
-
-
-def loader(source, **options):
-    return kb.BucketLoader(source, **{"shuffle": False, "workers": 0, "color_mode": "grayscale", **options})
 
 
 SPELLINGS = {
@@ -172,3 +168,9 @@ def test_messages_are_short_whatever_the_input(tmp_path):
     with pytest.raises(kb.InputError, match="Relative names resolve") as caught:
         kb.build_index([f"/folder {n}" * 99 for n in range(30)])
     assert len(str(caught.value)) <= 4000
+
+
+def test_a_header_that_is_repeated_with_its_spaces_is_no_row(tmp_path):
+    paint(tmp_path, "a.png", "b.png")
+    (tmp_path / "t.csv").write_text("filename ,label \na.png,x\nfilename ,label \nb.png,y\n")
+    assert kb.build_index(tmp_path / "t.csv")["label"].tolist() == ["x", "y"]

@@ -22,6 +22,12 @@ def target(table, mode="boxes", **options):
     return kb.BucketLoader(table, label_mode=mode, shuffle=False, workers=0, **options)[0][1]
 
 
+def test_the_classes_of_boxes_come_from_box_label_only_if_label_is_the_images_own(table):
+    table["box_label"] = [["x", "x"], [], list("yyy")]
+    assert target(table)["labels"][2].tolist() == [0, 2, 1]
+    assert target(table.assign(label="photo"))["labels"][2].tolist() == [1, 1, 1]
+
+
 def test_boxes_are_clipped_and_padded_and_an_empty_image_stays(table):
     y, none = target(table), [-1] * 4
     assert y["boxes"].tolist() == [[[2, 4, 10, 8], [30, 0, 40, 20], none], [none] * 3, BOXES[2]]

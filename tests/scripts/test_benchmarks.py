@@ -14,6 +14,7 @@ from helpers import ROOT, python
         ("frameworks.py --forms 3 --copies 1 --only torch", "| BucketLoader, pack |"),
         ("detection.py --forms 6", "| BucketLoader, cache |"),
         ("packing.py --rows 500 --only plan", "| 4096 |"),
+        ("keeping_shape.py --forms 8 --only vit --vit-seconds 0.001 --seeds 0", "| each image padded |"),
         ("serving.py --forms 3", "| scans, grey, to 512 |"),
         ("scale.py --forms 4 --rows 40 --only epoch ranks", "| 40 |"),
     ],
