@@ -10,7 +10,8 @@ CROP = 96
 WINDOW = 384  # The loader cuts a window of this side from each page, and the crops are taken from it.
 CROPS_IN_A_WINDOW = 4  # Reading a page costs more than a crop, so each reading gives several.
 _CELL = 32
-_ZOOM = (0.5, 1.5)
+# Ranges of scale, with their shares. Print that is too small or too large to read teaches the model to be unsure of it.
+_ZOOMS, _SHARES = [(0.26, 0.5), (0.5, 1.5), (1.5, 3)], [0.17, 0.79, 0.04]
 
 
 def worn(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -25,7 +26,8 @@ def worn(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if rng.random() < 0.2:  # The scanner made it nearly black and white.
         level = ink.mean() + (ink.max() - ink.mean()) * rng.uniform(0.1, 0.45) + 0.02
         ink = np.clip((ink - level) * rng.uniform(3, 12) + 0.5, 0, 1)
-    ink = np.clip(ink, 0, 1) ** np.float32(np.exp(rng.uniform(-0.4, 0.4)))
+    ink = np.clip(ink, 0, 1)
+    ink += np.float32(rng.uniform(-0.6, 0.6)) * ink * (1 - ink)  # The strokes get thinner or bolder.
     grey = 1 - ink * np.float32(rng.uniform(0.35, 1) if rng.random() < 0.5 else 1)
     if rng.random() < 0.5:
         grey *= _clouds(grey.shape, 1 - rng.uniform(0, 0.2), 1, 4, rng) * np.float32(rng.uniform(0.6, 1))
@@ -41,7 +43,9 @@ def worn(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _clouds(shape: tuple[int, ...], low: float, high: float, cells: int, rng: np.random.Generator) -> np.ndarray:
-    return cv2.resize(rng.uniform(low, high, (cells, cells)).astype(np.float32), shape[::-1])
+    """Smooth random values, with about `cells` of them along each side of a crop."""
+    coarse = rng.uniform(low, high, [cells * side // CROP + 2 for side in shape])
+    return cv2.resize(coarse.astype(np.float32), shape[::-1])
 
 
 def _printed_places(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -56,11 +60,14 @@ def _printed_places(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _crop(window: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    zoom, stretch = np.exp(rng.uniform(*np.log(_ZOOM))), np.exp(rng.normal(0, 0.08))
+    zoom = np.exp(rng.uniform(*np.log(_ZOOMS[rng.choice(len(_ZOOMS), p=_SHARES)])))
+    stretch = np.exp(rng.normal(0, 0.08))
     skew = np.radians(rng.normal(0, 6 if rng.random() < 0.15 else 1.2))
     steps = np.array([[np.cos(skew), -np.sin(skew)], [np.sin(skew), np.cos(skew)]]) * [stretch, 1 / stretch] / zoom
     centre = np.clip(centre, CROP / 2 / zoom, WINDOW - CROP / 2 / zoom)
     matrix = np.column_stack([steps, centre - steps.sum(1) * CROP / 2])
+    if zoom < 0.6:  # Sampling the window itself would skip pixels.
+        window, matrix = cv2.resize(window, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), matrix / 2
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(window, matrix, (CROP, CROP), flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
@@ -68,8 +75,8 @@ def _crop(window: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> n
 def stacked_crops(image: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """A transform that gives several crops of a window, one above the other, each at its own scale and skew."""
     window = np.ascontiguousarray(image[:, :, 0])
-    crops = [worn(_crop(window, centre, rng), rng) for centre in _printed_places(window, rng)]
-    return {"image": np.concatenate(crops)[:, :, None]}
+    crops = [_crop(window, centre, rng) for centre in _printed_places(window, rng)]
+    return {"image": worn(np.concatenate(crops), rng)[:, :, None]}
 
 
 def label_each_crop(x: np.ndarray, y: np.ndarray, info: Any) -> tuple[np.ndarray, np.ndarray]:

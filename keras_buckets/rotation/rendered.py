@@ -15,7 +15,7 @@ from keras_buckets.rotation.writing import SCRIPTS, SQUARE_FONTS, STYLED_ALPHABE
 SIDE = 448
 _DRAWN = 2 * SIDE  # Text is drawn at twice the size and then shrunk, as a scan is.
 _WORDS = 90
-_SHARE_OF_PICTURES = 0.05
+_SHARE_OF_PICTURES = 0.07
 
 
 def _word_images(name: str, size: int, rng: np.random.Generator) -> list[Image.Image]:
@@ -75,15 +75,16 @@ def _as_another_typeface(ink: np.ndarray, name: str, size: int, rng: np.random.G
 
 
 def _picture(rng: np.random.Generator) -> np.ndarray:
-    """Overlapping shapes and clouds. They have no upright side, so they teach a model to have no opinion of photos."""
-    image = np.full((SIDE, SIDE), 128, np.uint8)
-    for _ in range(rng.integers(100, 1500)):
-        centre, axes = rng.integers(SIDE, size=2).tolist(), np.exp(rng.uniform(0, 4, 2)).astype(int).tolist()
-        cv2.ellipse(
-            image, centre, axes, rng.uniform(0, 180), 0, 360, (int(rng.integers(256)),), rng.choice([-1, -1, 1])
-        )
-    clouds = cv2.resize(rng.integers(256, size=(rng.integers(8, 200),) * 2, dtype=np.uint8), image.shape)
-    return cv2.addWeighted(cv2.GaussianBlur(image, (0, 0), rng.uniform(0.4, 1.5)), 0.75, clouds, 0.25, 0)
+    """Overlapping shapes, hairs and clouds. They have no upright side, so they teach a model to leave photos alone."""
+    image, longest = np.full((SIDE, SIDE), 128, np.uint8), rng.uniform(2.5, 5.5)
+    for _ in range(int(np.exp(rng.uniform(4, 8)))):
+        centre, shade = rng.integers(SIDE, size=2).tolist(), (int(rng.integers(256)),)
+        axes = np.exp(rng.uniform(-1, longest, 2)).astype(int).tolist()
+        angle = rng.choice([0, 90]) if rng.random() < 0.2 else rng.uniform(0, 180)
+        cv2.ellipse(image, centre, axes, angle, 0, 360, shade, -1, cv2.LINE_AA)
+    clouds = cv2.resize(rng.integers(256, size=rng.integers(8, 200, 2), dtype=np.uint8), image.shape)
+    share = rng.uniform(0.05, 0.4)
+    return cv2.addWeighted(cv2.GaussianBlur(image, (0, 0), rng.uniform(0.3, 1.3)), 1 - share, clouds, share, 0)
 
 
 def render_page(rng: np.random.Generator) -> np.ndarray:
