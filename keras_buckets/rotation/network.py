@@ -19,7 +19,7 @@ CONVOLUTIONS = [(8, 6, 3), (12, 3, 2), (24, 3, 2), (48, 3, 2), (48, 1, 1)]
 _FIRST_NORMALISED = 2  # Normalising the large outputs of earlier layers would make training take 60% longer.
 _MARGIN = 24  # Paper that is put around a page, so that the smallest one fills the network's view.
 _SCALES = 3  # A page is judged at its size, at half of it and at a quarter.
-_DOUBT = 1.0  # The weight of an imagined place without an opinion. It keeps a few specks from deciding a blank page.
+_DOUBT = 10.0  # This much weight is given to no answer at all, so that a few specks cannot decide a blank page.
 _LAST = {"data_format": "channels_last"}
 
 
@@ -118,21 +118,33 @@ def place_scorer(network: keras.Model) -> keras.Model:
     return keras.Model(ink, x)
 
 
+def _mean_of_the_surest(scores: Any) -> Any:
+    """The mean of an image's scores over its places, in which those with a clear answer count most."""
+    weights = ops.square(ops.max(ops.softmax(scores), axis=-1, keepdims=True) - 1 / TURNS)
+    return ops.sum(weights * scores, axis=(1, 2)) / (ops.sum(weights, axis=(1, 2)) + _DOUBT)
+
+
+def _lead(scores: Any) -> Any:
+    """How far the best of the four scores is ahead of the second."""
+    ranked = ops.sort(scores, axis=-1)
+    return ranked[:, -1:] - ranked[:, -2:-1]
+
+
 def page_model(network: keras.Model) -> keras.Model:
     """The model to save, made of Keras's own layers. It gives the probabilities of 0, 90, 180 and 270 degrees.
 
-    A page's scores are a mean over its places at all scales, in which the places that are surest count most. The last
-    layer multiplies them by a factor that `set_sharpness` sets.
+    It scores a page at several scales, and the scale with the clearest answer counts most. The last layer multiplies
+    the scores by a factor that `set_sharpness` sets.
     """
     pages, scorer = keras.Input((None, None, 1)), place_scorer(network)
     ink, totals, weights = _ink(pages), [], []
+    ink -= ops.mean(ink, axis=(1, 2), keepdims=True)  # The margin then has the page's own shade, and makes no edge.
     for scale in range(_SCALES):
         ink = layers.AveragePooling2D(2, padding="same", **_LAST)(ink) if scale else ink
-        scores = scorer(ink)
-        weight = ops.square(ops.max(ops.softmax(scores), axis=-1, keepdims=True) - 1 / TURNS)
-        totals.append(ops.sum(weight * scores, axis=(1, 2)))
-        weights.append(ops.sum(weight, axis=(1, 2)))
-    mean = layers.Add()(totals) / (layers.Add()(weights) + _DOUBT)
+        scores = _mean_of_the_surest(scorer(ink))
+        weights.append(_lead(scores) + 1e-6)
+        totals.append(weights[-1] * scores)
+    mean = layers.Add()(totals) / layers.Add()(weights)
     model = keras.Model(pages, layers.Dense(TURNS, "softmax", use_bias=False)(mean))
     set_sharpness(model, 1)
     return model

@@ -21,7 +21,7 @@ from keras_buckets.rotation.rendered import render_pages
 _CROPS, _CROPS_IN_A_STEP = 400_000, 64  # The default number of epochs gives about this many crops.
 _MOST_DEFAULT_EPOCHS = 150
 _MOST_RENDERED, _MOST_TO_CALIBRATE = 1200, 100
-_PAGE_MULTIPLE = 48  # Pages are padded to multiples of this, so that they have fewer shapes.
+_PAGE_MULTIPLE = 16  # Pages are trimmed to multiples of this, so that they have fewer shapes.
 _RATE, _FINE_TUNING_RATE = 6e-3, 5e-5
 
 
@@ -122,8 +122,9 @@ def for_predicting(pages: pd.DataFrame, max_side: int) -> kb.BucketSequence:
         data_format="channels_last",
         max_side=max_side,
         multiple_of=_PAGE_MULTIPLE,
+        shape_mode="crop",
         pad_value=augment.PAPER,
-        batch_size=2,
+        batch_size=1,  # One page already keeps the cores busy.
         shuffle=False,
     )
 
