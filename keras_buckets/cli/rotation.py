@@ -50,7 +50,9 @@ def _train(options: Namespace) -> Result:
 
     given = {name: getattr(options, name) for name in ("max_side", "crop_epochs", "page_epochs")}
     given = {name: value for name, value in given.items() if value is not None}
-    defaults = {"max_side": 512, "crop_epochs": 0, "page_epochs": 30} if options.whole_pages else {}
+    defaults = {} if options.pages else {"crop_epochs": 25}  # Rendered forms are easy, and only a demonstration.
+    if options.whole_pages:
+        defaults = {"max_side": 512, "crop_epochs": 0, "page_epochs": 30}
     recipe = Recipe(options.work, seed=options.seed, **{**defaults, **given})
     model = train_model(training, recipe, _say)
     with for_predicting(test, recipe.max_side) as seq:

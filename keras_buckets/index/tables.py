@@ -151,11 +151,13 @@ def as_csv(table: pd.DataFrame) -> str:
     safe = table.rename(columns=escape_formula)
     for position, dtype in enumerate(table.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, object_column([escape_formula(cell) for cell in table.iloc[:, position].tolist()]))
+            cells = object_column([escape_formula(cell) for cell in table.iloc[:, position].tolist()])
+            # As objects, because pandas's own type for text refuses file names that are not valid Unicode.
+            safe.isetitem(position, pd.Series(cells, table.index, object))  # type: ignore[arg-type]
     header = safe.head(0).to_csv(index=False, lineterminator="\r\n")
     if "wxh" in table.columns:
-        for name, cells in table.items():
-            if cells.dtype.kind == "O" and name not in ("filename", "wxh") and not reads_back_as_text(cells):
+        for name, column in table.items():
+            if column.dtype.kind == "O" and name not in ("filename", "wxh") and not reads_back_as_text(column):
                 header = re.sub(rf"(?<![^,]){re.escape(str(name))}(?=[,\r])", r'"\g<0>"', header, count=1)
     return header + safe.to_csv(index=False, header=False, lineterminator="\r\n")
 
