@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pypdfium2
 import pytest
-from helpers import ROOT, eventually, load, noise, painted, python, sequence
+from helpers import ROOT, eventually, load, noise, noisy, painted, python, sequence
 from PIL import Image, ImageDraw, ImageFont, ImageSequence
 
 import keras_buckets as kb
@@ -54,14 +54,13 @@ def test_a_model_trained_on_rendered_forms_serves_predict_and_fix(tmp_path, monk
     assert "keras_buckets" not in keras.saving.load_model("model.keras").to_json()
 
 
-def test_whole_pages_with_a_given_split(tmp_path):
-    table = painted(tmp_path / "pages", [(32, 40), (40, 32)] * 5)[["filename"]].assign(
-        Split=["Train"] * 7 + ["test "] * 3
-    )
-    table.to_csv(tmp_path / "pages" / "pages.csv", index=False)
-    out = python(
-        TRAIN, "--pages", "pages", "--whole-pages", "--page-epochs", 1, cwd=tmp_path, KERAS_BACKEND="torch"
-    ).stdout
+def test_whole_pages_with_a_given_split_and_two_bad_files(tmp_path):
+    table = noisy(tmp_path / "pages", [(32, 40), (40, 32)] * 6)[["filename"]]
+    table.assign(Split=["Train"] * 9 + ["test "] * 3).to_csv(tmp_path / "pages" / "pages.csv", index=False)
+    for name, size in zip(table["filename"], (0, 2000), strict=False):
+        os.truncate(name, size)
+    flags = ["--pages", "pages", "--whole-pages", "--page-epochs", 1, "--on-error", "skip"]
+    out = python(TRAIN, *flags, cwd=tmp_path, KERAS_BACKEND="torch").stdout
     assert "7 pages to train on and 3 held out" in out and "test accuracy" in out
 
 

@@ -113,7 +113,8 @@ def _add_rotation(commands: Any) -> None:
         dest="step", required=True
     )
 
-    add = _command(steps, "train", "Train a rotation model on upright pages, test it and save it.", urls=False)
+    summary = "Train a rotation model on upright pages, test it and save it."
+    add = _command(steps, "train", summary, "--on-error", urls=False)
     add(
         "--pages",
         type=Path,

@@ -43,7 +43,7 @@ def _train(options: Namespace) -> Result:
     start = time.perf_counter()
     _check_training_options(options)
     folder = options.pages or render_forms(options.work / f"forms_{options.forms}", options.forms)[0].parent
-    training, held_out = split_pages(folder, validate=options.validate)
+    training, held_out = split_pages(folder, validate=options.validate, on_error=options.on_error)
     test = kb.add_rotations(held_out)
 
     from keras_buckets.rotation.train import Recipe, for_predicting, save, train_model
@@ -81,7 +81,7 @@ def _line_for_each_file(table: pd.DataFrame) -> list[str]:
     words: dict[Any, list[str]] = {}
     for page in table.itertuples():
         confidence = "" if page.action == FAILED else f" ({page.confidence:.2f})"
-        verdict = page.angle if page.action == TURNED else page.action
+        verdict: Any = page.angle if page.action == TURNED else page.action
         words.setdefault(page.filename, []).append(f"{verdict}{confidence}")
     return [f"{name}: {', '.join(each)}" for name, each in words.items()]
 
