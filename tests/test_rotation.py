@@ -242,7 +242,8 @@ def test_calibration_keeps_wrong_answers_below_one_in_a_hundred():
         return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
 
     validation, test = rng.normal([9, 0, 0, 0], 5, (2, 4000, 4))
-    raw, calibrated = (probabilities(factor * test) for factor in (1, best_sharpness(probabilities(validation))))
+    sharpness = best_sharpness(probabilities(validation), np.empty((0, 4)))
+    raw, calibrated = probabilities(test), probabilities(sharpness * test)
     wrong = [np.mean(each[each.max(axis=1) >= THRESHOLD].argmax(axis=1) != 0) for each in (raw, calibrated)]
     assert wrong[0] > 0.1 and wrong[1] < 0.02 and np.mean(calibrated.max(axis=1) >= THRESHOLD) > 0.1
 

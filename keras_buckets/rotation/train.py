@@ -129,12 +129,14 @@ def for_predicting(pages: pd.DataFrame, max_side: int) -> kb.BucketSequence:
     )
 
 
-def _calibrate(model: keras.Model, pages: pd.DataFrame, recipe: Recipe) -> None:
+def _calibrate(model: keras.Model, pages: pd.DataFrame, rendered: list[str], recipe: Recipe) -> None:
     rng = np.random.default_rng(recipe.seed)
     images = kb.ImageDataset(pages, label_mode=None, color_mode="grayscale", max_side=recipe.max_side)
     copies = [copy for row in range(len(images)) for copy in harder_copies(images[row][:, :, 0], rng)]
-    with for_predicting(kb.build_index(copies), recipe.max_side) as seq:
-        network.set_sharpness(model, best_sharpness(seq.predict(model)))
+    table = kb.build_index([*copies, *(Path(name).read_bytes() for name in rendered)])
+    with for_predicting(table, recipe.max_side) as seq:
+        probabilities = seq.predict(model)
+    network.set_sharpness(model, best_sharpness(probabilities[: len(copies)], probabilities[len(copies) :]))
 
 
 def _with_some_for_calibration(pages: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -145,14 +147,13 @@ def train_model(pages: pd.DataFrame, recipe: Recipe, say: Callable[[str], None])
     """A calibrated model. A tenth of the pages, and at most a hundred, serve to calibrate it and not to train it."""
     keras.utils.set_random_seed(recipe.seed)
     pages, validation = _with_some_for_calibration(pages, recipe.seed)
-    rendered = pages.iloc[:0]
+    rendered = unseen = pages.iloc[:0]
     if recipe.crop_epochs != 0:
         files = render_pages(recipe.work / "rendered", min(2 * len(pages), _MOST_RENDERED))
-        rendered, more = _with_some_for_calibration(kb.build_index(files), recipe.seed)
-        validation = pd.concat([validation, more], ignore_index=True)
+        rendered, unseen = _with_some_for_calibration(kb.build_index(files), recipe.seed)
     model = network.page_model(trained_network(pages, rendered, recipe, say))
-    say(f"Calibrating on {len(validation):,} pages")
-    _calibrate(model, validation, recipe)
+    say(f"Calibrating on {len(validation):,} pages and {len(unseen):,} rendered ones")
+    _calibrate(model, validation, unseen["filename"].tolist(), recipe)
     return model
 
 
