@@ -151,20 +151,20 @@ def reads_back_as_text(cells: "pd.Series[Any]") -> bool:
     return not changed and _values(distinct, ",") is None
 
 
-def numbers_kept_as_text(cells: list[Any]) -> NDArray[Any] | None:
+def numbers_kept_as_text(cells: list[Any], *, is_label: bool) -> NDArray[Any] | None:
     """The numbers in a column that `typed` has kept as text only because they might be codes; else `None`."""
     codes, distinct = pd.factorize(np.array([cell if isinstance(cell, str) else "" for cell in cells], dtype=object))
     for delimiter in ",;":
         values = _values(distinct.tolist(), delimiter)
         if isinstance(values, np.ndarray):
             all_text = all(isinstance(cell, str) or is_empty(cell) for cell in cells)
-            return values[codes] if all_text and _are_codes(distinct.tolist(), values, is_label=True) else None
+            return values[codes] if all_text and _are_codes(distinct.tolist(), values, is_label=is_label) else None
     return None
 
 
 def to_numbers(cells: "pd.Series[Any]") -> "pd.Series[Any]":
     """A column as numbers, with NaN for the cells that are none."""
-    kept = numbers_kept_as_text(cells.tolist()) if cells.dtype.kind == "O" else None
+    kept = numbers_kept_as_text(cells.tolist(), is_label=True) if cells.dtype.kind == "O" else None
     return pd.to_numeric(cells, errors="coerce") if kept is None else pd.Series(kept, index=cells.index)
 
 

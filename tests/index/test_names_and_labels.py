@@ -127,6 +127,11 @@ def test_numbers_that_might_be_codes_still_serve_as_numbers(tmp_path):
     assert x["size"].tolist() == y.tolist() == [1.5, 1.5] and weights.tolist() == [0.5, 0.5]
 
 
+def test_codes_given_as_text_stay_text_as_inputs(tmp_path):
+    table = painted(tmp_path, [(8, 8)] * 2).assign(section=["3.2", "3.10"])
+    assert loader(table, inputs="section", shuffle=False)[0][0]["section"].tolist() == ["3.2", "3.10"]
+
+
 def test_two_spellings_of_a_whole_number_agree_with_a_warning(tmp_path):
     table = painted(tmp_path, [(8, 8)] * 3).assign(label=["90", "90.0", "0"])
     table[["filename", "label"]].to_csv(tmp_path / "t.csv", index=False)

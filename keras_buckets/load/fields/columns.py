@@ -120,7 +120,7 @@ class Columns:
         """Strings as objects if the column begins with one, and otherwise as `numbers`."""
         cells = self._cells(name, argument)
         is_text = isinstance(next((cell for cell in cells if not is_empty(cell)), None), str)
-        if is_text and numbers_kept_as_text(cells) is None:
+        if is_text and numbers_kept_as_text(cells, is_label=False) is None:
             return np.array(self.texts(name, argument), dtype=object)
         return self.numbers(name, argument)
 
