@@ -17,9 +17,11 @@ from keras_buckets.rotation.forms import render_forms
 from keras_buckets.rotation.journal import FAILED, TURNED, UNSURE, UPRIGHT
 from keras_buckets.rotation.judge import Judge
 from keras_buckets.rotation.pages import shape_baseline, split_pages
+from keras_buckets.rotation.process import tune_process
 
 
 def run(options: Namespace) -> Result:
+    tune_process()
     return _train(options) if options.step == "train" else _fix(options)
 
 

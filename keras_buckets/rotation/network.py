@@ -1,4 +1,4 @@
-"""The network that is trained, and the plain Keras model that is saved.
+"""The network that is trained.
 
 Every filter exists in four turned copies that share their weights. Turning a page therefore only moves the four scores
 round by one place. So the network can learn from upright pages alone, what it learns of one angle holds for all four,
@@ -18,8 +18,6 @@ TURNS = 4
 CONVOLUTIONS = [(8, 6, 3), (12, 3, 2), (24, 3, 2), (48, 3, 2), (48, 1, 1)]
 _FIRST_NORMALISED = 2  # Normalising the large outputs of earlier layers would make training take 60% longer.
 _MARGIN = 24  # Paper that is put around a page, so that the smallest one fills the network's view.
-_SCALES = 3  # A page is judged at its size, at half of it and at a quarter.
-_DOUBT = 10.0  # This much weight is given to no answer at all, so that a few specks cannot decide a blank page.
 _LAST = {"data_format": "channels_last"}
 
 
@@ -106,9 +104,9 @@ def place_scorer(network: keras.Model) -> keras.Model:
     """The trained convolutions as ordinary layers, which give four scores for each place of an image of ink."""
     convolutions = [layer for layer in network.layers if isinstance(layer, TurnedConvolution)]
     scalings = [layer.factor_and_offset() for layer in network.layers if isinstance(layer, SharedNormalization)]
-    ink, unchanged = keras.Input((None, None, 1)), (np.ones(1), np.zeros(1))
+    unchanged = np.ones(1), np.zeros(1)
     scalings = [*[unchanged] * _FIRST_NORMALISED, *scalings, unchanged]
-    x = layers.ZeroPadding2D(_MARGIN, **_LAST)(ink)
+    x = ink = keras.Input((None, None, 1))
     for layer, (factor, offset) in zip(convolutions, scalings, strict=True):
         activation = None if layer is convolutions[-1] else "relu"
         plain = layers.Conv2D(TURNS * layer.filters, layer.side, layer.stride, activation=activation, **_LAST)
@@ -116,40 +114,3 @@ def place_scorer(network: keras.Model) -> keras.Model:
         kernel, bias = map(ops.convert_to_numpy, (layer.whole_kernel(), layer.whole_bias()))
         plain.set_weights([kernel * factor, bias * factor + offset])
     return keras.Model(ink, x)
-
-
-def _mean_of_the_surest(scores: Any) -> Any:
-    """The mean of an image's scores over its places, in which those with a clear answer count most."""
-    weights = ops.square(ops.max(ops.softmax(scores), axis=-1, keepdims=True) - 1 / TURNS)
-    return ops.sum(weights * scores, axis=(1, 2)) / (ops.sum(weights, axis=(1, 2)) + _DOUBT)
-
-
-def _lead(scores: Any) -> Any:
-    """How far the best of the four scores is ahead of the second."""
-    ranked = ops.sort(scores, axis=-1)
-    return ranked[:, -1:] - ranked[:, -2:-1]
-
-
-def page_model(network: keras.Model) -> keras.Model:
-    """The model to save, made of Keras's own layers. It gives the probabilities of 0, 90, 180 and 270 degrees.
-
-    It scores a page at several scales, and the scale with the clearest answer counts most. The last layer multiplies
-    the scores by a factor that `set_sharpness` sets.
-    """
-    pages, scorer = keras.Input((None, None, 1)), place_scorer(network)
-    ink, totals, weights = _ink(pages), [], []
-    ink -= ops.mean(ink, axis=(1, 2), keepdims=True)  # The margin then has the page's own shade, and makes no edge.
-    for scale in range(_SCALES):
-        ink = layers.AveragePooling2D(2, padding="same", **_LAST)(ink) if scale else ink
-        scores = _mean_of_the_surest(scorer(ink))
-        weights.append(_lead(scores) + 1e-6)
-        totals.append(weights[-1] * scores)
-    mean = layers.Add()(totals) / layers.Add()(weights)
-    model = keras.Model(pages, layers.Dense(TURNS, "softmax", use_bias=False)(mean))
-    set_sharpness(model, 1)
-    return model
-
-
-def set_sharpness(model: keras.Model, factor: float) -> None:
-    """Make a `page_model` more or less confident. Its answers stay the same."""
-    model.layers[-1].set_weights([factor * np.eye(TURNS)])

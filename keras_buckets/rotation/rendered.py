@@ -38,12 +38,14 @@ def _write_lines(page: Image.Image, name: str, size: int, rng: np.random.Generat
     leading = size * rng.uniform(1.05, 1.5) * rng.choice([1, 1, 1.5]) * (1.3 if name == "handwriting" else 1)
     column = _DRAWN / rng.choice([1, 1, 2])
     short_lines, ruled = rng.choice([0.1, 0.2, 0.8]), rng.random() < 0.1
+    # Were all lines to begin at their usual margin, a model would take a straight right edge for an upturned page.
+    from_the_right = script.right_to_left or rng.random() < 0.4
     for left in np.arange(0, _DRAWN, column):
         for y in np.arange(-size * rng.random(), _DRAWN, leading):
             x = size * rng.choice([1, 3], p=[0.85, 0.15])
             end = column * (rng.uniform(0.2, 1) if rng.random() < short_lines else 1)
             while x + (word := words[rng.integers(len(words))]).width < end:
-                place = _DRAWN - left - x - word.width if script.right_to_left else left + x
+                place = _DRAWN - left - x - word.width if from_the_right else left + x
                 page.paste(int(rng.integers(200, 256)), (int(place), int(y)), word)
                 x += word.width + space
             if ruled:

@@ -16,6 +16,7 @@ from keras_buckets.files import write_bytes
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import augment, network
 from keras_buckets.rotation.calibrate import best_sharpness, harder_copies
+from keras_buckets.rotation.page_model import page_model, set_sharpness
 from keras_buckets.rotation.rendered import render_pages
 
 _CROPS, _CROPS_IN_A_STEP = 400_000, 64  # The default number of epochs gives about this many crops.
@@ -136,7 +137,7 @@ def _calibrate(model: keras.Model, pages: pd.DataFrame, rendered: list[str], rec
     table = kb.build_index([*copies, *(Path(name).read_bytes() for name in rendered)])
     with for_predicting(table, recipe.max_side) as seq:
         probabilities = seq.predict(model)
-    network.set_sharpness(model, best_sharpness(probabilities[: len(copies)], probabilities[len(copies) :]))
+    set_sharpness(model, best_sharpness(probabilities[: len(copies)], probabilities[len(copies) :]))
 
 
 def _with_some_for_calibration(pages: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -151,7 +152,7 @@ def train_model(pages: pd.DataFrame, recipe: Recipe, say: Callable[[str], None])
     if recipe.crop_epochs != 0:
         files = render_pages(recipe.work / "rendered", min(2 * len(pages), _MOST_RENDERED))
         rendered, unseen = _with_some_for_calibration(kb.build_index(files), recipe.seed)
-    model = network.page_model(trained_network(pages, rendered, recipe, say))
+    model = page_model(network.place_scorer(trained_network(pages, rendered, recipe, say)))
     say(f"Calibrating on {len(validation):,} pages and {len(unseen):,} rendered ones")
     _calibrate(model, validation, unseen["filename"].tolist(), recipe)
     return model

@@ -114,13 +114,17 @@ def show(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> No
         print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
+def _rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
 def show_race(title: str, rates: dict[str, list[float]], baseline: str, unit: str = "images/s") -> dict[str, float]:
     medians = {name: statistics.median(values) for name, values in rates.items()}
     rows = [
         (
             name,
-            f"{medians[name]:,.0f}",
-            f"{min(each):,.0f} to {max(each):,.0f}",
+            _rounded(medians[name]),
+            f"{_rounded(min(each))} to {_rounded(max(each))}",
             f"{medians[name] / medians[baseline]:.2f}",
         )
         for name, each in rates.items()

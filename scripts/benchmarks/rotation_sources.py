@@ -9,6 +9,7 @@ answers are kept in the work folder, so a second call runs only the rest.
 """
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ import tempfile
 import time
 import zlib
 from argparse import Namespace
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +31,7 @@ import keras_buckets as kb
 from keras_buckets.files import write_bytes
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import THRESHOLD
+from keras_buckets.rotation.process import tune_process
 
 HEADER = ["pages", "count", "accuracy", f"reach {THRESHOLD}", "of those, wrong", "wrong turns", "Tesseract's accuracy"]
 
@@ -92,37 +95,36 @@ def scores(name: str, result: pd.DataFrame, work: Path) -> list[object]:
 
 
 def compare_speed(title: str, model: Path, pages: pd.DataFrame, options: Namespace) -> None:
-    """Both use two cores. Ours pays for starting Keras; Tesseract needs a process for each page, since it
-    gives up a list of pages at the first one that has too few letters.
-    """
-    folder = options.work / "rotation" / title
-    names = linked(pages["filename"].tolist(), options.copies * len(pages), folder)
+    """Time both tools on two cores.
 
-    def ours() -> int:
-        command = [
-            sys.executable,
-            "-m",
-            "keras_buckets",
-            "rotation",
-            "fix",
-            model,
-            folder,
-            f"{folder} out",
-            "--dry-run",
-        ]
-        subprocess.run(command, check=True, capture_output=True)
-        return len(names)
+    Ours takes seconds to start Keras, so it is timed on the pages alone and on a larger folder of links to them.
+    Tesseract needs a process for each page, since it gives up a list at the first page that has too few letters. Its
+    time therefore grows in step with the pages, and it reads each of them once.
+    """
+    names = pages["filename"].tolist()
+
+    def ours(count: int) -> Callable[[], int]:
+        folder = options.work / "rotation" / f"{title}, {count} files"
+        linked(names, count, folder)
+        command = [sys.executable, "-m", "keras_buckets", "rotation", "fix", model, folder, f"{folder} out"]
+
+        def run() -> int:
+            subprocess.run([*command, "--dry-run"], check=True, capture_output=True)
+            return count
+
+        return run
 
     def theirs() -> int:
-        """Its time grows in step with the pages, so it reads each once where ours reads all the copies."""
         with ThreadPoolExecutor(WORKERS) as threads:
-            return len(list(threads.map(tesseract, names[: len(pages)])))
+            return len(list(threads.map(tesseract, names)))
 
-    rates: dict[str, list[float]] = {"rotation fix --dry-run": [], "Tesseract": []}
+    counts = len(names), len(names) * math.ceil(options.files / len(names))
+    contenders = {**{f"rotation fix --dry-run, {count:,} files": ours(count) for count in counts}, "Tesseract": theirs}
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(options.rounds):
-        for each, contender in zip(rates.values(), (ours, theirs), strict=True):
+        for name, contender in contenders.items():
             start = time.perf_counter()
-            each.append(contender() / (time.perf_counter() - start))
+            rates[name].append(contender() / (time.perf_counter() - start))
     show_race(title, rates, "Tesseract", "pages/s")
 
 
@@ -133,10 +135,11 @@ def main() -> None:
     add("--photos", type=Path, help="a folder of photos, to count how many of them would be turned")
     add("--only", nargs="+", choices=["unseen", "seen", "speed"], default=["unseen", "seen", "speed"])
     add("--crop-epochs", type=int, help="as for keras-buckets rotation train")
-    add("--copies", type=int, default=6, help="for speed, how often each page is in the folder (6)")
+    add("--files", type=int, default=1000, help="for speed, the least number of files in the larger folder (1000)")
     add("--seed", type=int, default=0)
     arguments.set_defaults(rounds=3)
     options = arguments.parse_args()
+    tune_process()
     pages = kb.build_index(options.pages, labels=options.pages / "pages.csv")
     training, test = pages[pages["split"] == "train"], pages[pages["split"] == "test"]
     if "unseen" in options.only:
@@ -156,7 +159,8 @@ def main() -> None:
     if "speed" in options.only:
         model = trained("all sources", training, options)
         compare_speed("Test pages", model, test, options)
-        compare_speed("Test pages of 300 dpi", model, test[test["height"] * test["width"] > 5e6], options)
+        if len(large := test[test["height"] * test["width"] > 5e6]):
+            compare_speed("Test pages of 300 dpi", model, large, options)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The benchmarks still run, on tiny inputs. Their figures are not judged here."""
 
+import shutil
+
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT, noisy, python
 
 
 @pytest.mark.parametrize(
@@ -27,3 +29,13 @@ def test_a_benchmark_runs(tmp_path, command, expected):
             ROOT / "scripts" / "benchmarks" / name, *flags, "--rounds", 1, "--seconds", 0.001, cwd=tmp_path
         ).stdout
     )
+
+
+@pytest.mark.skipif(not shutil.which("tesseract"), reason="Tesseract is not installed")
+def test_the_rotation_benchmark_runs(tmp_path):
+    table = noisy(tmp_path / "pages", [(64, 48)] * 8)[["filename"]]
+    table = table.assign(source=["books", "forms"] * 4, split=["train"] * 6 + ["test"] * 2)
+    table.to_csv(tmp_path / "pages" / "pages.csv", index=False)
+    flags = ["--pages", "pages", "--photos", "pages", "--crop-epochs", 0, "--files", 2, "--rounds", 1]
+    said = python(ROOT / "scripts" / "benchmarks" / "rotation_sources.py", *flags, cwd=tmp_path).stdout
+    assert all(text in said for text in ("| books | 4 |", "| test pages | 2 |", "of 32 photos", "| Tesseract |"))
