@@ -6,7 +6,9 @@ cd "$(dirname "$0")/.."
 # The tests start many interpreters, and two run side by side: keep their bytecode, and give each one thread for arithmetic.
 unset PYTHONDONTWRITEBYTECODE
 export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
-with_model="tests/feed/test_fit.py tests/feed/test_fit_targets.py tests/test_layers.py"
+# On older processors and in virtual machines, these save much time in convolutions and page faults.
+export TF_ENABLE_ONEDNN_OPTS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=67108864
+with_model="tests/feed/test_fit.py tests/feed/test_fit_targets.py tests/test_layers.py tests/test_rotation.py"
 backends="jax torch"
 if [ "$1" = --backends ]; then
     backends="tensorflow $backends"

@@ -12,12 +12,12 @@ from keras import layers, ops
 from keras_buckets.rotation.augment import PAPER
 from keras_buckets.rotation.network import TURNS
 
-_TILES = (24, 12, 6)  # So many tiles are read at the page's size, at half of it and at a quarter.
+_TILES = (16, 8, 4)  # So many tiles are read at the page's size, at half of it and at a quarter.
 _STEP, _OVERLAP = 96, 12  # A tile is a square of a grid, with some more pixels on each side.
 _SIDE = _STEP + 2 * _OVERLAP
 _SAMPLED = 4  # To find the print, one pixel in so many is looked at, across and down.
-_CLEAR_EDGE = 0.15  # A greater difference between neighbouring pixels counts for no more than this one.
-_DOUBT = 10.0  # This much weight is given to no answer at all, so that a few specks cannot decide a blank page.
+_CLEAR_EDGE = 40.0  # A greater difference between neighbouring pixels counts for no more than this one.
+_DOUBT = 20.0  # This much weight is given to no answer at all, so that a few specks cannot decide a blank page.
 _LAST = {"data_format": "channels_last"}
 
 
@@ -25,33 +25,41 @@ def _flat(x: Any) -> Any:
     return layers.Flatten(**_LAST)(x)
 
 
-def _sums(first: Any, second: Any) -> Any:
-    """For each image, every number of `first` plus every number of `second`."""
-    return _flat(ops.expand_dims(first, 2) + ops.expand_dims(second, 1))
+def _length(images: Any, axis: int) -> Any:
+    """The height or width of each image, as a column. It is counted, since it is unknown while the model is built."""
+    return ops.sum(ops.ones_like(images[:, :, 0] if axis == 1 else images[:, 0], "int32"), axis=1)
 
 
-def _width(images: Any) -> Any:
-    """The width of each image, as a column. It is counted, because it is unknown while the model is built."""
-    return ops.sum(ops.ones_like(images[:, 0], "int32"), axis=1)
+def _print_in_each_square(pages: Any) -> Any:
+    """A grid that is high where many pixels differ from their diagonal neighbours."""
+    subtract = layers.Conv2D(1, 2, _SAMPLED, padding="same", use_bias=False, trainable=False, **_LAST)
+    edges = ops.square(ops.minimum(ops.abs(subtract(pages)), _CLEAR_EDGE))
+    subtract.set_weights([np.reshape([1.0, 0, 0, -1], (2, 2, 1, 1))])
+    side = _STEP // _SAMPLED
+    return layers.AveragePooling2D(side, **_LAST)(layers.ZeroPadding2D(((0, side - 1),) * 2, **_LAST)(edges))
 
 
-def _print_in_each_square(padded: Any) -> Any:
-    here, beside = (slice(_OVERLAP + shift, shift - _OVERLAP - _SAMPLED, _SAMPLED) for shift in (0, 1))
-    edges = ops.minimum(ops.abs(padded[:, here, here] - padded[:, beside, beside]), _CLEAR_EDGE)
-    return layers.AveragePooling2D(_STEP // _SAMPLED, **_LAST)(ops.square(edges))
+def _along_each_tile(squares: Any, length: Any) -> tuple[Any, Any]:
+    """The rows or the columns of each tile, moved into the page, and ones for those that lay in it already."""
+    steps = ops.cumsum(ops.tile(ops.ones_like(length), (1, _SIDE)), axis=1) - (1 + _OVERLAP)
+    wanted = ops.expand_dims(squares * _STEP, 2) + ops.expand_dims(steps, 1)
+    inside = ops.minimum(ops.maximum(wanted, 0), ops.expand_dims(length - 1, 2))
+    return inside, ops.cast(ops.equal(wanted, inside), "float32")
 
 
-def _busiest_tiles(ink: Any, count: int) -> Any:
-    """The `count` tiles of each page that hold the most print. A page that has fewer gets blank ones."""
-    padded = layers.ZeroPadding2D(((_OVERLAP, _SIDE),) * 2, **_LAST)(ink)
-    grid = _print_in_each_square(padded)
+def _busiest_tiles(pages: Any, shade: Any, count: int) -> Any:
+    """The ink of the `count` tiles of each page that hold the most print. A page that has fewer gets blank ones.
+
+    What lies outside the page gets the page's mean `shade`, so that it makes no edge.
+    """
+    grid, height, width = _print_in_each_square(pages), _length(pages, 1), _length(pages, 2)
     amounts, squares = ops.top_k(ops.pad(_flat(grid), ((0, 0), (0, count))), count)
-    printed, width, columns = amounts > 0, _width(padded), _width(grid)
-    corners = ops.where(printed, (squares // columns * width + squares % columns) * _STEP, 0)
-    steps = ops.cumsum(ops.tile(ops.ones_like(width), (1, _SIDE)), axis=1) - 1
-    pixels = ops.take_along_axis(_flat(padded), _sums(_sums(corners, steps * width), steps), axis=1)
-    tiles = layers.Reshape((count, _SIDE, _SIDE))(pixels)
-    return tiles * layers.Reshape((count, 1, 1))(ops.cast(printed, "float32"))
+    rows, real_rows = _along_each_tile(squares // _length(grid, 2), height)
+    columns, real_columns = _along_each_tile(squares % _length(grid, 2), width)
+    starts = (rows + ops.expand_dims(ops.cumsum(height, axis=0) - height, 2)) * ops.expand_dims(width, 2)
+    tiles = ops.take(ops.reshape(pages, (-1,)), ops.expand_dims(starts, 3) + ops.expand_dims(columns, 2), axis=0)
+    real_rows *= ops.expand_dims(ops.cast(amounts > 0, "float32"), 2) / PAPER
+    return (shade - tiles) * ops.expand_dims(real_rows, 3) * ops.expand_dims(real_columns, 2)
 
 
 def _mean_of_the_surest(tiles: Any, scorer: keras.Model) -> Any:
@@ -75,11 +83,12 @@ def page_model(scorer: keras.Model) -> keras.Model:
     the scores by a factor that `set_sharpness` sets.
     """
     pages, totals, weights = keras.Input((None, None, 1)), [], []
-    # The padding then has the page's own shade, and makes no edge.
-    ink = (ops.mean(pages, axis=(1, 2), keepdims=True) - pages) / PAPER
-    for scale, count in enumerate(_TILES):
-        ink = layers.AveragePooling2D(2, padding="same", **_LAST)(ink) if scale else ink
-        scores = _mean_of_the_surest(_busiest_tiles(ink, count), scorer)
+    scaled = [pages]
+    for _ in _TILES[1:]:
+        scaled.append(layers.AveragePooling2D(2, padding="same", **_LAST)(scaled[-1]))
+    shade = ops.mean(scaled[-1], axis=(1, 2), keepdims=True)
+    for each, count in zip(scaled, _TILES, strict=True):
+        scores = _mean_of_the_surest(_busiest_tiles(each, shade, count), scorer)
         weights.append(_lead(scores) + 1e-6)
         totals.append(weights[-1] * scores)
     mean = layers.Add()(totals) / layers.Add()(weights)

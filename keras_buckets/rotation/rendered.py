@@ -1,6 +1,9 @@
 """Upright pages of made-up text in many scripts, which teach a model what its user's pages may lack."""
 
 import io
+import multiprocessing
+import os
+import signal
 from pathlib import Path
 
 import cv2
@@ -16,6 +19,7 @@ SIDE = 448
 _DRAWN = 2 * SIDE  # Text is drawn at twice the size and then shrunk, as a scan is.
 _WORDS = 90
 _SHARE_OF_PICTURES = 0.07
+_MOST_PROCESSES = 8
 
 
 def _word_images(name: str, size: int, rng: np.random.Generator) -> list[Image.Image]:
@@ -102,14 +106,21 @@ def render_page(rng: np.random.Generator) -> np.ndarray:
     return 255 - cv2.resize(ink, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
 
 
+def _write_page(path: Path) -> None:
+    """The number in the file's name decides what the page holds."""
+    data = io.BytesIO()
+    Image.fromarray(render_page(np.random.default_rng(int(path.stem)))).save(data, "PNG", compress_level=1)
+    write_bytes(str(path), data.getvalue())
+
+
 def render_pages(folder: Path, count: int) -> list[Path]:
     """Write `count` PNG files, keeping those that an earlier run wrote."""
     paths = [folder / f"{number:05}.png" for number in range(count)]
-    with progress_bar(count, "Rendering pages", unit="page") as bar:
-        for number, path in enumerate(paths):
-            if not path.exists():
-                data = io.BytesIO()
-                Image.fromarray(render_page(np.random.default_rng(number))).save(data, "PNG", compress_level=1)
-                write_bytes(str(path), data.getvalue())
-            bar.update()
+    if missing := [path for path in paths if not path.exists()]:
+        # Threads would not help, because Pillow holds the interpreter's lock while it draws text.
+        processes = min(os.cpu_count() or 1, _MOST_PROCESSES)
+        pool = multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+        with pool, progress_bar(len(missing), "Rendering pages", unit="page") as bar:
+            for _ in pool.imap_unordered(_write_page, missing):
+                bar.update()
     return paths
