@@ -16,6 +16,15 @@ else
     # In the order of the files, so that the few long tests do not come last.
     KERAS_BACKEND=tensorflow python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder "$@"
 fi
+# The backends run side by side. Their models are tiny, so optimising them would take JAX longer than running them.
+export JAX_DISABLE_MOST_OPTIMIZATIONS=1
+jobs=""
 for backend in $backends; do
-    KERAS_BACKEND=$backend python -m pytest -q -n 2 -m backend $with_model
+    KERAS_BACKEND=$backend python -m pytest -q -m backend $with_model &
+    jobs="$jobs $!"
 done
+status=0
+for job in $jobs; do
+    wait "$job" || status=1
+done
+exit $status

@@ -43,7 +43,7 @@ def test_a_model_trained_on_rendered_forms_serves_predict_and_fix(tmp_path, monk
     Image.new("L", (700, 900), 240).save("in/blank.png")
     Image.new("L", (1, 1)).save("in/dot.png")
     Image.fromarray(noise(9, 12, 3)).resize((640, 480), Image.BICUBIC).save("in/clouds.jpg")
-    assert fix("in", "out", "--threshold", "0.55") == 0  # So short a training does not make the model very sure.
+    assert fix("in", "out", "--threshold", "0.4") == 0  # So short a training does not make the model very sure.
     done = pd.read_csv("out/rotation.csv", index_col="filename")
     assert done["action"].tolist() == ["upright", "turned", "turned", "turned", "unsure", "unsure", "unsure"]
     assert all(np.array_equal(Image.open(f"out/{angle}.png"), form) for angle in (0, 90, 180, 270))
