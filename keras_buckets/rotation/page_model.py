@@ -32,9 +32,9 @@ def _length(images: Any, axis: int) -> Any:
 
 def _print_in_each_square(pages: Any) -> Any:
     """A grid that is high where many pixels differ from their diagonal neighbours."""
-    subtract = layers.Conv2D(1, 2, _SAMPLED, padding="same", use_bias=False, trainable=False, **_LAST)
+    subtract = layers.Conv2D(1, _SAMPLED, _SAMPLED, padding="same", use_bias=False, trainable=False, **_LAST)
     edges = ops.square(ops.minimum(ops.abs(subtract(pages)), _CLEAR_EDGE))
-    subtract.set_weights([np.reshape([1.0, 0, 0, -1], (2, 2, 1, 1))])
+    subtract.set_weights([np.diag([1.0, -1] + [0] * (_SAMPLED - 2))[:, :, None, None]])
     side = _STEP // _SAMPLED
     return layers.AveragePooling2D(side, **_LAST)(layers.ZeroPadding2D(((0, side - 1),) * 2, **_LAST)(edges))
 
