@@ -20,7 +20,9 @@ fi
 export JAX_DISABLE_MOST_OPTIMIZATIONS=1
 jobs=""
 for backend in $backends; do
-    KERAS_BACKEND=$backend python -m pytest -q -m backend $with_model &
+    workers=0
+    if [ $backend = jax ]; then workers=2; fi  # It compiles for every shape, and takes longest.
+    KERAS_BACKEND=$backend python -m pytest -q -n $workers -m backend $with_model &
     jobs="$jobs $!"
 done
 status=0
