@@ -21,10 +21,6 @@ _DOUBT = 20.0  # This much weight is given to no answer at all, so that a few sp
 _LAST = {"data_format": "channels_last"}
 
 
-def _flat(x: Any) -> Any:
-    return layers.Flatten(**_LAST)(x)
-
-
 def _length(images: Any, axis: int) -> Any:
     """The height or width of each image, as a column. It is counted, since it is unknown while the model is built."""
     return ops.sum(ops.ones_like(images[:, :, 0] if axis == 1 else images[:, 0], "int32"), axis=1)
@@ -53,9 +49,10 @@ def _busiest_tiles(pages: Any, shade: Any, count: int) -> Any:
     What lies outside the page gets the page's mean `shade`, so that it makes no edge.
     """
     grid, height, width = _print_in_each_square(pages), _length(pages, 1), _length(pages, 2)
-    amounts, squares = ops.top_k(ops.pad(_flat(grid), ((0, 0), (0, count))), count)
-    rows, real_rows = _along_each_tile(squares // _length(grid, 2), height)
-    columns, real_columns = _along_each_tile(squares % _length(grid, 2), width)
+    amounts, squares = ops.top_k(ops.pad(layers.Flatten(**_LAST)(grid), ((0, 0), (0, count))), count)
+    across = _length(grid, 2)
+    rows, real_rows = _along_each_tile(squares // across, height)
+    columns, real_columns = _along_each_tile(squares % across, width)
     starts = (rows + ops.expand_dims(ops.cumsum(height, axis=0) - height, 2)) * ops.expand_dims(width, 2)
     tiles = ops.take(ops.reshape(pages, (-1,)), ops.expand_dims(starts, 3) + ops.expand_dims(columns, 2), axis=0)
     real_rows *= ops.expand_dims(ops.cast(amounts > 0, "float32"), 2) / PAPER
