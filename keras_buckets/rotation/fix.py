@@ -12,6 +12,7 @@ import filelock
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.cores import available_cores
 from keras_buckets.errors import InputError
 from keras_buckets.index.build import build
 from keras_buckets.index.scan import ScanOptions
@@ -105,7 +106,7 @@ class Fixer:
         if not self._dry_run:
             journal.keep_only(list(done))
         to_do = [name for name in self._names if name not in done]
-        with progress_bar(len(to_do), "Fixing") as bar, ThreadPoolExecutor(os.cpu_count()) as threads:
+        with progress_bar(len(to_do), "Fixing") as bar, ThreadPoolExecutor(available_cores()) as threads:
             for start in range(0, len(to_do), _FILES_AT_A_TIME):
                 names = to_do[start : start + _FILES_AT_A_TIME]
                 for name, verdicts in zip(

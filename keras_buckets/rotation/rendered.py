@@ -2,7 +2,6 @@
 
 import io
 import multiprocessing
-import os
 import signal
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from keras_buckets.cores import available_cores
 from keras_buckets.files import write_bytes
 from keras_buckets.progress import progress_bar
 from keras_buckets.rotation.handwriting import Hand
@@ -118,7 +118,7 @@ def render_pages(folder: Path, count: int) -> list[Path]:
     paths = [folder / f"{number:05}.png" for number in range(count)]
     if missing := [path for path in paths if not path.exists()]:
         # Threads would not help, because Pillow holds the interpreter's lock while it draws text.
-        processes = min(os.cpu_count() or 1, _MOST_PROCESSES)
+        processes = min(available_cores(), _MOST_PROCESSES)
         pool = multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN))
         with pool, progress_bar(len(missing), "Rendering pages", unit="page") as bar:
             for _ in pool.imap_unordered(_write_page, missing):

@@ -1,9 +1,7 @@
 """The one worker pool: threads, or processes that write straight into shared buffers."""
 
 import collections
-import contextlib
 import gc
-import math
 import os
 import queue
 import weakref
@@ -15,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from keras_buckets.checks import one_of, option, whole_number
+from keras_buckets.cores import available_cores
 from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.load.pool.job import Buffer, Job, Place
 from keras_buckets.load.pool.process import Process
@@ -47,15 +46,6 @@ class WorkerOptions:
     def count(self) -> int:
         """How many workers to start."""
         return min(available_cores(), _MOST_WORKERS) if self.workers is None else int(self.workers)
-
-
-def available_cores() -> int:
-    """The cores that this process may use, within a container's quota, shared out among torchrun's processes."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = file.read().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 class Pool:
