@@ -56,17 +56,18 @@ def test_a_model_trained_on_rendered_forms_serves_predict_and_fix(tmp_path, monk
 
 
 @pytest.mark.backend
-def test_the_saved_model_finds_print_anywhere_and_keeps_the_pages_of_a_batch_apart(tmp_path):
+def test_the_saved_model_finds_print_anywhere_doubts_a_texture_and_keeps_pages_apart(tmp_path):
     keras.utils.set_random_seed(0)
     model = page_model(network.place_scorer(network.new_network()))
     set_sharpness(model, 4e6)  # An untrained network gives tiny scores.
     model.save(tmp_path / "model.keras")
-    model, pages = keras.saving.load_model(tmp_path / "model.keras"), np.full((3, 700, 500, 1), 255, np.uint8)
+    model, pages = keras.saving.load_model(tmp_path / "model.keras"), np.full((4, 700, 500, 1), 255, np.uint8)
     pages[1, :60, :60] = pages[2, -60:, -60:] = noise(60, 60, 1)
+    pages[3] = noise(700, 500, 1)
     together = model.predict_on_batch(pages)
     alone = np.concatenate([model.predict_on_batch(page[None]) for page in pages])
     np.testing.assert_allclose(together, alone, atol=0.005)
-    assert np.allclose(together[0], 0.25) and (together[1:].max(axis=1) > 0.26).all()
+    assert np.allclose(together[0], 0.25) and (together[1:3].max(axis=1) > 0.26).all() and together[3].max() < 0.26
 
 
 def test_whole_pages_with_a_given_split_and_two_bad_files(tmp_path):

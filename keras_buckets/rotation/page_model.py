@@ -18,6 +18,7 @@ _SIDE = _STEP + 2 * _OVERLAP
 _SAMPLED = 4  # To find the print, one pixel in so many is looked at, across and down.
 _CLEAR_EDGE = 40.0  # A greater difference between neighbouring pixels counts for no more than this one.
 _DOUBT = 20.0  # This much weight is given to no answer at all, so that a few specks cannot decide a blank page.
+_SKEW_OF_PRINT = 1.2  # Nearly all printed pages have at least this skewness, and most photos have less than half of it.
 _LAST = {"data_format": "channels_last"}
 
 
@@ -67,6 +68,19 @@ def _mean_of_the_surest(tiles: Any, scorer: keras.Model) -> Any:
     return ops.sum(weights * scores, axis=1) / (ops.sum(weights, axis=1) + _DOUBT)
 
 
+def _likeness_to_print(tiles: Any) -> Any:
+    """For each page, a factor that is 1 for print and falls towards 0 for a photo.
+
+    Print is much paper and a little ink, so its shades are skewed to one side. Those of grass or fur are not, although
+    the network can take such a texture for letters. Tiles of high contrast count most.
+    """
+    offsets = tiles - ops.mean(tiles, axis=(2, 3), keepdims=True)
+    squares = ops.square(offsets)
+    variances = ops.mean(squares, axis=(2, 3)) + 1e-8
+    skews = ops.sum(ops.mean(squares * offsets, axis=(2, 3)) / variances, axis=1, keepdims=True)
+    return ops.minimum(ops.abs(skews) / ops.sum(ops.sqrt(variances), axis=1, keepdims=True) / _SKEW_OF_PRINT, 1.0)
+
+
 def _lead(scores: Any) -> Any:
     """How far the best of the four scores is ahead of the second."""
     ranked = ops.sort(scores, axis=-1)
@@ -84,11 +98,12 @@ def page_model(scorer: keras.Model) -> keras.Model:
     for _ in _TILES[1:]:
         scaled.append(layers.AveragePooling2D(2, padding="same", **_LAST)(scaled[-1]))
     shade = ops.mean(scaled[-1], axis=(1, 2), keepdims=True)
-    for each, count in zip(scaled, _TILES, strict=True):
-        scores = _mean_of_the_surest(_busiest_tiles(each, shade, count), scorer)
+    tiles = [_busiest_tiles(each, shade, count) for each, count in zip(scaled, _TILES, strict=True)]
+    for each in tiles:
+        scores = _mean_of_the_surest(each, scorer)
         weights.append(_lead(scores) + 1e-6)
         totals.append(weights[-1] * scores)
-    mean = layers.Add()(totals) / layers.Add()(weights)
+    mean = _likeness_to_print(tiles[0]) * layers.Add()(totals) / layers.Add()(weights)
     model = keras.Model(pages, layers.Dense(TURNS, "softmax", use_bias=False)(mean))
     set_sharpness(model, 1)
     return model
