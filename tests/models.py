@@ -23,7 +23,7 @@ class Tally(keras.metrics.Metric):
 
     def result(self):
         seen = self.seen + 0  # A copy: on PyTorch, validation would write through a view into the training logs.
-        return {f"row{row}": seen[row] for row in range(ROWS)}
+        return {f"row{row}": weight for row, weight in enumerate(ops.unstack(seen))}
 
 
 def tally(logs, rows, prefix="", epoch=None):

@@ -18,11 +18,13 @@ else
 fi
 # The backends run side by side. Their models are tiny, so optimising them would take JAX longer than running them.
 export JAX_DISABLE_MOST_OPTIMIZATIONS=1
+# Many tests make the same model, which JAX then compiles only once.
+JAX_COMPILATION_CACHE_DIR=$(mktemp -d)
+export JAX_COMPILATION_CACHE_DIR JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+trap 'rm -rf "$JAX_COMPILATION_CACHE_DIR"' EXIT
 jobs=""
 for backend in $backends; do
-    workers=0
-    if [ $backend = jax ]; then workers=2; fi  # It compiles for every shape, and takes longest.
-    KERAS_BACKEND=$backend python -m pytest -q -n $workers -m backend $with_model &
+    KERAS_BACKEND=$backend python -m pytest -q -m backend $with_model &
     jobs="$jobs $!"
 done
 status=0
