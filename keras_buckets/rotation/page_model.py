@@ -29,11 +29,9 @@ def _length(images: Any, axis: int) -> Any:
 
 def _print_in_each_square(pages: Any) -> Any:
     """A grid that is high where many pixels differ from their diagonal neighbours."""
-    subtract = layers.Conv2D(1, _SAMPLED, _SAMPLED, padding="same", use_bias=False, trainable=False, **_LAST)
-    edges = ops.square(ops.minimum(ops.abs(subtract(pages)), _CLEAR_EDGE))
-    subtract.set_weights([np.diag([1.0, -1] + [0] * (_SAMPLED - 2))[:, :, None, None]])
-    side = _STEP // _SAMPLED
-    return layers.AveragePooling2D(side, **_LAST)(layers.ZeroPadding2D(((0, side - 1),) * 2, **_LAST)(edges))
+    differences = pages[:, :-1:_SAMPLED, :-1:_SAMPLED] - pages[:, 1::_SAMPLED, 1::_SAMPLED]
+    edges, side = ops.square(ops.minimum(ops.abs(differences), _CLEAR_EDGE)), _STEP // _SAMPLED
+    return layers.AveragePooling2D(side, **_LAST)(layers.ZeroPadding2D(((0, side),) * 2, **_LAST)(edges))
 
 
 def _along_each_tile(squares: Any, length: Any) -> tuple[Any, Any]:
