@@ -7,12 +7,16 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-gc.set_threshold(50_000)  # With three frameworks loaded, each search for cycles takes long.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Three frameworks are loaded by now. Without this, every search for cycles would go through all their objects."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,10 @@ unset PYTHONDONTWRITEBYTECODE
 export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
 # On older processors and in virtual machines, these save much time in convolutions and page faults.
 export TF_ENABLE_ONEDNN_OPTS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=67108864
+# The models are tiny, so optimising them would take JAX longer than running them. Many are alike, so it keeps a cache.
+JAX_COMPILATION_CACHE_DIR=$(mktemp -d)
+export JAX_COMPILATION_CACHE_DIR JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 JAX_DISABLE_MOST_OPTIMIZATIONS=1
+trap 'rm -rf "$JAX_COMPILATION_CACHE_DIR"' EXIT
 with_model="tests/feed/test_fit.py tests/feed/test_fit_targets.py tests/test_layers.py tests/test_rotation.py"
 backends="jax torch"
 if [ "$1" = --backends ]; then
@@ -16,12 +20,7 @@ else
     # In the order of the files, so that the few long tests do not come last.
     KERAS_BACKEND=tensorflow python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder "$@"
 fi
-# The backends run side by side. Their models are tiny, so optimising them would take JAX longer than running them.
-export JAX_DISABLE_MOST_OPTIMIZATIONS=1
-# Many tests make the same model, which JAX then compiles only once.
-JAX_COMPILATION_CACHE_DIR=$(mktemp -d)
-export JAX_COMPILATION_CACHE_DIR JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
-trap 'rm -rf "$JAX_COMPILATION_CACHE_DIR"' EXIT
+# The backends run side by side.
 jobs=""
 for backend in $backends; do
     KERAS_BACKEND=$backend python -m pytest -q -m backend $with_model &
