@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from keras_buckets.load.store.writer import build_pack
     from keras_buckets.plan.shapes import choose_shapes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArrayDataset",

@@ -1,15 +1,12 @@
-"""What is released stays: names and signatures (public_api.txt), and stored data (fixtures/)."""
+"""What is released stays: the names and signatures in public_api.txt."""
 
-import hashlib
 import inspect
-import json
 import pickle
 import runpy
 import sys
 
-import numpy as np
 import pytest
-from helpers import ROOT, load, python
+from helpers import ROOT, python
 
 import keras_buckets as kb
 from keras_buckets.cli.arguments import make_parser
@@ -61,49 +58,6 @@ def test_the_loader_takes_every_option_of_the_sequence_with_the_same_default():
     del defaults["index"]
     assert Options.from_keywords(**defaults) == Options.from_keywords()
     assert sum(len(vars(part)) for part in vars(Options.from_keywords()).values()) == len(defaults)
-
-
-@pytest.mark.parametrize("suffix", ["pkl", "parquet", "csv", "json", "jsonl"])
-def test_data_of_format_version_1_opens(suffix):
-    expected = json.loads((FIXTURES / "expected.json").read_text())
-    table = kb.read_index(FIXTURES / f"index.{suffix}")
-    assert table.drop(columns=["filename", "file_mtime"]).to_dict("list") == expected["columns"]
-    for how in ({}, {"pack": FIXTURES / "pages.pack"}):
-        images = load(table, color_mode="grayscale", **how)
-        assert [hashlib.sha256(image.tobytes()).hexdigest() for image in images] == expected["pixels"]
-    seq = kb.BucketSequence.from_config(FIXTURES / "model.buckets.json", table)
-    assert (seq.class_names, [list(batch[0].shape) for batch in seq]) == ([0, 90, 180, 270], expected["batches"])
-
-
-def test_a_config_of_format_version_2_opens():
-    config, table = FIXTURES.parent / "version_2" / "model.buckets.json", kb.read_index(FIXTURES / "index.csv")
-    assert [batch[0].shape for batch in kb.BucketLoader.from_config(config, table)] == [
-        (32, 1, 80, 60),
-        (32, 1, 60, 80),
-    ]
-
-
-def test_a_config_of_format_version_2_with_patches_opens():
-    config, table = FIXTURES.parent / "version_2" / "patches.buckets.json", kb.read_index(FIXTURES / "index.csv")
-    x, y, _ = kb.BucketLoader.from_config(config, table)[0]
-    assert (x["patches"].shape, y.shape) == ((2, 160, 64), (2, 6))
-
-
-def test_a_pack_of_format_version_2_opens():
-    folder, table = FIXTURES.parent / "version_2", kb.read_index(FIXTURES / "index.csv")
-    ((x, y),) = kb.BucketLoader.from_config(folder / "sized.buckets.json", table, pack=folder / "pages.pack")
-    ((expected, _),) = kb.BucketLoader.from_config(folder / "sized.buckets.json", table)
-    assert (x.shape, y.shape) == ((20, 30, 42, 1), (20, 4)) and abs(x.astype(int) - expected).max() <= 1
-
-
-@pytest.mark.filterwarnings("ignore:These containers are compressed")
-def test_containers_and_arrays_of_format_version_2_open():
-    """The index names members of a tar, a gzipped tar, a deflated zip and a Parquet file with Snappy."""
-    folder = FIXTURES.parent / "version_2"
-    table = kb.read_index(folder / "containers.csv")
-    for how in ({}, {"pack": folder / "arrays.pack"}):
-        ((x, y),) = kb.BucketLoader.from_config(folder / "arrays.buckets.json", table, **how)
-        assert x.dtype == np.float16 and x.shape == (8, 3, 4, 2) and x[:, 0, 0, 0].tolist() == (y / 4).tolist()
 
 
 def test_indexing_packing_and_planning_load_no_framework(tmp_path):

@@ -1,21 +1,24 @@
-"""The grid of options whose batches and states are pinned in fixtures/release_1.
+"""What earlier releases stored, and the options with which they stored it.
 
-`python tests/pinned.py` prints the pins of the installed package. The stored ones come from the first release
-(commit 4ee0ae5), and must never be made again.
+`PYTHONPATH=CHECKOUT python tests/released.py` wrote fixtures/release_2 with the code of commit 98d9117. Its states over
+the pages of fixtures/release_1 are also those that the first release (commit 4ee0ae5) saved. Never write them again.
 """
 
-import hashlib
 import itertools
 import json
+import tarfile
 from pathlib import Path
 
 import albumentations as A
 import jax
 import numpy as np
+import pandas as pd
+from PIL import Image
 
 import keras_buckets as kb
 
 FOLDER = Path(__file__).parent / "fixtures" / "release_1"
+SECOND = FOLDER.parent / "release_2"
 PACK = {"pack": FOLDER / "shrunk.pack", "max_side": 24, "interpolation": "bilinear"}
 BILINEAR = {"interpolation": "bilinear"}
 MASKS = {"label_mode": "segmentation", "y_col": "mask", "class_names": ["paper", "ink", "stamp"]}
@@ -102,6 +105,7 @@ LOADERS = {
     **{f"BucketSequence: {name}": _sequence(options) for name, options in SEQUENCES.items()},
     "BucketSequence: turns": _sequence({**MASKS, "max_side": 30, "max_shapes": 3, **BILINEAR}, _turned),
     "BucketSequence: turns, pack": _sequence({**PACK, "y_col": "rotation"}, _turned),
+    "BucketSequence: default filter": _sequence({"max_side": 24, "batch_size": 2}),
     "TrainingDataGenerator": lambda: kb.TrainingDataGenerator(_turned(), workers=0),
     "ArraySequence": lambda: kb.ArraySequence(*_arrays(), batch_size=3, seed=1, transform=add_noise),
     "BucketBatchSampler": lambda: kb.BucketBatchSampler(table(), batch_size=2, seed=2),
@@ -111,43 +115,87 @@ LOADERS = {
     "JaxDataLoader: arrays": _jax_loader(lambda: kb.ArrayDataset(*_arrays(), transform=add_noise), shuffle=True),
     "JaxDataLoader: list": _jax_loader(lambda: list(range(9)), shuffle=True, drop_last=True),
     "JaxDataLoader: shapes": _jax_loader(lambda: _images(transform=roll), shuffle=True, group_by_shape=True),
+    "JaxDataLoader: default filter": _jax_loader(lambda: _images(max_side=24), group_by_shape=True),
     "JaxDataLoader: crops": _jax_loader(lambda: _images(transform=pipeline(A.RandomCrop(16, 16))), shuffle=True),
 }
-# These shrink with the default filter, which has changed. Their states must still load.
-STATES_ONLY = {
-    "BucketSequence: default filter": _sequence({"max_side": 24, "batch_size": 2}),
-    "JaxDataLoader: default filter": _jax_loader(lambda: _images(max_side=24), group_by_shape=True),
+INDEXES = [*(f"index.{suffix}" for suffix in ("pkl", "parquet", "csv", "json", "jsonl")), "members.pkl"]
+PACKS = {"version_1.pack": {"max_side": 20}, "version_2.pack": {"height": 12}}
+CONFIGS = {
+    "exact": {},
+    "black": {"max_shapes": 2, "batch_size": 4},
+    "white": {"max_shapes": 3, "pad_value": 255, "rescale": 1 / 255, "color_mode": "grayscale", "max_side": 24},
+    "weighted": {"weight_col": "weight", "on_error": "skip", "multiple_of": 8},
+    "lines": {"label_mode": "text", "y_col": "label", "height": 16, "max_shapes": 2, "align": "top_left"},
+    "planes": {"data_format": "channels_first", "area": 400, "max_shapes": 2, "shape_mode": "resize"},
+    "patches": {"patch_size": 8, "tokens_per_row": 64, "batch_size": 2},
 }
 
 
-def digest(batches):
-    """Of the structure, shapes, dtypes and bytes."""
-    found = hashlib.sha256()
-    for batch in batches:
-        parts, structure = jax.tree.flatten(batch)
-        found.update(str(structure).encode())
-        for part in map(np.asarray, parts):
-            found.update(f"{part.shape}{part.dtype}".encode() + part.tobytes())
-    return found.hexdigest()[:16]
+def many_sizes(**options):
+    """A loader of 24 images in 12 sizes, for which the release planned exact sizes."""
+    return kb.BucketLoader(SECOND / "index.csv", **{"batch_size": 4, "workers": 0, **options})
 
 
-def epochs(loader):
-    """A digest of each of the first two epochs."""
-    return [loader.set_epoch(epoch) or digest(loader) for epoch in (0, 1)]
+def described(batches):
+    """For each batch, the values of its small arrays, such as labels and weights, and the shapes of the others."""
+    parts = ([np.asarray(part) for part in jax.tree.leaves(batch)] for batch in batches)
+    return [
+        [part.astype(float).round(3).tolist() if part.ndim < 3 else [*part.shape] for part in each] for each in parts
+    ]
 
 
 def stopped(loader):
-    """The state in the middle of epoch 1, and a digest of the batches that then remain."""
+    """The state in the middle of epoch 1, and the batches that then remain."""
     loader.set_epoch(1)
     batches = iter(loader)
     for _ in itertools.islice(batches, min(STOP, len(loader) - 1)):
         pass
-    return loader.state_dict(), digest(batches)
+    return {"state": loader.state_dict(), "rest": described(batches)}
+
+
+def rows_of(loader):
+    """The pixels and the target of each row, in the table's order."""
+    found = {}
+    for index in range(len(loader)):
+        x, y = loader[index][:2]
+        if isinstance(x, dict):  # Each image's patches, with its label.
+            places = np.argwhere(loader.rows(index) >= 0)
+            found |= {
+                loader.rows(index)[n, k]: (x["patches"][n][x["segments"][n] == k + 1], y[n, k]) for n, k in places
+            }
+        else:
+            found |= dict(zip(loader.rows(index), zip(x, y, strict=True), strict=True))
+    return [found[row] for row in range(len(loader.table))]
+
+
+def _write_indexes():
+    (SECOND / "images").mkdir(parents=True)
+    rng, names = np.random.default_rng(0), [SECOND / "images" / f"{row:02}.png" for row in range(24)]
+    for row, name in enumerate(names):
+        colours = Image.fromarray(rng.integers(40, 256, (2, 2, 3), np.uint8))
+        colours.resize((16 + row % 4 * 5, 18 + row % 3 * 4), Image.NEAREST).save(name)
+    listed = pd.DataFrame({"filename": names, "label": ["ant", "007", "bee"] * 8, "weight": [1.0, 2.0] * 12})
+    for name in INDEXES[:-1]:
+        kb.write_index(kb.build_index(listed), SECOND / name)
+    with tarfile.open(SECOND / "images.tgz", "w:gz") as tar:
+        for name in names:
+            tar.add(name, name.name)
+    members = kb.build_index(SECOND / "images.tgz").assign(label=listed["label"], weight=listed["weight"])
+    kb.write_index(members, SECOND / INDEXES[-1])
 
 
 if __name__ == "__main__":
-    pins = {}
-    for name, make in {**LOADERS, **STATES_ONLY}.items():
-        state, rest = stopped(make())
-        pins[name] = {"state": state} | ({"epochs": epochs(make()), "rest": rest} if name in LOADERS else {})
-    print("{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(pin)}" for name, pin in pins.items()) + "\n}")
+    _write_indexes()
+    for name, sizing in PACKS.items():
+        kb.build_pack(SECOND / "index.csv", SECOND / name, **sizing)
+    loaders = {name: many_sizes(pack=SECOND / name, **sizing) for name, sizing in PACKS.items()}
+    for name, options in CONFIGS.items():
+        (SECOND / f"{name}.buckets.json").write_text(json.dumps(many_sizes(**options).get_config()))
+        loaders[name] = kb.BucketLoader.from_config(SECOND / f"{name}.buckets.json", SECOND / "index.csv")
+    rows = {f"{name} {row}": pair for name, loader in loaders.items() for row, pair in enumerate(rows_of(loader))}
+    np.savez_compressed(
+        SECOND / "rows.npz", **{f"{k} {n}": a for k, v in rows.items() for n, a in zip("xy", v, strict=True)}
+    )
+    states = {name: stopped(make()) for name, make in {**LOADERS, "many sizes": many_sizes}.items()}
+    lines = (f"{json.dumps(name)}: {json.dumps(state)}" for name, state in states.items())
+    (SECOND / "states.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
