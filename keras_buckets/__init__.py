@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from keras_buckets.feed.torch.sampler import BucketBatchSampler
     from keras_buckets.index.build import build_index
     from keras_buckets.index.columns import assign_batches
-    from keras_buckets.index.derive import add_rotations, split_index
+    from keras_buckets.index.derive import add_rotations
+    from keras_buckets.index.split import split_index
     from keras_buckets.index.store import read_index, write_index
     from keras_buckets.load.items.arrays import ArrayDataset
     from keras_buckets.load.items.images import ImageDataset
@@ -78,7 +79,7 @@ _HOMES = {
     "build_pack": "load.store.writer",
     "choose_shapes": "plan.shapes",
     "read_index": "index.store",
-    "split_index": "index.derive",
+    "split_index": "index.split",
     "write_index": "index.store",
 }
 

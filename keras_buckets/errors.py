@@ -1,6 +1,7 @@
 """What the package raises and warns. Every error carries one message, so it survives pickling."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,15 +9,28 @@ from types import FrameType
 
 _LISTED = 20
 _LONGEST_LINE, _LONGEST_MESSAGE = 700, 4000
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@")
+
+
+def without_passwords(text: str) -> str:
+    """Remove the user name and the password from each URL that has a password.
+
+    >>> without_passwords("zip://a.png::ftp://anna:p@ss@host:21/a@2x.zip")
+    'zip://a.png::ftp://host:21/a@2x.zip'
+    """
+    return _CREDENTIALS.sub("", text)
 
 
 def shortened(message: str) -> str:
-    """Cut the middle out of a long message. Its start names the problem and its end the remedy, so both stay."""
+    """Cut the middle out of a long message. Its start names the problem and its end the remedy, so both stay.
+
+    Passwords are removed from it too.
+    """
 
     def cut(text: str, most: int) -> str:
         return text if len(text) <= most else f"{text[: most // 2]} ... {text[5 - most // 2 :]}"
 
-    return cut("\n".join(cut(line, _LONGEST_LINE) for line in message.split("\n")), _LONGEST_MESSAGE)
+    return cut("\n".join(cut(line, _LONGEST_LINE) for line in without_passwords(message).split("\n")), _LONGEST_MESSAGE)
 
 
 class InputError(ValueError):
@@ -40,6 +54,9 @@ class PackError(InputError):
 
 class WorkerError(RuntimeError):
     """A worker process died, or your transform or dataset raised an exception, which is then the `__cause__`."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in arguments))
 
 
 class BucketsWarning(UserWarning):

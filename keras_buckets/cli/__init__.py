@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_buckets.cli.arguments import make_parser
-from keras_buckets.errors import BucketsWarning, InputError, WorkerError
+from keras_buckets.errors import BucketsWarning, InputError, WorkerError, without_passwords
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,11 +27,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # Imported after parsing, so that --help needs no pandas.
             result = importlib.import_module(f"{__name__}.{options.command}").run(options)
     except (InputError, ImportError, OSError, WorkerError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(without_passwords(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, WorkerError) else 2
     except KeyboardInterrupt:
         return 130
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    print(json.dumps({**result.values, "warnings": notes}) if options.json else result.text)
+    print(without_passwords(json.dumps({**result.values, "warnings": notes}) if options.json else result.text))
     return int(result.status)

@@ -16,6 +16,12 @@ def _json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f'expected a JSON object such as {{"anon": true}}, not {text!r}') from None
 
 
+def _count_or_auto(text: str) -> int | str:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number or the word auto, not {text!r}")
+    return text if text == "auto" else int(text)
+
+
 _SHARED: dict[str, dict[str, Any]] = {
     "index": {"help": "An index file, or a folder of images."},
     "--batch-size": {"type": int, "help": "The most images in a batch. The default is that of the index, or 32."},
@@ -26,10 +32,13 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--exif": {
         "choices": ["apply", "ignore"],
-        "default": "apply",
-        "help": "By default an image is turned as its orientation tag says. With ignore, it is taken as it is stored.",
+        "help": "With apply, an image is turned as its orientation tag says. With ignore, it is taken as it is stored. "
+        "The default is that of the index that is updated or of the model's config, or else apply.",
     },
-    "--dpi": {"type": float, "default": 200, "help": "The resolution at which PDF pages are read. The default is 200."},
+    "--dpi": {
+        "type": float,
+        "help": "The resolution at which PDF pages are read. Its default is found as for --exif, or is 200.",
+    },
     "--workers": {"type": int, "help": "The number of threads or processes. By default it is chosen to suit the job."},
     "--color-mode": {
         "choices": ["grayscale", "rgb", "rgba"],
@@ -40,7 +49,10 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--height": {"type": int, "help": "Scale each image to this height, keeping its aspect."},
     "--min-side": {"type": int, "help": "Scale each image until its short side has this many pixels."},
     "--area": {"type": int, "help": "Scale each image to about this many pixels, keeping its aspect."},
-    "--max-shapes": {"type": int, "help": "Fit the images into at most this many shapes."},
+    "--max-shapes": {
+        "type": _count_or_auto,
+        "help": "Fit the images into at most this many shapes. The word auto chooses the number.",
+    },
     "--shape-mode": {
         "choices": ["pad", "crop", "resize"],
         "default": "pad",
@@ -104,6 +116,11 @@ def _add_predict(commands: Any) -> None:
     add("-o", "--output", help="The table to write. By default, CSV goes to standard output.")
     add("--config", help="The JSON file that holds the result of get_config(). The default is MODEL.buckets.json.")
     add("--no-transform", action="store_true", help="Confirm that the transforms used in training can be left out.")
+    add(
+        "--from-logits",
+        action=argparse.BooleanOptionalAction,
+        help="Say whether the model's scores are logits or probabilities. By default its last layer tells.",
+    )
     add("--top-k", type=int, default=1, help="Give this many of the likeliest classes. The default is 1.")
 
 

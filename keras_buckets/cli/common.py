@@ -27,14 +27,8 @@ class Result(NamedTuple):
     status: int = 0
 
 
-def open_source(source: str, options: Namespace, on_error: str = "raise") -> pd.DataFrame:
-    scan = ScanOptions(
-        on_error,
-        getattr(options, "exif", "apply"),
-        getattr(options, "dpi", 200),
-        None,
-        options.storage_options,
-    )
+def open_source(source: str, options: Namespace, on_error: str = "raise", **reading: Any) -> pd.DataFrame:
+    scan = ScanOptions(on_error, storage_options=options.storage_options, **reading)
     table, _ = open_index(source, x_col="filename", directory=None, options=scan)
     if table.empty:
         raise InputError(f"{source} has no rows.")
@@ -55,7 +49,7 @@ def classes_of(table: pd.DataFrame, y_col: str | None) -> tuple[Any, IntArray | 
     return (None, None, []) if column is None else (column, *encode(table, column, None))
 
 
-def plan_for(table: pd.DataFrame, options: Namespace, max_shapes: int | None) -> BucketPlan:
+def plan_for(table: pd.DataFrame, options: Namespace, max_shapes: int | str | None) -> BucketPlan:
     given = {
         name: getattr(options, name)
         for name in ("batch_size", "pixels_per_batch", "remainder", "scales", "crop", "patch_size", "tokens_per_row")

@@ -2,26 +2,46 @@
 
 from argparse import Namespace
 
+import pandas as pd
+
 from keras_buckets.cli.common import Result, output_name
-from keras_buckets.errors import counted, listing
+from keras_buckets.errors import InputError, counted, listing
 from keras_buckets.index import tables
 from keras_buckets.index.build import build
+from keras_buckets.index.measure import is_index
+from keras_buckets.index.reading import chosen_reading, reading_of
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import read_index, write_index
 from keras_buckets.index.update import update_index
-from keras_buckets.sources import exists
+from keras_buckets.sources import exists, source_for
 from keras_buckets.sources.places import warn_if_slow
+
+
+def _index_at(output: str, options: Namespace) -> pd.DataFrame | None:
+    """The index to update, if there is one. Any other file in its place is refused, unless it is empty."""
+    storage = options.storage_options
+    if not exists(output, storage) or not source_for(output, storage).stat(output)[0]:
+        return None
+    refusal = f"{options.output} exists and is no index, so it is not overwritten. Choose another name, or remove it."
+    try:
+        found = tables.read_table(output, x_col="filename", storage_options=storage)
+    except InputError as error:
+        raise InputError(f"{refusal}\n{error}") from error
+    if not is_index(found):
+        raise InputError(refusal)
+    return read_index(output, storage_options=storage) if options.update else None
 
 
 def run(options: Namespace) -> Result:
     output = output_name(options, options.source, options.labels, options.annotations)
     tables.check_writable(output)
-    scan = ScanOptions(options.on_error, options.exif, options.dpi, options.workers, options.storage_options)
+    old = _index_at(output, options)
+    reading = chosen_reading({} if old is None else reading_of(old), exif=options.exif, dpi=options.dpi)
+    scan = ScanOptions(options.on_error, workers=options.workers, storage_options=options.storage_options, **reading)
     how = {name: getattr(options, name) for name in ("directory", "x_col", "page_col", "annotations")}
     how["text_cols"] = options.text_col
     changes: dict[str, list[str]] = {}
-    if options.update and exists(output, options.storage_options):
-        old = read_index(output, storage_options=options.storage_options)
+    if old is not None:
         table, changes = update_index(old, options.source, options.labels, scan, batch_size=options.batch_size, **how)
     else:
         table = build(options.source, options.labels, scan, batch_size=options.batch_size, **how)

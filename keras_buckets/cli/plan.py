@@ -10,6 +10,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.numbering import group_sizes
 from keras_buckets.load.pixels.options import PixelOptions
+from keras_buckets.plan.step import AUTO
 from keras_buckets.plan.summary import summarise
 
 _SHAPE_COUNTS = (1, 2, 4, 8, 16, 32)
@@ -20,7 +21,7 @@ def run(options: Namespace) -> Result:
     _, codes, _ = classes_of(table, options.y_col)
     sizes = len(group_sizes(columns.integers(table, "height"), columns.integers(table, "width"))[1])
     choices = (
-        [None, *(count for count in _SHAPE_COUNTS if count < sizes)]
+        [None, AUTO, *(count for count in _SHAPE_COUNTS if count < sizes)]
         if options.max_shapes is None
         else [None, options.max_shapes]
     )
@@ -31,7 +32,7 @@ def run(options: Namespace) -> Result:
         try:
             planned = plan_for(table, options, count)
         except InputError:
-            if count is None and options.remainder == "drop" and len(choices) > 1:
+            if count in (None, AUTO) and options.remainder == "drop" and len(choices) > 1:
                 continue  # Exact shapes may leave no full batch, where fewer shapes do.
             raise
         figures = summarise(planned, codes, bytes_per_pixel=PixelOptions(options.color_mode).channels)
@@ -40,6 +41,7 @@ def run(options: Namespace) -> Result:
         shown.append(
             {
                 "max_shapes": count or ("exact" if options.patch_size is None else "packed"),
+                "shapes": f"{figures.shapes:,}",
                 "batches": f"{figures.batches:,}",
                 "fill": f"{figures.fill:.0%}",
                 "padding": f"{figures.padding:.1%}",

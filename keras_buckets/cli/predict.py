@@ -8,6 +8,7 @@ from keras_buckets import files
 from keras_buckets.cli.common import Result, open_source, output_name
 from keras_buckets.errors import InputError, counted
 from keras_buckets.index import columns, tables
+from keras_buckets.index.reading import chosen_reading
 from keras_buckets.load.config import TRANSFORMS, keywords_from
 
 
@@ -19,18 +20,20 @@ def run(options: Namespace) -> Result:
         raise InputError(f"There is no config {config}. Save seq.get_config() there as JSON, or pass --config.")
     if options.output is not None:
         tables.check_writable(output_name(options, options.source, config))
-    table = open_source(options.source, options, options.on_error)
-    overrides = {name: getattr(options, name) for name in ("on_error", "workers", "storage_options")}
+    overrides = {name: getattr(options, name) for name in ("on_error", "workers", "storage_options", "exif", "dpi")}
     overrides.update({"batch_size": options.batch_size} if options.batch_size is not None else {})
     overrides.update(dict.fromkeys(TRANSFORMS) if options.no_transform else {})
-    inputs = [columns.find_column(table, name) for name in keywords_from(config, overrides)["inputs"] or ()]
+    keywords = keywords_from(config, overrides)
+    reading = chosen_reading({}, exif=keywords.get("exif"), dpi=keywords.get("dpi"))
+    table = open_source(options.source, options, options.on_error, **reading)
+    inputs = [columns.find_column(table, name) for name in keywords.get("inputs") or ()]
     table = table[[column for column in table.columns if column in ("filename", *columns.RESERVED, *inputs)]]
 
     from keras_buckets.feed.keras.buckets import BucketSequence
     from keras_buckets.saved_model import load_model
 
     with BucketSequence.from_config(config, table, x_col="filename", **overrides) as sequence:
-        result = sequence.predict_table(load_model(options.model), top_k=options.top_k)
+        result = sequence.predict_table(load_model(options.model), top_k=options.top_k, from_logits=options.from_logits)
     naming = [column for column in ("filename", "page", "turn") if column in result.columns]
     result = result[naming + [column for column in result.columns if column not in sequence.table.columns]]
     if options.output is None:

@@ -1,12 +1,14 @@
 """The loader without Keras."""
 
 import copy
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol, Self
 
 from keras_buckets.checks import batch_index, one_of
 from keras_buckets.errors import InputError
+from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.face import Face
 from keras_buckets.feed.ranks import Engine, running_engine
 from keras_buckets.index.build import IndexLike
@@ -16,6 +18,9 @@ from keras_buckets.load.cursor import Cursor
 from keras_buckets.load.fields.targets import Targets
 from keras_buckets.load.options import Options
 from keras_buckets.plan.advice import advise
+from keras_buckets.plan.summary import compiled_shapes
+
+_thread = threading.local()  # While a pass reads a batch, `reading` holds the loader and the epoch of that pass.
 
 
 class Framework(Protocol):
@@ -87,10 +92,12 @@ class BucketLoader(Face):
             CUDA.
         sharding: For JAX, a device, or a sharding whose first axis splits the rows. It also decides each process's
             rank.
-        options: Any option of `BucketSequence`.
+        options: Any option of `BucketSequence` except `batch_norm`, which needs `fit`.
     """
 
     def __init__(self, index: IndexLike, *, framework: str = "numpy", sharding: Any = None, **options: Any) -> None:
+        if options.get("batch_norm", "auto") != "auto":
+            raise InputError("batch_norm is an option of BucketSequence. A loader never changes your model's layers.")
         if self._imposed is None:
             self._choose(framework, sharding)
         self._open(index, Options.from_keywords(**options))
@@ -115,29 +122,40 @@ class BucketLoader(Face):
 
     def __getitem__(self, index: int) -> Any:
         """Batch `index` of the current epoch. It does not move the loader."""
-        return self._converted(self._cursor.epoch, batch_index(index, len(self)))
+        index, loader = batch_index(index, len(self._plan)), self._bucket_loader
+        batch = loader.batch(self._epoch(), index, upcoming=range(index + 1, len(self._plan)))
+        make_room()
+        return self._framework.convert(batch, loader.targets)
 
-    def _converted(self, epoch: int, index: int) -> Any:
-        upcoming = range(index + 1, len(self._plan))
-        return self._framework.convert(
-            self._bucket_loader.batch(epoch, index, upcoming=upcoming), self._bucket_loader.targets
-        )
+    def _epoch(self) -> int:
+        reader, epoch = getattr(_thread, "reading", None) or (None, 0)
+        return epoch if reader is self else self._cursor.epoch
+
+    def _read(self, epoch: int, index: int) -> Any:
+        """A batch of a pass. It goes through `__getitem__`, in which a subclass may change it."""
+        before, _thread.reading = getattr(_thread, "reading", None), (self, epoch)
+        try:
+            return self[index]
+        finally:
+            _thread.reading = before
 
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches, or after `load_state_dict` the rest of the saved epoch."""
+        if self._framework.compiles_each_shape and self._plan.options.shuffle:
+            refuse_too_many_programs(compiled_shapes(self._plan))
         if not self._agreed and self._engine.gather is not None:
             self._engine.check_agreement(self._bucket_loader.fingerprints[0], self._cursor.epoch)
         self._agreed = True
-        this = self._cursor.begin_pass(advances=True)
-        batches = (self._converted(this.epoch, index) for index in range(this.start, len(self)))
-        return this.counted(self._framework.ahead(batches))
+        this = self._cursor.begin_pass()
+        batches = (self._read(this.epoch, index) for index in range(this.start, len(self)))
+        return this.to_the_next_epoch(self._framework.ahead(batches))
 
     def rows(self, index: int) -> IntArray:
         """Return the positions in the table of the rows in batch `index` of this epoch.
 
         A row that only fills up the batch, or that was skipped, has the position -1.
         """
-        return self._bucket_loader.rows(self._cursor.epoch, batch_index(index, len(self)))
+        return self._bucket_loader.rows(self._epoch(), batch_index(index, len(self)))
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next pass. If `load_state_dict` set a position in that epoch, it is kept."""
@@ -149,7 +167,7 @@ class BucketLoader(Face):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, without reading the batches before it."""
-        self._cursor.load(state, self._bucket_loader.fingerprints, len(self))
+        self._cursor.load(state, self._bucket_loader.fingerprints, len(self), self._bucket_loader.at_exact_sizes)
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
         """Return one prediction for each row of the table, in its order, as NumPy arrays.

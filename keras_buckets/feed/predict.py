@@ -9,6 +9,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.feed.outputs import OutputGeometry
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.nested import leaf_keys, leaves, mapped, to_numpy
+from keras_buckets.load.options import Options
 from keras_buckets.load.patch_layout import by_image
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.plan.step import PlanOptions, Slots
@@ -19,6 +20,15 @@ def needs_full_batches(model: Any) -> bool:
     """Whether this is a Keras model whose input fixes the batch size."""
     inputs = getattr(model, "inputs", None) if hasattr(model, "predict_on_batch") else None
     return any(each.shape[0] is not None for each in leaves(inputs or []))
+
+
+def needs_the_crop(model: Any, options: Options) -> bool:
+    """Whether this is a Keras model whose input fixes the size of the images at that of `crop`."""
+    inputs = getattr(model, "inputs", None) if hasattr(model, "predict_on_batch") else None
+    sides = slice(2, 4) if options.batch.channels_first else slice(1, 3)
+    return options.sample.output_size is None and any(
+        tuple(each.shape[sides]) == options.plan.crop for each in leaves(inputs or [])
+    )
 
 
 def in_table_order(face: Any, loader: Loader, epoch: int, run: Callable[[Any], Any], geometry: OutputGeometry) -> Any:

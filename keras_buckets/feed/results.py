@@ -8,6 +8,7 @@ import pandas as pd
 
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.feed.logits import Kinds
 from keras_buckets.index.lists import object_column
 from keras_buckets.load.fields.text import decode
 
@@ -21,24 +22,35 @@ class Output(NamedTuple):
     column: Any
     mode: str | None
     class_names: Sequence[Any] | None
+    from_logits: bool | None = None
+
+
+class Request(NamedTuple):
+    """The arguments of `predict_table`, what the model says of its outputs once it has run, and their names."""
+
+    top_k: int
+    from_logits: bool | None
+    kinds: Kinds
+    output_names: Sequence[str] | None
 
 
 def as_table(
     table: pd.DataFrame,
     outputs: Mapping[Any, Output],
     predict_all: Callable[[], Any],
-    top_k: int,
-    output_names: Sequence[str] | None,
+    request: Request,
 ) -> pd.DataFrame:
-    """See `Face.predict_table`. `output_names` are the model's own, for outputs that come as a list."""
-    whole_number("top_k", top_k)
+    """See `Face.predict_table`."""
+    top_k = whole_number("top_k", request.top_k)
     kinds = {key: _kind_of(output) for key, output in outputs.items()}
     _refuse_taken(table, ("predicted", "confidence"))
     result = table.copy()
-    for key, values in _by_output(predict_all(), list(outputs), output_names).items():
+    for position, (key, values) in enumerate(_by_output(predict_all(), list(outputs), request.output_names).items()):
+        stated = request.kinds.get(key if key in request.kinds else position)
+        output = outputs[key]._replace(from_logits=stated if request.from_logits is None else request.from_logits)
         known = np.array([value is not None and not _has_nan(value) for value in values])
         rows = [value for value, is_known in zip(values, known, strict=True) if is_known]
-        for name, cells in kinds[key](rows, outputs[key], top_k).items():
+        for name, cells in kinds[key](rows, output, top_k).items():
             first, _, rest = name.partition("_")
             name = "_".join(str(part) for part in (first, key, rest) if part not in (None, ""))
             _refuse_taken(result, [name])
@@ -92,9 +104,9 @@ def _scores(rows: list[Any], widths: Sequence[int], what: str) -> Any:
     return np.array(rows, np.float64).reshape(len(rows), rows[0].size if rows else widths[0])
 
 
-def _ranked(chances: Any, names: Sequence[Any], top_k: int) -> tuple[Any, Any]:
+def _ranked(scores: Any, chances: Any, names: Sequence[Any], top_k: int) -> tuple[Any, Any]:
     """The best classes of each row, and their chances."""
-    order = np.argsort(-chances, axis=1, kind="stable")[:, :top_k]
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
     return object_column(list(names))[order], np.take_along_axis(chances, order, axis=1)
 
 
@@ -103,12 +115,14 @@ def _one_class(rows: list[Any], output: Output, top_k: int) -> _Columns:
     widths = (2, 1) if len(names) == 2 else (len(names),)
     scores = _scores(rows, widths, f"one score for each of the {len(names)} classes")
     if scores.shape[1] < len(names):
-        second = _each_alone(scores)
-        chances = np.concatenate([1 - second, second], axis=1)
+        second = _chances(scores, output, _sigmoid, needed=True)
+        scores = chances = np.concatenate([1 - second, second], axis=1)
     else:
-        chances = scores if _are_chances(scores) else _softmax(scores)
+        chances = _chances(scores, output, _softmax)
     columns: _Columns = {}
-    for rank, (best, chance) in enumerate(zip(*(each.T for each in _ranked(chances, names, top_k)), strict=True), 1):
+    for rank, (best, chance) in enumerate(
+        zip(*(each.T for each in _ranked(scores, chances, names, top_k)), strict=True), 1
+    ):
         suffix = "" if rank == 1 else f"_{rank}"
         columns |= {f"predicted{suffix}": best.tolist(), f"confidence{suffix}": chance.tolist()}
     return columns
@@ -117,8 +131,9 @@ def _one_class(rows: list[Any], output: Output, top_k: int) -> _Columns:
 def _several_classes(rows: list[Any], output: Output, top_k: int) -> _Columns:
     """List the classes whose probability is at least a half, best first. With `top_k` above 1, list that many."""
     names = output.class_names or ()
-    chances = _each_alone(_scores(rows, (len(names),), f"one score for each of the {len(names)} classes"))
-    best, chances = _ranked(chances, names, len(names) if top_k == 1 else top_k)
+    scores = _scores(rows, (len(names),), f"one score for each of the {len(names)} classes")
+    chances = _chances(scores, output, _sigmoid, needed=top_k == 1)
+    best, chances = _ranked(scores, chances, names, len(names) if top_k == 1 else top_k)
     chosen = (chances >= 0.5) | (top_k > 1)
     return {
         name: [row[keep].tolist() for row, keep in zip(values, chosen, strict=True)]
@@ -137,18 +152,30 @@ def _texts(rows: list[Any], output: Output, top_k: int) -> _Columns:
     """Decode the texts. A text's confidence is the probability of the best character at its least certain step."""
     columns: _Columns = {"predicted": decode(rows, output.class_names or ())}
     if all(row.ndim == 2 for row in rows):
-        chances = (row if _are_chances(row) else _softmax(row.astype(np.float64)) for row in rows)
+        chances = (_chances(row.astype(np.float64), output, _softmax) for row in rows)
         columns["confidence"] = [float(each.max(axis=1).min(initial=1)) for each in chances]
     return columns
 
 
-def _are_chances(scores: Any) -> bool:
-    """Scores that are not all between 0 and 1 are taken for logits."""
-    return bool(((scores >= 0) & (scores <= 1)).all())
+def _chances(scores: Any, output: Output, of_logits: Callable[[Any], Any], *, needed: bool = False) -> Any:
+    """The probabilities that the scores stand for. They are NaN if that is unknown, unless they are `needed`."""
+    if output.from_logits is None and needed:
+        raise InputError(
+            "The answer depends on whether the scores are logits or probabilities, and the model does not say. "
+            "Pass from_logits=True or from_logits=False (--from-logits or --no-from-logits)."
+        )
+    if output.from_logits is None:
+        return np.full_like(scores, np.nan)
+    if not output.from_logits and ((scores < -1e-3) | (scores > 1 + 1e-3)).any():
+        raise InputError(
+            f"The scores should be probabilities, but range from {scores.min():.3g} to {scores.max():.3g}. "
+            "If they are logits, pass from_logits=True."
+        )
+    return of_logits(scores) if output.from_logits else scores
 
 
-def _each_alone(scores: Any) -> Any:
-    return scores if _are_chances(scores) else 0.5 * (1 + np.tanh(scores / 2))
+def _sigmoid(scores: Any) -> Any:
+    return 0.5 * (1 + np.tanh(scores / 2))
 
 
 def _softmax(scores: Any) -> Any:

@@ -16,7 +16,8 @@ from keras_buckets.index.classes import check_labels
 from keras_buckets.index.file_labels import with_captions, with_inferred_labels
 from keras_buckets.index.listed import listed_files, listed_members
 from keras_buckets.index.measure import is_index, measure
-from keras_buckets.index.scan import DEFAULT_DPI, Scanned, ScanOptions
+from keras_buckets.index.reading import DEFAULT_DPI
+from keras_buckets.index.scan import Scanned, ScanOptions
 from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.places import warn_if_slow

@@ -1,16 +1,12 @@
-"""Indexes made from an index: turned copies, and splits."""
-
-from typing import Any
+"""An index with turned copies of each page."""
 
 import numpy as np
 import pandas as pd
 
-from keras_buckets.checks import finite_number, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.classes import encode
 from keras_buckets.index.measure import is_index
-from keras_buckets.index.numbering import IntArray, first_true, stable_order
+from keras_buckets.index.numbering import first_true
 
 ANGLES = (0, 90, 180, 270)
 
@@ -42,79 +38,3 @@ def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
     )
     result["rotation"] = result["turn"] = turns
     return columns.assign_batches(result, batch_size=batch_size)
-
-
-def split_index(
-    table: pd.DataFrame,
-    *,
-    test_size: float = 0.2,
-    stratify: str | None = None,
-    group: str | None = None,
-    seed: int = 0,
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Split an index into `(train, test)`. All rows of one file stay on the same side.
-
-    Both parts keep the table's order, and get a new `batch_idx`.
-
-    Args:
-        table: The index.
-        test_size: The share of the rows for the test side. It is met as closely as whole files and groups allow.
-        stratify: A column whose values get the same share on both sides.
-        group: A column whose equal values stay on one side, such as a customer or a form template.
-        seed: The same seed gives the same split.
-    """
-    batch_size = columns.stored_batch_size(table)
-    if not 0 < finite_number("test_size", test_size) < 1:
-        raise InputError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
-    units = columns.image_ids(table, columns.require_column(table, "filename", "x_col"))
-    if group is not None:
-        units = _merge(units, _codes(table, group, "group"))
-    sizes = np.bincount(units)
-    if len(sizes) < 2:
-        raise InputError(f"A split needs at least two {'groups' if group else 'files'}; the table has {len(sizes)}.")
-    strata = np.zeros(len(sizes), np.int64)
-    if stratify is not None:
-        strata = _rarest(units, _codes(table, stratify, "stratify"))
-
-    # Walk the shuffled units of each stratum, taking one whenever that brings the test side nearer its share.
-    shuffled = np.random.default_rng(whole_number("seed", seed, minimum=0)).permutation(len(sizes))
-    order = shuffled[stable_order(strata[shuffled])]
-    due = np.cumsum(np.bincount(strata, weights=sizes)) * test_size
-    chosen = np.zeros(len(sizes), bool)
-    taken = 0
-    for unit, size, goal in zip(order.tolist(), sizes[order].tolist(), due[strata[order]].tolist(), strict=True):
-        if taken + size / 2 < goal:
-            chosen[unit], taken = True, taken + size
-    if chosen.all() or not chosen.any():
-        chosen[order[np.argmin(sizes[order])]] ^= True
-    train, test = (
-        columns.assign_batches(table[side].reset_index(drop=True), batch_size=batch_size)
-        for side in (~chosen[units], chosen[units])
-    )
-    return train, test
-
-
-def _codes(table: pd.DataFrame, name: Any, argument: str) -> IntArray:
-    return encode(table, columns.require_column(table, name, argument), None)[0]
-
-
-def _merge(first: IntArray, second: IntArray) -> IntArray:
-    """Number the sets of rows that are linked by an equal value in either array."""
-    labels = first
-    while True:
-        merged = labels
-        for ids in (second, first):
-            least = np.full(int(ids.max(initial=0)) + 1, len(ids))
-            np.minimum.at(least, ids, merged)
-            merged = least[ids]
-        if (merged == labels).all():
-            return np.unique(labels, return_inverse=True)[1].astype(np.int64)
-        labels = merged
-
-
-def _rarest(units: IntArray, codes: IntArray) -> IntArray:
-    """Each unit's stratum: the rarest of its rows' values, as that is the one a split can lose."""
-    rarity = np.argsort(np.argsort(np.bincount(codes), kind="stable"))
-    strata = np.full(int(units.max()) + 1, len(rarity), np.int64)
-    np.minimum.at(strata, units, rarity[codes])
-    return strata

@@ -11,6 +11,7 @@ from keras_buckets import files
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED, integers, place, reserved_error, text_column
 from keras_buckets.index.numbering import IntArray, first_true, places_in_runs, starts_of
+from keras_buckets.index.reading import COLUMNS, record_reading
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 
 
@@ -72,6 +73,7 @@ def measure(
     result[x_col] = text_column(np.array([file.name for file in found], dtype=object)[source], result)
     for column, values in measured.items():
         result[column] = values
+    record_reading(result, exif=options.exif, dpi=options.dpi)
     return result
 
 
@@ -134,7 +136,7 @@ def _protect_own_columns(table: pd.DataFrame, measured: Mapping[str, Any]) -> No
     for column in RESERVED:
         if column not in table.columns or column in ("wxh", "batch_idx"):
             continue
-        if column == "turn":
+        if column in ("turn", *COLUMNS.values()):
             if not is_index(table):
                 raise reserved_error(column, "this table is not an index")
             continue

@@ -9,6 +9,7 @@ from typing import Any, cast
 import pandas as pd
 
 from keras_buckets.errors import InputError, warn
+from keras_buckets.index import whole
 
 _NUMPY = {
     "multiarray": "_reconstruct scalar",
@@ -101,7 +102,7 @@ def dump(table: pd.DataFrame, name: str) -> bytes:
         elif isinstance(dtype, pd.SparseDtype):
             plain.isetitem(position, table.iloc[:, position].to_numpy())
     plain.columns = pd.Index(list(table.columns), dtype=object)
-    plain.attrs = {}
+    plain.attrs = {key: value for key, value in table.attrs.items() if key == whole.KEY}
     _TablePickler(file, _PROTOCOL).dump(plain)
     try:
         load(file.getvalue(), trusted=False)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from keras_buckets import files
-from keras_buckets.checks import finite_number, one_of, whole_number
-from keras_buckets.errors import ImageError, InputError
+from keras_buckets.checks import one_of, whole_number
+from keras_buckets.errors import ImageError
 from keras_buckets.formats.headers import HeaderReader
 from keras_buckets.index.names import NameFinder
+from keras_buckets.index.reading import DEFAULT_DPI, check_values
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for
 
-DEFAULT_DPI = 200
 SAME_TIME = 1e-5  # Times that differ by fewer seconds are equal, since a CSV or JSON index may round them.
 
 
@@ -35,9 +35,7 @@ class ScanOptions:
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("raise", "skip"))
-        one_of("exif", self.exif, ("apply", "ignore"))
-        if finite_number("dpi", self.dpi) <= 0:
-            raise InputError(f"dpi must be above 0, not {self.dpi!r}.")
+        check_values(self.exif, self.dpi)
         if self.workers is not None:
             whole_number("workers", self.workers, minimum=0)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -14,8 +15,10 @@ from keras_buckets.index.build import IndexLike, build, finish
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.gather import is_table
 from keras_buckets.index.measure import is_index, measure
+from keras_buckets.index.reading import MIXED, reading_of
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.tables import read_table, write_table
+from keras_buckets.index.whole import from_column
 from keras_buckets.sources.places import is_member, place_of
 
 
@@ -120,7 +123,7 @@ def open_index(
     """An index from anything that `build_index` takes, and the folder that relative names resolve against."""
     base, inside = os.getcwd(), None if x_col == "filename" else x_col
     if isinstance(source, pd.DataFrame):
-        table = source.copy()
+        table = from_column(source).copy()
     elif isinstance(source, str | os.PathLike) and is_table(name := files.absolute(source), inside, options):
         table = read_table(name, x_col=x_col, storage_options=options.storage_options, text_cols=text_cols)
         base = _folder_of(name)
@@ -141,7 +144,8 @@ def _complete(
     doubtful = "orientation" in table.columns and "file_size" not in table.columns
     if not is_index(table) or table["width"].isna().any() or (doubtful and (table["orientation"] != 1).any()):
         was_index, labels = is_index(table), table.index
-        table = measure(table, x_col, options)
+        recorded = {name: value for name, value in reading_of(table, x_col).items() if was_index and value != MIXED}
+        table = measure(table, x_col, replace(options, **recorded))
         if sheet and not was_index:
             check_labels(table, x_col, text_cols)
         table = finish(table, None)

@@ -12,8 +12,8 @@ import pandas as pd
 
 from keras_buckets import files
 from keras_buckets.checks import optional_module
-from keras_buckets.errors import InputError
-from keras_buckets.index import pickles, sheets
+from keras_buckets.errors import InputError, warn, without_passwords
+from keras_buckets.index import pickles, sheets, whole
 from keras_buckets.index.cells import decode_text, escape_formula, reads_back_as_text
 from keras_buckets.index.columns import find_column
 from keras_buckets.index.delimited import read_delimited
@@ -55,7 +55,7 @@ def read_table(
         cause = files.reason(error).rstrip(".")
         raise InputError(f"{cause}." if cause.startswith(name) else f"{name} cannot be read: {cause}.") from error
     table.index.name = f"{os.path.basename(name)}, {table.index.name}"
-    return with_annotations_restored(table)
+    return with_annotations_restored(whole.from_column(table))
 
 
 def _positional(table: pd.DataFrame) -> pd.DataFrame:
@@ -127,7 +127,9 @@ def check_writable(name: str) -> None:
 def write_table(table: pd.DataFrame, name: str, *, storage_options: files.StorageOptions = None) -> None:
     """Write a table atomically. In a CSV file, no text can be taken for a formula."""
     check_writable(name)
-    kind = files.suffix(name)
+    kind, table = files.suffix(name), with_passwords_removed(table)
+    if kind in (".csv", ".json", ".jsonl") and "wxh" in table.columns:
+        table = whole.as_column(table)
     if kind == ".parquet":
         optional_module("pyarrow", extra="parquet")
         data = with_plain_lists(table, as_text=False).to_parquet(index=False)
@@ -140,6 +142,17 @@ def write_table(table: pd.DataFrame, name: str, *, storage_options: files.Storag
     else:
         data = pickles.dump(table, name)
     storage_for(name, storage_options).write(name, data)
+
+
+def with_passwords_removed(table: pd.DataFrame) -> pd.DataFrame:
+    """The table without the user names and passwords of its URLs, for writing or printing."""
+    for position, (column, cells) in enumerate(table.items()):
+        texts = cells.tolist() if cells.dtype.kind == "O" else []
+        if any(isinstance(cell, str) and "@" in cell and without_passwords(cell) != cell for cell in texts):
+            warn(f"The passwords in {column!r} are left out. To open those URLs, give them in storage_options.")
+            texts, table = [without_passwords(cell) if isinstance(cell, str) else cell for cell in texts], table.copy()
+            table.isetitem(position, pd.Series(object_column(texts), table.index, object))  # type: ignore[arg-type]
+    return table
 
 
 def as_csv(table: pd.DataFrame) -> str:

@@ -6,9 +6,10 @@ from typing import Any
 import pandas as pd
 
 from keras_buckets import files
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, without_passwords
 from keras_buckets.index import columns
 from keras_buckets.index.build import IndexLike, build
+from keras_buckets.index.reading import COLUMNS, DEFAULTS, reading_of
 from keras_buckets.index.scan import Scanned, ScanOptions
 
 
@@ -22,23 +23,31 @@ def update_index(
     **how: Any,
 ) -> tuple[pd.DataFrame, dict[str, list[str]]]:
     """The index of `source` as it is now, and the files that are new, changed or vanished since `old`."""
-    known, before = _known(old), _stamps(old)
-    options = replace(options, ignore_error=lambda name, error: isinstance(error, FileNotFoundError) and name in before)
+    same_reading = DEFAULTS | reading_of(old) == {"exif": options.exif, "dpi": options.dpi}
+    known, before = _known(old) if same_reading else {}, _stamps(old)
+    options = replace(
+        options,
+        ignore_error=lambda name, error: isinstance(error, FileNotFoundError) and without_passwords(name) in before,
+    )
     if batch_size is None:
         batch_size = columns.stored_batch_size(old)
     table = build(source, labels, options, batch_size=batch_size, known=known, **how)
     if table.empty:
         raise InputError("Every file of the index has vanished. If that is right, write a new index without --update.")
-    lost = [column for column in old.columns if column not in table.columns and column != "page"]
+    lost = [column for column in old.columns if column not in (*table.columns, "page", *COLUMNS.values())]
     if lost:
         raise InputError(
             f"Updating would lose the columns {', '.join(map(repr, lost))}. "
             "Give the labels that the index was made with, or write a new index without --update."
         )
-    now = _stamps(table)
+    now, sizes_before, sizes_now = _stamps(table), _first_sizes(old), _first_sizes(table)
     return table, {
         "new": [name for name in now if name not in before],
-        "changed": [name for name, stamp in now.items() if before.get(name, stamp) != stamp],
+        "changed": [
+            name
+            for name in now
+            if name in before and (before[name], sizes_before[name]) != (now[name], sizes_now[name])
+        ],
         "vanished": [name for name in before if name not in now],
     }
 
@@ -46,7 +55,12 @@ def update_index(
 def _stamps(table: pd.DataFrame) -> dict[str, tuple[int, float]]:
     times = table["file_mtime"].fillna(-1).tolist() if "file_mtime" in table.columns else [-1.0] * len(table)
     stamps = zip(columns.integers(table, "file_size").tolist(), times, strict=True)
-    return dict(zip(table["filename"], stamps, strict=True))
+    return dict(zip(map(without_passwords, table["filename"]), stamps, strict=True))
+
+
+def _first_sizes(table: pd.DataFrame) -> dict[str, str]:
+    """The size of each file's first row, which changes if the file is read in another way."""
+    return dict(zip(map(without_passwords, table["filename"][::-1]), table["wxh"][::-1], strict=True))
 
 
 def _known(old: pd.DataFrame) -> dict[str, Scanned]:
@@ -58,7 +72,7 @@ def _known(old: pd.DataFrame) -> dict[str, Scanned]:
     pages = zip(*(columns.integers(old, name).tolist() for name in ("height", "width", "orientation")), strict=True)
     single = (".png", ".jpg", ".jpeg")
     return {
-        name: Scanned(name, *stamps[name], (page,))
+        name: Scanned(name, *stamps[without_passwords(name)], (page,))
         for name, page in zip(old["filename"], pages, strict=True)
         if page[2] and ("page" not in old.columns or files.suffix(name) in single)
     }

@@ -24,11 +24,17 @@ from keras_buckets.plan.streams import Stream, generator
 
 
 class Batch(NamedTuple):
-    """A finished step. Without targets, `y` and `weights` are `None`."""
+    """A finished step. Without targets, `y` and `weights` are `None`.
+
+    If there are weights, `real` is false for the rows, slots or pixels that only fill up the batch, and `ignored` is
+    true for any real pixels that have no target.
+    """
 
     x: Any
     y: Any
     weights: Any
+    real: NDArray[np.bool_] | None = None
+    ignored: NDArray[np.bool_] | None = None
 
     def as_tuple(self) -> Any:
         """`(x, y)` or `(x, y, weights)`. Without targets it is `x`, in a tuple of one if `x` is itself a pair."""
@@ -42,6 +48,10 @@ class Assembler:
 
     `skipped` maps the rows that could not be read to the reason. It is shared by all plans over one table.
     `warps_of` tells where the rows of a step lie.
+
+    Attributes:
+        per_pixel: Whether `y` lies on the pixels.
+        has_gaps: Whether some rows, slots or pixels of the batches must not count.
     """
 
     def __init__(
@@ -64,10 +74,11 @@ class Assembler:
                 channels_first=options.batch.channels_first,
                 moves_padding=options.plan.align != "center",
             )
-        per_pixel = any(field.per_pixel for field in fields)
+        self.per_pixel = per_pixel = any(field.per_pixel for field in fields)
         asked = options.fields.weight_col is not None or options.fields.class_weight is not None
-        needed = any(field.needs_weights for field in fields) or (per_pixel and plan.may_pad)
-        self._weighted = plan.may_fill or options.sample.on_error == "skip" or asked or needed
+        needed = options.sample.on_error == "skip" or any(field.needs_weights for field in fields)
+        self.has_gaps = bool(fields) and (needed or plan.filler > 0 or (per_pixel and plan.may_pad))
+        self._weighted = plan.may_fill or asked or self.has_gaps
         self._needs_inside = options.batch.return_mask or (per_pixel and self._weighted)
 
     def __call__(self, loaded: Loaded, index: int) -> Batch:
@@ -85,16 +96,31 @@ class Assembler:
         if self._transform is not None:
             parts = rescaled(self._transform(parts, options.plan.seed, place), options.sample.rescale)
 
-        weights = None
+        y: Any = parts.labels.get(None, parts.labels or parts.dense)
+        weights = ignored = None
         if self._weighted:
-            weights = self._plan.weights(len(rows), real)
+            weights, real = self._plan.weights(len(rows), real), np.ones(len(rows), bool) if real is None else real
             weights = weights if parts.weights is None else weights * parts.weights
-        y: Any = parts.labels or None
+            if self.per_pixel:
+                y, weights, real, ignored = self._for_each_pixel(y, weights, real, np.asarray(parts.inside))
         if None in targets.fields:
-            finishing = Finishing(rows, step.canvas, weights, parts.inside, targets.of_classes)
-            y, weights = targets.fields[None].finish(parts.labels.get(None, parts.dense), finishing)  # type: ignore[arg-type]
+            y, weights = targets.fields[None].finish(y, Finishing(rows, step.canvas, weights, targets.of_classes))
         x = model_inputs(parts, {name: column[rows] for name, column in targets.inputs.items()}, options.batch)
-        return self._finished(Batch(x, y, weights), lambda: self._info(rows, warps, step.epoch, index))
+        return self._finished(Batch(x, y, weights, real, ignored), lambda: self._info(rows, warps, step.epoch, index))
+
+    def _for_each_pixel(self, y: Any, weights: Any, real: Any, inside: Any) -> tuple[Any, Any, Any, Any]:
+        """`y`, and the `weights`, `real` and `ignored` of each of its pixels.
+
+        A loss is the mean over the whole canvas. So a padded image's own pixels weigh more, and the loss is that of the
+        image alone.
+        """
+        field = self._targets.fields[None]
+        inside = field.real_pixels(inside)
+        factors = inside[0].size / np.maximum(np.count_nonzero(inside, axis=(1, 2)), 1)
+        weights, real = (weights * factors).astype(np.float32)[:, None, None] * inside, real[:, None, None] & inside
+        if (ignored := field.ignored_pixels(y)) is None:
+            return y, weights, real, None
+        return y * ~ignored, weights * ~ignored, real, ignored & real
 
     def _packed(self, loaded: Loaded, slots: Slots, index: int) -> Batch:
         """Finish a batch of patches. A slot that is empty, or whose image is unreadable, has no tokens and weight
@@ -105,10 +131,11 @@ class Assembler:
         x |= {name: slots.spread(column[step.rows]) for name, column in targets.inputs.items()}
         weights = self._plan.weights(len(step.rows), None)
         weights = weights if targets.of_rows is None else weights * targets.of_rows[step.rows]
-        weights[failed] = 0
+        real = np.ones(len(step.rows), bool)
+        weights[failed] = real[failed] = 0
         y = mapped(slots.spread, targets.take(step.rows)) if targets.fields else None
         return self._finished(
-            Batch(x, y, slots.spread(weights)),
+            Batch(x, y, slots.spread(weights), slots.spread(real)),
             lambda: self._info(step.rows, self._warps_of(step), step.epoch, index).in_slots(slots),
         )
 
@@ -119,10 +146,10 @@ class Assembler:
     def _finished(self, batch: Batch, info: Callable[[], BatchInfo]) -> Batch:
         """Run `map_batch`, and repeat the weights for each output if there are several."""
         function = self._options.batch.map_batch
-        x, y, weights = batch if function is None else map_batch(function, *batch, info())
+        x, y, weights = batch[:3] if function is None else map_batch(function, *batch[:3], info())
         if isinstance(weights, np.ndarray) and isinstance(y, dict) and None not in self._targets.fields:
-            return Batch(x, y, dict.fromkeys(y, weights))
-        return Batch(x, y, None if y is None else weights)
+            weights = dict.fromkeys(y, weights)
+        return batch._replace(x=x, y=y, weights=None if y is None else weights)
 
     def _note_skipped(self, loaded: Loaded) -> None:
         step, _, failed = loaded

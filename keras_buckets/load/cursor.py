@@ -1,6 +1,6 @@
 """A loader's position, its saved form, and the fingerprint that ties a saved position to its data."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,10 +8,12 @@ import numpy as np
 import xxhash
 
 from keras_buckets.checks import whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, warn
 
 _VERSION = 1
 _T = TypeVar("_T")
+# Gives the marks and the number of batches that a loader with automatic shapes would have at exact sizes.
+ExactSizes = Callable[[], tuple[Collection[str], int] | None]
 
 
 def fingerprint(*parts: Any) -> str:
@@ -38,6 +40,7 @@ class Cursor:
     resuming: bool = False
     _pass: int = 0  # Counts the passes and jumps, so that only the latest pass moves the cursor.
     _in_pass: bool = False
+    _finished: bool = False  # A pass has handed out the epoch's last batch.
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. A place within it from a saved state is kept."""
@@ -47,30 +50,46 @@ class Cursor:
 
     def _jump(self, epoch: int, next_batch: int, *, resuming: bool) -> None:
         self.epoch, self.next_batch, self.resuming = epoch, next_batch, resuming
-        self._pass, self._in_pass = self._pass + 1, False
+        self._pass, self._in_pass, self._finished = self._pass + 1, False, False
 
     def state(self, mark: str) -> dict[str, Any]:
         """The place as JSON values. `mark` is the loader's fingerprint."""
         return {"version": _VERSION, "fingerprint": mark, "epoch": self.epoch, "batch": self.next_batch}
 
-    def load(self, state: Mapping[str, Any], marks: Collection[str], batches: int) -> None:
-        """Go to a saved place, which must bear one of the `marks`."""
+    def load(
+        self, state: Mapping[str, Any], marks: Collection[str], batches: int, exact: ExactSizes | None = None
+    ) -> None:
+        """Go to a saved place, which must bear one of the `marks`, or be from the same table at `exact` sizes."""
         if not isinstance(state, Mapping) or state.get("version") != _VERSION:
             raise InputError(f"This is not a state_dict() of version {_VERSION}: {state!r}.")
         epoch, batch = (whole_number(f"The state's {key}", state.get(key), minimum=0) for key in ("epoch", "batch"))
-        if state.get("fingerprint") not in list(marks) or batch > batches:
+        if state.get("fingerprint") in list(marks) and batch <= batches:
+            self._jump(epoch, batch, resuming=True)
+            return
+        other_marks, other_batches = (exact and exact()) or ((), 0)
+        if state.get("fingerprint") not in list(other_marks):
             raise InputError(
                 "The state was saved with another table, seed, world size or options, so its place means nothing "
                 f"here. Use the same ones, or start that epoch afresh with set_epoch({epoch})."
             )
-        self._jump(epoch, batch, resuming=True)
+        finished = batch == other_batches
+        self._jump(epoch, batches if finished else 0, resuming=True)
+        warn(
+            'The state was saved at exact sizes, and max_shapes="auto" plans other batches. So training resumes at '
+            f"the start of epoch {epoch + finished}. To keep the old batches, pass max_shapes=None."
+        )
 
-    def begin_pass(self, *, advances: bool) -> "Pass":
-        """Begin a pass. With `advances`, each pass is the next epoch, also after one that was broken off."""
-        epoch, start = self.epoch + (advances and self._in_pass), self.next_batch if self.resuming else 0
+    def finish(self, batches: int) -> None:
+        """Note that the epoch's last batch has been handed out."""
+        self.next_batch, self._finished = batches, True
+
+    def begin_pass(self, *, finished_at: int | None = None) -> "Pass":
+        """Begin a pass. Each is the next epoch; with `finished_at`, only if the last one gave so many batches."""
+        epoch = self.epoch + (self._finished or (finished_at is None and self._in_pass))
+        start = self.next_batch if self.resuming else 0
         self._jump(epoch, start, resuming=False)
-        self._in_pass = True
-        return Pass(self, epoch, start, self._pass, advances)
+        self._in_pass, self._finished = True, start == finished_at
+        return Pass(self, epoch, start, finished_at, self._pass)
 
 
 class Pass(NamedTuple):
@@ -79,15 +98,18 @@ class Pass(NamedTuple):
     cursor: Cursor
     epoch: int
     start: int
+    finished_at: int | None
     number: int
-    advances: bool
 
     def counted(self, batches: Iterable[_T]) -> Iterator[_T]:
         """Yield the same batches, and move the cursor along until another pass begins or the cursor is set."""
-        cursor = self.cursor
         for handed_out, batch in enumerate(batches, self.start + 1):
-            if cursor._pass == self.number:
-                cursor.next_batch = handed_out
+            if self.cursor._pass == self.number:
+                self.cursor.next_batch, self.cursor._finished = handed_out, handed_out == self.finished_at
             yield batch
-        if self.advances and cursor._pass == self.number:
-            cursor.set_epoch(self.epoch + 1)
+
+    def to_the_next_epoch(self, batches: Iterable[_T]) -> Iterator[_T]:
+        """As `counted`, but the cursor moves on as soon as the loop has ended, and not only at the next pass."""
+        yield from self.counted(batches)
+        if self.cursor._pass == self.number:
+            self.cursor.set_epoch(self.epoch + 1)

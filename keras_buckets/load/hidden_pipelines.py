@@ -35,9 +35,7 @@ class HiddenPipelines:
     """The pipelines that `holder` reaches through closures, globals, partials and attributes, except `known` ones."""
 
     def __init__(self, holder: Any, known: Sequence[Any] = ()) -> None:
-        self.pipelines = [
-            each for each in _reachable(holder) if is_pipeline(each) and all(each is not k for k in known)
-        ]
+        self.pipelines = [each for each in reachable(holder) if is_pipeline(each) and all(each is not k for k in known)]
         self._first = len(known)
 
     @contextlib.contextmanager
@@ -53,14 +51,15 @@ def reseed_generators(holder: Any) -> None:
     """In a new worker process, give the global generators, and those that `holder` reaches, states of their own."""
     random.seed()
     np.random.seed()
-    for each in _reachable(holder):
+    for each in reachable(holder):
         if isinstance(each, np.random.Generator):
             each.bit_generator.state = type(each.bit_generator)().state
         elif isinstance(each, np.random.RandomState | random.Random):
             each.seed()
 
 
-def _reachable(root: Any) -> list[Any]:
+def reachable(root: Any) -> list[Any]:
+    """`root`, and the objects that it reaches through closures, globals, partials and attributes."""
     found, queue = {id(root): root}, collections.deque([(root, 0)])
     while queue and len(found) < _MOST_OBJECTS:
         value, depth = queue.popleft()

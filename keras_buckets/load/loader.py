@@ -2,16 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_buckets.checks import within_limit
-from keras_buckets.errors import InputError, warn
+from keras_buckets.errors import InputError
 from keras_buckets.index.numbering import IntArray, batch_numbers
 from keras_buckets.load.assemble import Assembler, Batch
+from keras_buckets.load.chance import is_random
 from keras_buckets.load.cursor import fingerprint
 from keras_buckets.load.fields.base import Moves
 from keras_buckets.load.fields.columns import Columns
@@ -28,6 +30,8 @@ from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.step import Ranks
 from keras_buckets.sources.places import warn_if_slow
 
+_BATCH_TRIALS = 8
+
 
 class Loader:
     """`batch(epoch, index)` is a pure function of the table, the options and the ranks. The loader keeps no position.
@@ -35,7 +39,7 @@ class Loader:
     Args:
         table: An index with absolute names. It is kept, with its `batch_idx` brought up to date.
         folder: What the file names in its other columns resolve against.
-        options: The loader settles what they leave to the pack or to the arrays; `self.options` has the result.
+        options: The loader settles what they leave to the pack, the arrays or the targets, in `self.options`.
         ranks: This process's share of each step.
         fill_rare: See `BucketPlan`.
     """
@@ -54,7 +58,7 @@ class Loader:
         else:
             pack = match(Pack(local_pack_path(options.store.pack)), self._rows, pixels)
             pixels = pack.options
-        self.options = options = replace(options, pixels=replace(pixels, interpolation=pixels.filter))
+        self.options = options = replace(options, pixels=replace(pixels, interpolation=pixels.filter)).for_targets()
         options.check_pixel_values()
         columns = Columns(table, folder, options.table.x_col, options.table.storage_options)
         self.targets = Targets(columns, options.fields, options.image())
@@ -62,10 +66,12 @@ class Loader:
         if options.sample.transform is not None:
             self._check_transform()
         self._skipped: dict[int, str] = {}
-        self._checked_padding = False
-        balance = None if options.plan.balance is None else columns.classes(options.plan.balance, None, "balance")[0]
-        one_size = options.sample.output_size
-        plan = self._rows.make_plan(options.plan, ranks, one_size=one_size, balance=balance, fill_rare=fill_rare)
+        self.placement, self._predicts = options.placement, False
+        balance = None if options.plan.balance is None else columns.values_of(options.plan.balance, "balance")
+        self._make_plan = functools.partial(
+            self._rows.make_plan, ranks=ranks, one_size=options.sample.output_size, balance=balance, fill_rare=fill_rare
+        )
+        plan = self._make_plan(options.plan)
         table["batch_idx"] = (
             batch_numbers(plan.size_ids, batch_size=plan.batch_size) if plan.stored is None else plan.stored
         )
@@ -95,7 +101,7 @@ class Loader:
         largest = summary.largest_batch(plan, per_pixel=per_pixel, per_row=per_row)
         within_limit("MAX_BATCH_BYTES", largest, "bytes in one batch (see pixels_per_batch)")
         self._prefetcher.expect(plan)
-        self._warps_of = functools.partial(self._rows.warps, self.options.placement)
+        self._warps_of = functools.partial(self._rows.warps, self.placement)
         self.plan, self._assemble = plan, Assembler(self.options, self.targets, plan, self._skipped, self._warps_of)
 
     def _row_bytes(self) -> tuple[int, int]:
@@ -105,29 +111,57 @@ class Loader:
             per_pixel += image._replace(dtype="float32").size() - image.size()
         return per_pixel, per_row
 
-    def with_plan(self, plan: BucketPlan) -> "Loader":
-        """A loader of other batches of the same table, which shares this one's workers, cache and pack."""
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the batches hold filler, empty slots or pixels that no loss or metric may count."""
+        return self._assemble.has_gaps
+
+    @property
+    def per_pixel(self) -> bool:
+        """Whether the target lies on the pixels."""
+        return self._assemble.per_pixel
+
+    def for_predicting(self, ranks: Ranks, *, full: bool = False, crop: bool = False) -> "Loader":
+        """A loader that gives each row once and leaves nothing to chance; see `Plan.every_row_once`.
+
+        It shares this one's workers, cache and pack.
+        """
         other = copy.copy(self)
-        vars(other).pop("fingerprints", None)
+        plan = self.plan.every_row_once(ranks, full=full, crop=crop)
+        other.placement = replace(self.options, plan=plan.options).placement._replace(centred=True)
+        other._predicts = True
         other._use(plan)
+        if (name := other._random_step()) is not None:
+            raise InputError(
+                f"The {name} is random, so the predictions would be too. Predict with like(table, {name}=...), and "
+                f"give only the steps that prepare the images, such as a normalisation; or {name}=None."
+            )
         return other
+
+    def _random_step(self) -> str | None:
+        """The option that holds a random function, if one does."""
+        options = self.options
+        if options.sample.transform is not None and is_random(options.sample.transform, self._prefetcher.trials):
+            return "transform"
+        for name in ("batch_transform", "map_batch"):
+            function, trials = getattr(options.batch, name), functools.partial(self._batch_trials, name)
+            if function is not None and is_random(function, trials, gets_info=name == "map_batch"):
+                return name
+        return None
+
+    def _batch_trials(self, name: str, function: Any) -> Iterator[Any]:
+        """The first batch's `x` under several seeds, with `function` as the option `name`, and no later step."""
+        options = self.options.override(**{"map_batch": None, name: function})
+        assemble = Assembler(options, self.targets, self.plan, self._skipped, self._warps_of)
+        loaded = self._prefetcher.load(self.plan, self.placement, 0, 0, ())
+        for number in range(_BATCH_TRIALS):
+            yield assemble(loaded._replace(arrays=[array.copy() for array in loaded.arrays]), number).x
 
     def batch(self, epoch: int, index: int, *, upcoming: Sequence[int] = ()) -> Batch:
         """One batch. The `upcoming` ones of the same epoch are read ahead."""
-        loaded = self._prefetcher.load(self.plan, epoch, index, upcoming)
-        if not self._checked_padding:
-            self._checked_padding = True
-            self._warn_of_bright_padding()
-        return self._assemble(loaded, index)
-
-    def _warn_of_bright_padding(self) -> None:
-        probed = self._prefetcher.probed
-        if probed is not None and probed.small_floats and self.plan.may_pad:
-            warn(
-                f"The transform gives small floats, as from scaling to [0, 1] or normalising, but padding is added "
-                f"after it with pad_value={self.options.sample.pad_value}. Give pad_value in the transform's units, "
-                "such as 1.0 for white, or scale with rescale= instead."
-            )
+        if not self._predicts:
+            self.targets.refuse_faults()
+        return self._assemble(self._prefetcher.load(self.plan, self.placement, epoch, index, upcoming), index)
 
     def rows(self, epoch: int, index: int) -> IntArray:
         """The table positions of a batch, with -1 for filler and for rows that could not be read.
@@ -151,13 +185,27 @@ class Loader:
 
         Loaders with the same batches have the same mark, even if their files lie in different folders. The first
         release saved its states with "bilinear" as the default filter. So in a mark that name also stands for "fast",
-        and for the filter of a pack.
+        and for the filter of a pack. The default padding was 0, which stands for today's default.
         """
+        return self._marks(self.plan)
+
+    def at_exact_sizes(self) -> tuple[tuple[str, ...], int] | None:
+        """If the shapes are automatic, the marks and the number of batches that exact sizes would have."""
+        if not self.plan.automatic:
+            return None
+        try:
+            plan = self._make_plan(replace(self.options.plan, max_shapes=None))
+        except InputError:  # Exact sizes leave no full batch, so no state was saved with them.
+            return None
+        return self._marks(plan), len(plan)
+
+    def _marks(self, plan: BucketPlan) -> tuple[str, ...]:
         options, found = self.options, []
-        parts = (*self.plan.identity(), self._rows.identity(), *self.targets.identity())
+        padding = 0 if options.sample.padding == options.fields.default_padding() else options.sample.padding
+        parts = (*plan.identity(), self._rows.identity(), *self.targets.identity())
         own = options.pixels.filter.replace("fast", "bilinear")
         for name in dict.fromkeys([own, "bilinear"] if options.store.pack is not None else [own]):
-            pixels = options.pixels.color_mode, name, options.sample.pad_value, options.sample.rescale
+            pixels = options.pixels.color_mode, name, padding, options.sample.rescale
             found.append(fingerprint(*parts, [str(value) for value in (*pixels, options.sample.on_error)]))
         return tuple(found)
 

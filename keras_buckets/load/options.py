@@ -16,16 +16,18 @@ from keras_buckets.load.sample import SampleOptions
 from keras_buckets.load.store.cache import parse_budget
 from keras_buckets.load.transforms import takes_rng
 from keras_buckets.plan.placement import Placement
-from keras_buckets.plan.step import PlanOptions
+from keras_buckets.plan.step import AUTO, PlanOptions
 
 
 @dataclass(frozen=True)
 class TableOptions:
-    """How the table's names lead to files."""
+    """How the table's names lead to files, and how files that are not indexed yet are read."""
 
     directory: files.PathLike | None = option(None, kept=True)
     x_col: Any = option("filename", saved=True)
     storage_options: files.StorageOptions = option(None, kept=True)
+    exif: str | None = option(None, saved=True)
+    dpi: float | str | None = option(None, saved=True)
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,10 @@ class BatchOptions:
     return_mask: bool = option(False, saved=True)
     data_format: str | None = option(None, saved=True)
     map_batch: Any = None
+    batch_norm: str = option("auto", kept=True)
 
     def __post_init__(self) -> None:
+        one_of("batch_norm", self.batch_norm, ("auto", "as_is"))
         one_of("return_mask", self.return_mask, (True, False))
         one_of("data_format", self.data_format, ("channels_first", "channels_last", None))
         if self.batch_transform is not None:
@@ -126,14 +130,25 @@ class Options:
         rescale = sample.rescale if batch.batch_transform is None else None
         only_capped = not pixels.measures() and self.plan.scales is None
         planar = batch.channels_first and self.plan.patch_size is None
-        return ImagePixels(pixels.channels, pixels.dtype, pixels.filter, sample.pad_value, rescale, planar, only_capped)
+        return ImagePixels(pixels.channels, pixels.dtype, pixels.filter, sample.padding, rescale, planar, only_capped)
+
+    def for_targets(self) -> "Options":
+        """These options with the defaults that depend on the kind of target filled in."""
+        pad_value = self.fields.default_padding() if self.sample.pad_value is None else self.sample.pad_value
+        exact = self.plan.max_shapes == AUTO and not self.fields.pads_unasked()
+        return self.override(pad_value=pad_value, max_shapes=None if exact else self.plan.max_shapes)
 
     def check_pixel_values(self) -> None:
         """Refuse what does not suit the images' channels and dtype, once those are known."""
         pixels, pad_value = self.pixels, self.sample.pad_value
         least, greatest = value_range(pixels.dtype)
-        if self.sample.transform is None and not least <= pad_value <= greatest:
-            raise InputError(f"pad_value is in pixel units, {least} to {greatest}, not {pad_value}.")
+        if self.sample.pads_in_file_units:
+            scaled = isinstance(pad_value, float) and 0 < pad_value <= 1 and self.sample.transform is not None
+            if not least <= pad_value <= greatest or (scaled and not pixels.dtype.startswith("float")):
+                raise InputError(
+                    f"pad_value is in the files' units, {least} to {greatest}, whatever a transform or rescale makes "
+                    f"of them. It cannot be {pad_value}."
+                )
         resampled = pixels.max_side or pixels.measures() or self.plan.scales or self.plan.shape_mode == "resize"
         if resampled and (pixels.color_mode, pixels.dtype) == (4, "uint8") and pixels.filter != "nearest":
             raise InputError('Resizing would take the fourth channel of uint8 for opacity. Pass dtype="float32".')
@@ -153,6 +168,11 @@ _OWNERS: dict[str, tuple[str, Field[Any]]] = {
 def marked(mark: str) -> list[str]:
     """The names of the options that are marked `"saved"` or `"kept"`."""
     return [name for name, (_, each) in _OWNERS.items() if each.metadata.get(mark)]
+
+
+def is_option(name: str) -> bool:
+    """Whether the constructors take this keyword."""
+    return name in _OWNERS
 
 
 def _grouped(keywords: dict[str, Any]) -> dict[str, dict[str, Any]]:

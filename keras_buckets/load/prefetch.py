@@ -4,7 +4,8 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +23,11 @@ from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pool.pool import ALIGNMENT, Pool, WorkerOptions
 from keras_buckets.load.pool.threads import Ticket
 from keras_buckets.load.rows import Rows
-from keras_buckets.load.sample import Fill, Probe, Probed, SampleJob
+from keras_buckets.load.sample import Fill, Probe, SampleJob, SampleOptions
 from keras_buckets.load.store.cache import Cache, parse_budget
 from keras_buckets.load.store.match import MatchedPack
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.placement import Placement
 from keras_buckets.plan.step import Plan, Step
 from keras_buckets.plan.summary import largest_batch
 from keras_buckets.plan.warp import Size
@@ -53,22 +55,19 @@ class _Started(NamedTuple):
 
 
 class Prefetcher:
-    """Loads the steps of any plan over one table. Workers and cache begin with the first step.
-
-    Attributes:
-        probed: What the transform gives, once that is known.
-    """
+    """Loads the steps of any plan over one table. Workers and cache begin with the first step."""
 
     def __init__(self, rows: Rows, fields: Sequence[Field], options: Options, pack: MatchedPack | None) -> None:
         self._rows, self._pack, self._workers = rows, pack, options.workers
         self._fields = [field for field in fields if field.spatial is not None]
         if options.batch.batch_transform is not None:  # Rescaling comes after it.
             options = options.override(rescale=None)
-        self._options, self._image = options, options.image()
-        self.spatials: list[Spatial] = [self._image, *(field.spatial for field in fields if field.spatial is not None)]
-        self.probed: Probed | None = None
+        self._options = options
+        self.spatials: Sequence[Spatial] = [options.image(), *(field.spatial for field in fields if field.spatial)]
+        self._probed = False
         self.cache: Cache | None = None
         self._most_pixels, self._most_rows, self._mean_rows = 0, 0, 0.0
+        self._exact = True
         self._mean_pixels = float((rows.column("height") * rows.column("width")).mean())
         self._pool: Pool | None = None
         self._pending: dict[tuple[Plan, int, int], _Started] = {}
@@ -94,6 +93,7 @@ class Prefetcher:
         """Say how large steps will be, so that buffers are made large enough at once and work is split well."""
         self._most_pixels = max(self._most_pixels, largest_batch(plan, per_pixel=1))
         self._most_rows = max(self._most_rows, int(plan.batch_length.max()))
+        self._exact &= plan.exact
         self._mean_rows = float(plan.batch_real.mean()) / plan.ranks.world_size
 
     def set_workers(self, workers: WorkerOptions) -> None:
@@ -109,7 +109,7 @@ class Prefetcher:
             self.set_workers(self._workers)
             self._pool, self.cache, self._pending = None, None, {}
 
-    def load(self, plan: Plan, epoch: int, index: int, upcoming: Sequence[int]) -> Loaded:
+    def load(self, plan: Plan, placement: Placement, epoch: int, index: int, upcoming: Sequence[int]) -> Loaded:
         """One step. The `upcoming` ones are started meanwhile, and all others that were started are given up."""
         with self._lock:
             pool, pending = self._running_pool(), self._pending
@@ -117,10 +117,10 @@ class Prefetcher:
             wanted = [(plan, epoch, each) for each in upcoming[: pool.depth]]
             for key in pending.keys() - wanted:
                 pool.cancel(pending.pop(key).ticket)
-            step, ticket, layout = current or self._start(pool, plan.step(epoch, index), urgent=True)
+            step, ticket, layout = current or self._start(pool, plan.step(epoch, index), placement, urgent=True)
             for key in wanted:
                 if key not in pending:
-                    pending[key] = self._start(pool, plan.step(epoch, key[2]), urgent=False)
+                    pending[key] = self._start(pool, plan.step(epoch, key[2]), placement, urgent=False)
             try:
                 reports, buffer = pool.result(ticket)
             except WorkerError:
@@ -146,22 +146,25 @@ class Prefetcher:
             images = self._rows.first_rows
             raw_bytes = int(self._rows.stored_pixels()[images].sum()) * self._stored_bytes_per_pixel()
             self.cache = Cache(parse_budget(options.store.cache), len(images), raw_bytes)
-        job = SampleJob(
-            Decoder(options.pixels, options.table.storage_options),
-            self.spatials,
-            options.sample,
-            store=self.cache.reader if self.cache else self._pack.pack if self._pack else None,
-            placement=options.placement,
-            patch_size=options.plan.patch_size or 1,
-        )
+        job = self._job(options.sample)
         inherited = self.cache.arena.descriptors if self.cache else []
         pool = Pool(job, self._workers, prefer_processes=self._worth_processes(), inherited=inherited)
-        if options.sample.transform is not None and self.probed is None:
+        if options.sample.transform is not None and not self._probed:
             self._probe(pool)
         per_pixel, per_row = self.row_bytes()
         pool.reserve(self._most_pixels * per_pixel + self._most_rows * per_row + ALIGNMENT * len(self.spatials))
         self._pool = pool
         return pool
+
+    def _job(self, sample: SampleOptions) -> SampleJob:
+        options = self._options
+        return SampleJob(
+            Decoder(options.pixels, options.table.storage_options),
+            self.spatials,
+            sample,
+            store=self.cache.reader if self.cache else self._pack.pack if self._pack else None,
+            patch_size=options.plan.patch_size or 1,
+        )
 
     def _stored_bytes_per_pixel(self) -> int:
         return self._options.pixels.channels * np.dtype(self._options.pixels.dtype).itemsize
@@ -177,8 +180,9 @@ class Prefetcher:
             coordinates = any(spatial.keyword in ("bboxes", "keypoints") for spatial in self.spatials)
             return len(rows) * (10 if coordinates else 1) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
         plan, planar = options.plan, options.batch.channels_first and options.pixels.channels > 1
-        placing = plan.shapes, plan.max_shapes, plan.crop, plan.scales, plan.patch_size
-        rearranged = planar or any(each is not None for each in placing) or plan.multiple_of > 1 or bool(self._fields)
+        rearranged = (
+            planar or not self._exact or plan.scales is not None or plan.patch_size is not None or bool(self._fields)
+        )
         if self._pack is not None:
             large = int(rows.stored_pixels().sum()) * self._stored_bytes_per_pixel() > _PACK_BYTES_WORTH_PROCESSES
             return large or (rearranged and len(rows) >= _ROWS_WORTH_PROCESSES)
@@ -188,17 +192,26 @@ class Prefetcher:
         return rows.worth_processes() and not (one_call and self._workers.count() <= _FEW_WORKERS)
 
     def _probe(self, pool: Pool) -> None:
-        """Learn the transform's channels and dtype from the first image that can be read."""
+        """Learn the transform's channels, dtype and padding from the first image that can be read."""
+        for task in self._probes():
+            (spatials,), _ = pool.result(pool.submit([task], 0))
+            if spatials is not None:
+                self.spatials, self._probed, self._layouts = spatials, True, {}
+                return
+
+    def trials(self, transform: Any) -> Iterator[Pixels]:
+        """What `transform` makes of the first readable image under several seeds, in this process."""
+        job = self._job(replace(self._options.sample, transform=transform))
+        for task in self._probes():
+            if (first := next(results := job.trials(task), None)) is not None:
+                return itertools.chain([first], results)
+        return iter(())
+
+    def _probes(self) -> Iterator[Probe]:
         for start in range(0, len(self._rows), _PROBE_ROWS):
             rows = np.arange(start, min(start + _PROBE_ROWS, len(self._rows)))
-            task = Probe(
-                self._rows.take(rows, self._pack and self._pack.places), self._cells(rows), self._rows.planned(rows)
-            )
-            (probed,), _ = pool.result(pool.submit([task], 0))
-            if probed is not None:
-                self._image.channels, self._image.dtype, self._layouts = probed.channels, probed.dtype, {}
-                self.probed = probed
-                return
+            refs = self._rows.take(rows, self._pack and self._pack.places)
+            yield Probe(refs, self._cells(rows), self._rows.planned(rows), self._options.placement)
 
     def _cells(self, rows: IntArray) -> list[list[Any]]:
         return [field.take(rows) for field in self._fields]
@@ -214,7 +227,7 @@ class Prefetcher:
             parts = max(parts, int(len(rows) * self._mean_pixels / _PIXELS_PER_TASK))
         return min(parts, len(rows))
 
-    def _start(self, pool: Pool, step: Step, *, urgent: bool) -> _Started:
+    def _start(self, pool: Pool, step: Step, placement: Placement, *, urgent: bool) -> _Started:
         rows, slots = step.rows[: step.real or 1], step.slots  # Filler is copied from these rows.
         length = len(step.rows) if slots is None else slots.shape[0]
         layout = self._layouts.get((length, step.canvas))
@@ -226,12 +239,14 @@ class Prefetcher:
         packed = None if slots is None else np.column_stack([slots.token_rows, slots.firsts, slots.canvases]).tolist()
         places = self.cache.places if self.cache else self._pack.places if self._pack else None
         parts = max(self._parts(pool, rows, urgent=urgent), 1)
-        tasks = []
+        tasks, spatials = [], self.spatials if self._probed else None
         for start, end in itertools.pairwise(len(rows) * part // parts for part in range(parts + 1)):
             copies = None if step.copies is None else step.copies[start:end].tolist()
             refs, cells = self._rows.take(rows[start:end], places), self._cells(rows[start:end])
             planned = self._rows.planned(rows[start:end], step.scale)
-            fill = Fill(refs, cells, planned, copies, step.epoch, start, length, step.canvas, layout.specs)
+            fill = Fill(
+                refs, cells, planned, copies, step.epoch, start, length, step.canvas, layout.specs, placement, spatials
+            )
             tasks.append(fill if packed is None else fill._replace(packed=packed[start:end]))
         # Copying from the cache takes less time than a message to a process.
         only_copies = self.cache is not None and self._options.sample.transform is None and not self._fields

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from keras_buckets import files
-from keras_buckets.checks import finite_number, one_of, whole_number, within_limit
+from keras_buckets.checks import whole_number, within_limit
 from keras_buckets.errors import ImageError, InputError, counted
 from keras_buckets.formats import in_memory
 from keras_buckets.formats.headers import HeaderReader
+from keras_buckets.index.reading import chosen_reading
 from keras_buckets.load.batch_transform import BatchTransform, Parts
 from keras_buckets.load.config import keywords_from
 from keras_buckets.load.image_ref import ImageRef
@@ -44,9 +45,8 @@ class Preprocessor:
 
     Args:
         config: The result of `get_config`, or the name of a JSON file that holds it.
-        exif: With `"ignore"`, images are taken as they are stored. Give the value that the training index was built
-            with.
-        dpi: The resolution of PDF pages. Give the value that the training index was built with.
+        exif: With `"ignore"`, images are taken as they are stored. The default is that of the training index.
+        dpi: The resolution of PDF pages. The default is that of the training index.
         overrides: Options that replace those of the config, as in `BucketSequence.from_config`.
 
     Attributes:
@@ -55,21 +55,24 @@ class Preprocessor:
     """
 
     def __init__(
-        self, config: Mapping[str, Any] | files.PathLike, *, exif: str = "apply", dpi: float = 200, **overrides: Any
+        self,
+        config: Mapping[str, Any] | files.PathLike,
+        *,
+        exif: str | None = None,
+        dpi: float | None = None,
+        **overrides: Any,
     ) -> None:
-        one_of("exif", exif, ("apply", "ignore"))
-        if finite_number("dpi", dpi) <= 0:
-            raise InputError(f"dpi must be above 0, not {dpi!r}.")
         if unusable := [name for name in ("max_shapes", "scales", "pack") if overrides.get(name) is not None]:
             raise InputError(f"{unusable[0]} needs a whole table, but a Preprocessor sees one image. Leave it out.")
         self._construction = config, exif, dpi, overrides
-        options = Options.from_keywords(**keywords_from(config, overrides))
+        options = Options.from_keywords(**keywords_from(config, {**overrides, "exif": exif, "dpi": dpi})).for_targets()
+        reading = chosen_reading({}, exif=options.table.exif, dpi=options.table.dpi)
         self._options = options = replace(options, pixels=options.pixels.for_arrays(None))
         options.check_pixel_values()
         self.class_names = options.fields.class_names
-        self._apply_exif, self._dpi, self._headers = exif == "apply", dpi, HeaderReader()
+        self._apply_exif, self._dpi, self._headers = reading["exif"] == "apply", reading["dpi"], HeaderReader()
         self._decoder, self._image = Decoder(options.pixels), options.image()
-        self._job = SampleJob(self._decoder, [self._image], options.sample, placement=options.placement)
+        self._job = SampleJob(self._decoder, [self._image], options.sample)
         self._shapes = None if options.plan.shapes is None else np.array(options.plan.shapes, np.int64)
         self._geometry = functools.lru_cache(_REMEMBERED_SIZES)(self._work_out_geometry)
         self._batch_transform = None
@@ -89,21 +92,24 @@ class Preprocessor:
         """Return the `x` of a batch that holds this image alone. An unusable image is an `ImageError`.
 
         Args:
-            image: Bytes, an open binary file, a path, a PIL image or an array.
+            image: Bytes, an open binary file, a `pathlib.Path`, a PIL image or an array. A `str` is refused, because a
+                client could name any file with it.
             page: For a file with several pages, the one to use, counted from 0.
             inputs: If the model was trained with `inputs=`, a value for each of those columns.
         """
         options, columns = self._options, self._columns(inputs or {})
         page = page if page is None else whole_number("page", page, minimum=0)
-        is_path = isinstance(image, str | os.PathLike)
+        is_path = isinstance(image, os.PathLike)
+        if isinstance(image, str):
+            raise ImageError(
+                "The image is a str, which is never opened, since a client could name any file with it. "
+                "Pass the image's bytes, or a pathlib.Path for a file of your own."
+            )
         if not is_path and not in_memory.is_image(image):
-            raise InputError(f"The image must be bytes, a path, a PIL image or an array, not {type(image).__name__}.")
-        name = files.absolute(image) if is_path else "The image"
+            raise InputError(f"The image must be bytes, a Path, a PIL image or an array, not {type(image).__name__}.")
+        name = os.path.abspath(os.path.expanduser(image)) if is_path else "The image"
         try:
-            if is_path:
-                data = source_for(name, options.table.storage_options).read(name)
-            else:
-                data = b"".join(in_memory.file_parts(image))
+            data = source_for(name).read(name) if is_path else b"".join(in_memory.file_parts(image))
             ref = self._ref(data, name, page)
             warps = self._geometry(ref[2:4])[1]
             within_limit("MAX_BATCH_BYTES", self._image.spec(warps.after.canvas).size(), "bytes in its batch")
@@ -112,7 +118,7 @@ class Preprocessor:
             raise
         except Exception as error:  # Decoders raise many kinds.
             raise ImageError(f"{name} cannot be read: {files.reason(error).rstrip('.')}.") from error
-        return self._as_batch(self._job.alone(ref, pixels, warps, _FIRST), warps, columns)
+        return self._as_batch(self._job.alone(ref, pixels, warps, options.plan.seed, _FIRST), warps, columns)
 
     def _columns(self, inputs: Mapping[str, Any]) -> dict[str, Pixels]:
         """Convert the inputs as a table's columns are: text to objects, and fractions to float32. Integers stay."""

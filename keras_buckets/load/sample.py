@@ -1,21 +1,23 @@
 """One row's path through a worker: read, size, transform, and fit into the batch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_buckets.checks import finite_number, height_and_width, one_of, option
-from keras_buckets.errors import ImageError, InputError
+from keras_buckets.errors import ImageError, InputError, WorkerError
 from keras_buckets.load.fields.base import Call, Spatial, TransformError
 from keras_buckets.load.fields.image import ImagePixels
+from keras_buckets.load.fields.pairs import PairedPixels
 from keras_buckets.load.image_ref import ImageRef, RefBlock
 from keras_buckets.load.layout import ArraySpec, Layout
 from keras_buckets.load.patch_layout import write_patches
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pixels.geometry import write
+from keras_buckets.load.pixels.padding import FILLS
 from keras_buckets.load.pixels.reader import Offer, Reader, Store
 from keras_buckets.load.pool.job import Buffer, Place
 from keras_buckets.load.store.pack import Pack
@@ -23,8 +25,8 @@ from keras_buckets.load.transforms import SampleTransform, takes_rng
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.warp import TURNS, Size, Warp, oriented_size, whole
 
-_IN_THE_CENTRE = Placement()
-_SMALL = 8  # Pixels that are scaled to [0, 1], or normalised, stay below this.
+AFTER_TRANSFORM = "after_transform"  # As the key of a dict, it marks a pad_value that is in the transform's units.
+_TRIALS = 15
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,16 @@ class SampleOptions:
 
     transform: Any = None
     output_size: Size | None = option(None, saved=True)
-    pad_value: float = option(0, saved=True)
+    pad_value: Any = option(None, saved=True)
     rescale: float | None = option(None, saved=True)
-    on_error: str = option("raise", saved=True)
+    on_error: str = "raise"
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("raise", "skip"))
-        finite_number("pad_value", self.pad_value)
+        if isinstance(self.pad_value, str):
+            one_of("pad_value, if it is no number,", self.pad_value, FILLS)
+        elif self.pad_value is not None:
+            finite_number("pad_value", self.padding)
         if self.rescale is not None and finite_number("rescale", self.rescale) <= 0:
             raise InputError(f"rescale is a factor above 0, such as 1 / 255, not {self.rescale!r}.")
         if self.transform is not None:
@@ -52,6 +57,16 @@ class SampleOptions:
                     'To resize, pass shapes=[(height, width)] and shape_mode="resize".'
                 )
 
+    @property
+    def padding(self) -> Any:
+        """`pad_value` as a number or the name of a fill."""
+        return self.pad_value.get(AFTER_TRANSFORM) if isinstance(self.pad_value, Mapping) else self.pad_value or 0
+
+    @property
+    def pads_in_file_units(self) -> bool:
+        """Whether `pad_value` is a number that means a shade of the files."""
+        return not isinstance(self.pad_value, str | Mapping | None)
+
 
 class Fill(NamedTuple):
     """The task to load some rows into a batch of `length` rows, from position `start` on.
@@ -59,6 +74,7 @@ class Fill(NamedTuple):
     `cells` has a list for each spatial field but the image. `copies` says which repeat of its row each one is.
     `planned` has each row's size after the sizing rule, `turn` and the step's scale. Under patch packing, `packed` has
     each image's row of tokens, its first token there, and its own canvas, which then take the place of `canvas`.
+    `spatials` take the place of the job's own, once a `Probe` has adapted them to the transform.
     """
 
     refs: RefBlock
@@ -70,6 +86,8 @@ class Fill(NamedTuple):
     length: int
     canvas: Size
     specs: tuple[ArraySpec, ...]
+    placement: Placement
+    spatials: Sequence[Spatial] | None = None
     packed: list[list[int]] | None = None
 
 
@@ -79,18 +97,20 @@ class Probe(NamedTuple):
     refs: RefBlock
     cells: list[list[Any]]
     planned: list[list[int]]
-
-
-class Probed(NamedTuple):
-    """What a transform gives. `small_floats` means that it takes pixels to a range such as [0, 1]."""
-
-    channels: int
-    dtype: str
-    small_floats: bool
+    placement: Placement
 
 
 # The positions that could not be read, each with the reason, and what was decoded for the cache.
 Report = tuple[list[tuple[int, str]], list[Offer]]
+
+
+class _Sample(NamedTuple):
+    """A row that has been read, on which the transform is tried."""
+
+    ref: ImageRef
+    values: list[Pixels]
+    warps: Warps
+    seed: int
 
 
 class SampleJob:
@@ -103,11 +123,10 @@ class SampleJob:
         options: SampleOptions,
         *,
         store: Store | None = None,
-        placement: Placement = _IN_THE_CENTRE,
         patch_size: int = 1,
     ) -> None:
         self._decoder, self._store, self._patch_size = decoder, store, patch_size
-        self._spatials, self._options, self._placement = spatials, options, placement
+        self._spatials, self._options = spatials, options
         keywords = [spatial.keyword for spatial in spatials if spatial.keyword is not None]
         self._transform = None if options.transform is None else SampleTransform(options.transform, keywords)
 
@@ -118,10 +137,10 @@ class SampleJob:
         if place is Place.PROCESS and self._transform is not None:
             self._transform.enter_worker_process()
 
-    def __call__(self, task: Fill | Probe, buffer: Buffer) -> Report | Probed | None:
+    def __call__(self, task: Fill | Probe, buffer: Buffer) -> Report | Sequence[Spatial] | None:
         reader = Reader(self._decoder, self._store)
         if isinstance(task, Probe):
-            return self._probe(task, reader)
+            return self._probe(task)
         arrays = Layout(task.length, task.specs).rows_to_fill(buffer)
         images, failed = arrays[0], []
         only_reads = self._transform is None and len(arrays) == 1
@@ -132,18 +151,18 @@ class SampleJob:
             try:
                 if task.packed is not None:
                     row, first, down, across = task.packed[number]
-                    warps = self._placement.warps(ref[2:4], ref.turn, (height, width), (down, across), place)
+                    warps = task.placement.warps(ref[2:4], ref.turn, (height, width), (down, across), place)
                     whole_image = np.empty((down, across, images.shape[2] // self._patch_size**2), images.dtype)
-                    self._fill(ref, self._read(ref, [], reader), warps, place, [whole_image])
+                    self._fill(task, ref, self._read(ref, [], reader), warps, place, [whole_image])
                     write_patches(whole_image, images[row, first:], self._patch_size)
                 elif only_reads and not ref.turn and (ref.out_height, ref.out_width) == (height, width) == task.canvas:
                     out = images[position]
                     if (pixels := reader.image(ref, out if as_stored else None)) is not out:
                         write(pixels, out, self._options.rescale)
                 else:
-                    warps = self._placement.warps(ref[2:4], ref.turn, (height, width), task.canvas, place)
+                    warps = task.placement.warps(ref[2:4], ref.turn, (height, width), task.canvas, place)
                     values = self._read(ref, [cells[number] for cells in task.cells], reader)
-                    self._fill(ref, values, warps, place, [array[position] for array in arrays])
+                    self._fill(task, ref, values, warps, place, [array[position] for array in arrays])
             except ImageError as error:
                 if self._options.on_error == "raise":
                     raise
@@ -155,34 +174,44 @@ class SampleJob:
         warp = whole(ref[2:4], TURNS[ref.turn], oriented_size((ref.out_height, ref.out_width), TURNS[ref.turn]))
         return self._transformed(ref, self._read(ref, [], Reader(self._decoder)), warp, None, seed, place)[0]
 
-    def alone(self, ref: ImageRef, pixels: Pixels, warps: Warps, place: tuple[int, ...]) -> Pixels:
+    def alone(self, ref: ImageRef, pixels: Pixels, warps: Warps, seed: int, place: tuple[int, ...]) -> Pixels:
         """One image that has been read, as it would lie in a batch, but with its channels last."""
         image, warp = self._spatials[0], warps.both()
         if self._transform is not None:
-            warp = warps.after
-            (pixels,) = self._transformed(ref, [pixels], warps.before, warp.size, self._placement.seed, place)
+            sample, warp = _Sample(ref, [pixels], warps, seed), warps.after
+            (pixels,) = self._transformed(ref, sample.values, warps.before, warp.size, seed, place)
+            if warp.target.rounded_size() != warp.canvas:
+                (image,) = self._with_transformed_padding(sample, [pixels])
         if isinstance(image, ImagePixels) and image.rescale is not None:
             return image.warp(pixels, warp, np.empty((*warp.canvas, pixels.shape[2]), np.float32))
         return image.warp(pixels, warp)
+
+    def trials(self, task: Probe) -> Iterator[Pixels]:
+        """What the transform makes of one image under several seeds. A little noise makes sure that flips show."""
+        if (sample := self._first_readable(task)) is not None:
+            image, *others = sample.values
+            noise = np.random.default_rng(0).integers(2, size=image.shape).astype(image.dtype)
+            noisy = image + noise / 1000 if image.dtype.kind == "f" else image ^ noise
+            yield from (values[0] for values in self._trials(sample._replace(values=[noisy, *others])))
 
     def _read(self, ref: ImageRef, cells: list[Any], reader: Reader) -> list[Pixels]:
         return [spatial.read(cell, ref, reader) for spatial, cell in zip(self._spatials, [None, *cells], strict=True)]
 
     def _fill(
-        self, ref: ImageRef, values: list[Pixels], warps: Warps, place: tuple[int, ...], outs: list[Pixels]
+        self, task: Fill, ref: ImageRef, values: list[Pixels], warps: Warps, place: tuple[int, ...], outs: list[Pixels]
     ) -> None:
         if self._transform is None:
             warp = warps.both()
         else:
             warp = warps.after
-            values = self._transformed(ref, values, warps.before, warp.size, self._placement.seed, place)
+            values = self._transformed(ref, values, warps.before, warp.size, task.placement.seed, place)
             image, out = values[0], outs[0]
             if image.shape[2] != out.shape[2] or (self._options.rescale is None and image.dtype != out.dtype):
                 raise InputError(
                     f"{ref}: the transform gave {image.shape[2]} channels of {image.dtype}, but for another image "
                     f"{out.shape[2]} of {out.dtype}. Give the steps that change them a probability of 1."
                 )
-        for spatial, value, out in zip(self._spatials, values, outs, strict=True):
+        for spatial, value, out in zip(task.spatials or self._spatials, values, outs, strict=True):
             spatial.warp(value, warp, out)
 
     def _transformed(
@@ -203,20 +232,61 @@ class SampleJob:
         except TransformError as error:
             raise InputError(f"{ref}: the transform {error}") from None
 
-    def _probe(self, task: Probe, reader: Reader) -> Probed | None:
-        found = None
+    def _first_readable(self, task: Probe) -> _Sample | None:
+        reader = Reader(self._decoder, self._store)
         for number, (ref, (height, width)) in enumerate(zip(task.refs.refs(), task.planned, strict=True)):
             try:
-                values, place = self._read(ref, [cells[number] for cells in task.cells], reader), (0, ref.row, 0)
-                before, after = self._placement.warps(ref[2:4], ref.turn, (height, width), (height, width), place)
-                image = self._transformed(ref, values, before, after.size, self._placement.seed, place)[0]
-                found = Probed(image.shape[2], image.dtype.name, False)
-                if image.dtype.kind != "f" or abs(self._options.pad_value) <= _SMALL:
-                    return found
-                brightest = float(reader.image(ref).max())
+                values = self._read(ref, [cells[number] for cells in task.cells], reader)
             except ImageError:
                 continue  # An unreadable image is reported later, when its batch is read.
-            if brightest:  # A black image shows nothing about the scale.
-                largest = float(np.abs(image).max())
-                return found._replace(small_floats=largest <= _SMALL and (largest < brightest / 20 or image.min() < 0))
-        return found
+            warps = task.placement.warps(ref[2:4], ref.turn, (height, width), (height, width), (0, ref.row, 0))
+            return _Sample(ref, values, warps, task.placement.seed)
+        return None
+
+    def _trials(self, sample: _Sample) -> Iterator[list[Pixels]]:
+        ref, values, (before, after), seed = sample
+        for epoch in range(_TRIALS):  # Each gets copies, since a transform may work in place.
+            copies = [value.copy() for value in values]
+            yield self._transformed(ref, copies, before, after.size, seed, (epoch, ref.row, 0))
+
+    def _probe(self, task: Probe) -> Sequence[Spatial] | None:
+        """The spatial fields with the channels, dtype and padding that they have after the transform."""
+        if (sample := self._first_readable(task)) is None:
+            return None
+        results = next(self._trials(sample))
+        image, *others = self._with_transformed_padding(sample, results)
+        assert isinstance(image, ImagePixels)
+        return [replace(image, channels=results[0].shape[2], dtype=results[0].dtype.name), *others]
+
+    def _with_transformed_padding(self, sample: _Sample, results: list[Pixels]) -> list[Spatial]:
+        """The spatial fields, each with the shade that the transform gives to `pad_value`, if it may scale the pixels.
+
+        That shade is the median of what blank images of `pad_value` become, so that random steps do not count.
+        """
+        spatials, values, shade = list(self._spatials), list(sample.values), self._options.padding
+        scaled = {
+            number: spatial
+            for number, (spatial, before, after) in enumerate(zip(spatials, values, results, strict=True))
+            if isinstance(spatial, ImagePixels | PairedPixels)
+            and (after.dtype != before.dtype or after.dtype.kind == "f")
+        }
+        if not scaled or not self._options.pads_in_file_units:
+            return spatials
+        for number in scaled:
+            blank = np.full_like(values[number], shade)
+            # The image's extremes stay, for a transform that stretches them to a range.
+            blank[0, 0], blank[-1, -1] = np.nanmin(values[number]), np.nanmax(values[number])
+            values[number] = blank
+        try:
+            trials = [
+                [np.median(trial[number], axis=(0, 1)) for number in scaled]
+                for trial in self._trials(sample._replace(values=values))
+            ]
+        except WorkerError as error:
+            raise InputError(
+                f"The transform fails on a blank image, so the shade of pad_value={shade} after it is unknown. "
+                f'Pass pad_value="background".\n{error}'
+            ) from error
+        for (number, spatial), shades in zip(scaled.items(), zip(*trials, strict=True), strict=True):
+            spatials[number] = spatial.padded_with(tuple(np.median(shades, axis=0).tolist()))
+        return spatials

@@ -6,8 +6,8 @@ from keras_buckets.errors import counted, listing, warn
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.patches import PatchPlan
-from keras_buckets.plan.shapes import nearest_aspects
-from keras_buckets.plan.summary import compiled_shapes, fill, padded_and_cut
+from keras_buckets.plan.shapes import nearest_aspects, padded_and_cut
+from keras_buckets.plan.summary import compiled_shapes, fill
 
 _THIN = 0.5
 _MANY_COMPILES = 50
@@ -45,11 +45,8 @@ def advise(plan: BucketPlan, *, compiling: bool, thin: bool = True, where: str =
     if plan.shape_mode == "resize" and plan.chosen is not None:
         _warn_of_needless_cuts(plan, plan.chosen)
     fewer = ("max_shapes=8" if plan.chosen is None else "a lower max_shapes") + (where and f" in {where}")
-    if thin and options.shuffle and len(plan.shapes) > 1 and fill(plan) < _THIN:
-        warn(
-            f"The batches are only {fill(plan):.0%} full, in {len(plan.shapes):,} shapes. That is slow, and costs "
-            f"accuracy with BatchNormalization. Try {fewer}."
-        )
+    if thin and options.shuffle and len(plan.shapes) > 1 and fill(plan) < _THIN and not plan.automatic:
+        warn(f"The batches are only {fill(plan):.0%} full, in {len(plan.shapes):,} shapes, which is slow. Try {fewer}.")
     if compiling and compiled_shapes(plan) > _MANY_COMPILES:
         warn(
             f"The batches are of {compiled_shapes(plan):,} distinct shapes, and this backend compiles for each, "

@@ -20,10 +20,11 @@ from keras_buckets.index.numbering import (
     starts_of,
     usable_batches,
 )
+from keras_buckets.plan.automatic import automatic_shapes
 from keras_buckets.plan.balance import Balance
 from keras_buckets.plan.scales import draw_scales, lead_with_unlike_scales, scaled
-from keras_buckets.plan.shapes import assign_shapes, choose_shapes, nearest_aspects, own_shapes
-from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
+from keras_buckets.plan.shapes import assign_shapes, best_shapes, nearest_aspects, own_shapes
+from keras_buckets.plan.step import ALONE, AUTO, PlanOptions, Ranks, Step
 from keras_buckets.plan.streams import Stream, generator
 
 
@@ -39,6 +40,7 @@ class BucketPlan:
 
     The arrays `batch_shape`, `batch_real` and `batch_length` describe each step: its shape's number, its real
     rows over all ranks, and its length on one rank. `canvases` holds each shape at each of the `scales`.
+    `weight` is that of a real row; see `weights`.
 
     Args:
         heights: One for each row.
@@ -72,26 +74,17 @@ class BucketPlan:
         self.shape_mode = options.shape_mode if self.crop is None else "pad"
         self.scales: tuple[float, ...] = options.scales or (1.0,)
         self.size_ids, self.sizes = group_sizes(heights, widths)
-        self.chosen: IntArray | None = None
-        if options.shapes is not None:
-            self.chosen = np.array(options.shapes, np.int64)
-        elif options.max_shapes is not None:
-            self.chosen = choose_shapes(
-                heights,
-                widths,
-                max_shapes=options.max_shapes,
-                multiple_of=options.multiple_of,
-                shape_mode=options.shape_mode,
-            )
+        if options.batch_size is None:
+            stored, self.batch_size = usable_batches(stored, self.size_ids)
+        else:
+            stored, self.batch_size = None, int(options.batch_size)
+        self.chosen = self._choose_shapes()
+        self.automatic = options.max_shapes == AUTO and self.chosen is not None
         self.exact = self.chosen is None and options.multiple_of == 1 and self.crop is None
         self.shape_ids, self.shapes = self._assign_shapes()
         self.canvases = np.stack([self._shapes_at(scale) for scale in self.scales])
         self.largest_shapes: IntArray = self.canvases.max(axis=0)
 
-        if options.batch_size is None:
-            stored, self.batch_size = usable_batches(stored, self.size_ids)
-        else:
-            stored, self.batch_size = None, int(options.batch_size)
         if self.batch_size % ranks.devices:
             raise InputError(
                 f"batch_size={self.batch_size} cannot be split over {ranks.devices} local devices. "
@@ -106,7 +99,7 @@ class BucketPlan:
             self._keep_stored(stored)
         else:
             self._cut()
-        self._scale = 1 + self.filler / int(self.batch_real.sum())
+        self.weight = 1 + self.filler / int(self.batch_real.sum())
         self._epoch: _Epoch | None = None
 
     @classmethod
@@ -114,6 +107,16 @@ class BucketPlan:
         """Plan batches for rows that have no size, such as those of a table of numbers."""
         ones = np.ones(count, np.int64)
         return cls(ones, ones, options, ranks)
+
+    def _choose_shapes(self) -> IntArray | None:
+        options, counts = self.options, np.bincount(self.size_ids)
+        if options.shapes is not None:
+            return np.array(options.shapes, np.int64)
+        if options.max_shapes is None:
+            return None
+        if options.max_shapes == AUTO:
+            return automatic_shapes(self.sizes, counts, options, self.batch_size)
+        return best_shapes(self.sizes, counts, int(options.max_shapes), options.shape_mode, options.multiple_of)
 
     def _assign_shapes(self) -> tuple[IntArray, IntArray]:
         """Each row's shape number, and the shapes. With `crop`, the chosen shapes serve only `like`."""
@@ -198,26 +201,33 @@ class BucketPlan:
             return any((shapes[self.shape_of_size] > self.sizes_at(scale)).any() for scale, shapes in pairs)
         return self.shape_mode == "pad" and not self.exact
 
-    def every_row_once(self, ranks: Ranks, *, fill_rare: bool) -> "BucketPlan":
-        options = replace(
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether each batch is a random sample of the table, as BatchNormalization assumes."""
+        return len(self.shapes) == 1 and (len(self) == 1 or (self.options.shuffle and self.batch_size > 1))
+
+    def _options_for_every_row(self, *, full: bool, crop: bool) -> PlanOptions:
+        return replace(
             self.options,
             batch_size=self.batch_size,
             shuffle=False,
             max_shapes=None,
             shapes=self.chosen,
-            remainder="fill" if self.options.remainder == "fill" else "keep",
+            remainder="fill" if full or self.options.remainder == "fill" else "keep",
+            scales=None,
+            crop=self.options.crop if crop else None,
         )
-        heights, widths = self.sizes[self.size_ids].T
-        return BucketPlan(
-            heights, widths, options, ranks, fill_rare=fill_rare, aspects=self._aspects, fixed=self._fixed
-        )
+
+    def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> "BucketPlan":
+        options, (heights, widths) = self._options_for_every_row(full=full, crop=crop), self.sizes[self.size_ids].T
+        return BucketPlan(heights, widths, options, ranks, fill_rare=full, aspects=self._aspects, fixed=self._fixed)
 
     def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
         """The weights of a batch in which only the `real` rows count, or all.
 
         Keras averages the loss over filler rows too. One factor for the whole epoch undoes that exactly.
         """
-        weights = np.full(length, self._scale, np.float32)
+        weights = np.full(length, self.weight, np.float32)
         return weights if real is None else weights * real
 
     def identity(self) -> tuple[Any, ...]:

@@ -21,10 +21,13 @@ _EFFORT = 3e8
 _CELLS_PER_MOVE = 40_000
 
 
-def best_corners(points: IntArray, counts: IntArray, number: int, *, sign: int) -> IntArray:
-    """At most `number` corners for the distinct `points`. Between them they cover every point."""
+def best_corners(points: IntArray, counts: IntArray, number: int, *, sign: int, thorough: bool = True) -> IntArray:
+    """At most `number` corners for the distinct `points`. Between them they cover every point.
+
+    Unless it is `thorough`, the search ends when no single move helps.
+    """
     search = _Search(*_thinned(points, counts), number, sign)
-    corners = search.run()
+    corners = search.run(thorough)
     # Draw each corner in to the points that it serves; those of the search may have been rounded.
     for _ in range(3):
         served = cheapest(points, corners, sign=sign)
@@ -73,14 +76,14 @@ class _Search:
         self._prices = np.full(number, self._uncovered)
         self._effort = 0.0
 
-    def run(self) -> IntArray:
+    def run(self, thorough: bool) -> IntArray:
         number = len(self._corners)
         everyone = np.arange(number)
         for corner in range(number):
             self._place(corner, near=False)
         budget = self._effort + _EFFORT * min(1.0, (len(self._own) + 20) * number / 8000)
         best = self._settle(everyone, budget)
-        while number > 1 and self._effort < budget:
+        while thorough and number > 1 and self._effort < budget:
             before = self._corners.copy(), self._costs.copy(), self._prices.copy()
             total = self._shake(budget)
             if total <= best:

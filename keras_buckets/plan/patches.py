@@ -115,10 +115,15 @@ class PatchPlan(BucketPlan):
         """Empty slots in an epoch, over all ranks."""
         return int(self._room * self.slots - self.batch_real.sum())
 
-    def every_row_once(self, ranks: Ranks, *, fill_rare: bool) -> "PatchPlan":
-        options = replace(self.options, shuffle=False, remainder="keep", images_per_row=self.slots)
+    @property
+    def mixes_rows(self) -> bool:
+        return self.options.shuffle or len(self) == 1
+
+    def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> "PatchPlan":
+        """A `crop` is always kept, since a row of tokens may have no room for the whole image."""
+        options = replace(self._options_for_every_row(full=False, crop=True), images_per_row=self.slots)
         heights, widths = self.sizes[self.size_ids].T
-        return PatchPlan(heights, widths, options, ranks, fill_rare=fill_rare, fixed=self._fixed)
+        return PatchPlan(heights, widths, options, ranks, fill_rare=full, fixed=self._fixed)
 
     def identity(self) -> tuple[Any, ...]:
         return *super().identity(), self.patch_size, self.tokens_per_row, self.slots, *self._bins

@@ -20,25 +20,30 @@ class Warps(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """The options that place an image. `output_size` is the size that a transform gives to all images."""
+    """The options that place an image. `output_size` is the size that a transform gives to all images.
+
+    If it is `centred`, what would lie at random lies in the centre.
+    """
 
     shape_mode: str = "pad"
     align: str = "center"
     crop: Size | None = None
     output_size: Size | None = None
     seed: int = 0
+    centred: bool = False
 
     def warps(self, size: Size, turn: int, planned: Size, canvas: Size, place: tuple[int, ...]) -> Warps:
         """For an image of the displayed `size`, which is to have the `planned` size once it is turned.
 
         `place` is the epoch, the row and the number of its repeat. With the seed it decides all that is random.
         """
-        before, anchor = whole(size, TURNS[turn], planned), CENTRE if self.align == "center" else TOP_LEFT
-        if self.crop is not None or self.align == "random":
+        before, window, anchor = whole(size, TURNS[turn], planned), CENTRE, CENTRE
+        if not self.centred and (self.crop is not None or self.align == "random"):
             top, left, down, across = generator(self.seed, Stream.SIZING, *place).random(4).tolist()
-            if self.crop is not None:  # The padding comes later, so that a transform does not see it.
-                kept = min(planned[0], self.crop[0]), min(planned[1], self.crop[1])
-                before = before.then(fit(planned, kept, "crop", (top, left)))
-            if self.align == "random":
-                anchor = down, across
+            window, anchor = (top, left), (down, across) if self.align == "random" else CENTRE
+        if self.crop is not None:  # The padding comes later, so that a transform does not see it.
+            kept = min(planned[0], self.crop[0]), min(planned[1], self.crop[1])
+            before = before.then(fit(planned, kept, "crop", window))
+        if self.align == "top_left":
+            anchor = TOP_LEFT
         return Warps(before, fit(self.output_size or before.canvas, canvas, self.shape_mode, anchor))

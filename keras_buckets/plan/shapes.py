@@ -46,16 +46,21 @@ def choose_shapes(
     if len(heights) != len(widths):
         raise InputError(f"There are {len(heights)} heights but {len(widths)} widths. Give one of each per image.")
     ids, sizes = group_sizes(heights, widths)
-    counts = np.bincount(ids)
-    rounded = own_shapes(sizes, shape_mode, multiple_of)
-    points, merged = _distinct(rounded, counts)
+    return best_shapes(sizes, np.bincount(ids), max_shapes, shape_mode, multiple_of)
+
+
+def best_shapes(
+    sizes: IntArray, counts: IntArray, max_shapes: int, shape_mode: str, multiple_of: int, *, thorough: bool = True
+) -> IntArray:
+    """`choose_shapes` for `counts` images of each of the distinct `sizes`."""
+    points, merged = distinct_sizes(own_shapes(sizes, shape_mode, multiple_of), counts)
     if len(points) <= max_shapes:
         shapes = points
     elif shape_mode == "resize":
-        shapes = own_shapes(_centres(*_distinct(sizes, counts), max_shapes), shape_mode, multiple_of)
+        shapes = own_shapes(_centres(*distinct_sizes(sizes, counts), max_shapes), shape_mode, multiple_of)
     else:
         sign = 1 if shape_mode == "pad" else -1
-        shapes = sign * best_corners(sign * points, merged, max_shapes, sign=sign)
+        shapes = sign * best_corners(sign * points, merged, max_shapes, sign=sign, thorough=thorough)
     shapes = np.unique(shapes, axis=0)
     return shapes[np.argsort(shapes.prod(axis=1), kind="stable")]
 
@@ -68,7 +73,8 @@ def _sides(name: str, values: ArrayLike) -> IntArray:
     return array.astype(np.int64, copy=False)
 
 
-def _distinct(sizes: IntArray, counts: IntArray) -> tuple[IntArray, IntArray]:
+def distinct_sizes(sizes: IntArray, counts: IntArray) -> tuple[IntArray, IntArray]:
+    """The different `sizes`, each with the sum of its `counts`."""
     _, first, ids = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
     return sizes[first], np.bincount(ids, counts).astype(np.int64)
 
@@ -91,6 +97,15 @@ def assign_shapes(sizes: IntArray, shapes: IntArray | None, shape_mode: str, mul
     # An image below `multiple_of` has to be padded even when cropping.
     served = cheapest(sign * np.maximum(sizes, multiple_of), sign * shapes, sign=sign)
     return np.where(served[:, None] < 0, own, shapes[served])
+
+
+def padded_and_cut(sizes: IntArray, shapes: IntArray, counts: IntArray, shape_mode: str) -> tuple[float, float]:
+    """The pixels added and those lost, as shares of the images' own, when `counts` of each size get their shape."""
+    own, outer = sizes.astype(np.float64), shapes.astype(np.float64)
+    if shape_mode == "resize":
+        outer = np.minimum(outer / (outer / own).max(axis=1, keepdims=True), own)
+    real, whole, kept = ((each.prod(axis=1) * counts).sum() for each in (own, outer, np.minimum(own, outer)))
+    return float((whole - kept) / real), float((real - kept) / real)
 
 
 def nearest_aspects(aspects: IntArray, sizes: IntArray, shapes: IntArray) -> IntArray:

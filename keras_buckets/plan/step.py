@@ -12,6 +12,7 @@ from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.shapes import SHAPE_MODES
 from keras_buckets.plan.warp import Size
 
+AUTO = "auto"
 _LONGEST_SIDE = 2**30
 _LARGEST_SCALE = 16
 _MOST_TOKENS = 2**20
@@ -24,12 +25,12 @@ class PlanOptions:
     batch_size: int | None = option(None, saved=True)
     shuffle: bool = True
     seed: int = option(0, saved=True)
-    max_shapes: int | None = None
+    max_shapes: int | str | None = AUTO
     shapes: Any = option(None, saved=True)
     shape_mode: str = option("pad", saved=True)
     multiple_of: int = option(1, saved=True)
     pixels_per_batch: int | None = option(None, saved=True)
-    remainder: str = option("keep", saved=True)
+    remainder: str = "keep"
     balance: Any = None
     scales: Any = None
     crop: Size | None = None
@@ -39,9 +40,14 @@ class PlanOptions:
     images_per_row: int | None = option(None, saved=True)
 
     def __post_init__(self) -> None:
+        if isinstance(self.max_shapes, str):
+            if self.max_shapes != AUTO:
+                raise InputError(f'max_shapes must be "auto", None or a whole number, not {self.max_shapes!r}.')
+            if not self.shuffle or any(each is not None for each in (self.shapes, self.crop, self.patch_size)):
+                object.__setattr__(self, "max_shapes", None)
         for name, value in (
             ("batch_size", self.batch_size),
-            ("max_shapes", self.max_shapes),
+            ("max_shapes", None if self.max_shapes == AUTO else self.max_shapes),
             ("pixels_per_batch", self.pixels_per_batch),
         ):
             if value is not None:
@@ -179,8 +185,11 @@ class Plan(Protocol):
     def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
         """The weights of a batch in which only the `real` rows count, or all if that is `None`."""
 
-    def every_row_once(self, ranks: Ranks, *, fill_rare: bool) -> "Plan":
-        """The same shapes, with no row dropped, repeated or shuffled."""
+    def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> "Plan":
+        """The same shapes, with no row dropped, repeated, shuffled or scaled by chance.
+
+        Batches are filled up if the model needs `full` ones, and images are cropped only if it needs the `crop`.
+        """
 
     def identity(self) -> tuple[Any, ...]:
         """All that the steps depend on, except the rank. Saved states hash it, so its bytes must never change."""

@@ -7,6 +7,7 @@ import numpy as np
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.patches import PatchPlan
+from keras_buckets.plan.shapes import padded_and_cut
 
 
 @dataclass(frozen=True)
@@ -90,15 +91,6 @@ def largest_batch(plan: BucketPlan, *, per_pixel: int, per_row: int = 0) -> int:
         return int(plan.batch_length[0]) * plan.tokens_per_row * plan.patch_size**2 * per_pixel
     row_bytes = plan.largest_shapes.prod(axis=1, dtype=np.float64) * per_pixel + per_row
     return int((row_bytes[plan.batch_shape] * plan.batch_length).max())
-
-
-def padded_and_cut(sizes: IntArray, shapes: IntArray, counts: IntArray, shape_mode: str) -> tuple[float, float]:
-    """The pixels added and those lost, as shares of the images' own, when `counts` of each size get their shape."""
-    own, outer = sizes.astype(np.float64), shapes.astype(np.float64)
-    if shape_mode == "resize":
-        outer = np.minimum(outer / (outer / own).max(axis=1, keepdims=True), own)
-    real, whole, kept = ((each.prod(axis=1) * counts).sum() for each in (own, outer, np.minimum(own, outer)))
-    return float((whole - kept) / real), float((real - kept) / real)
 
 
 def summarise(plan: BucketPlan, classes: IntArray | None, *, bytes_per_pixel: int, bytes_per_row: int = 0) -> Summary:

@@ -91,4 +91,5 @@ def _mistake(true: Any, guess: Any, confidence: Any, mode: Any, separator: str |
             names = [part for part in (str(true).split(separator) if separator else [true]) if str(part).strip()]
         wrong = set(map(class_key, names)) ^ set(map(class_key, guess))
         return len(wrong), f"{', '.join(map(str, guess)) or 'none'} (is {', '.join(map(str, names)) or 'none'})"
-    return 0 if class_key(true) == class_key(guess) else 1 + confidence, f"{guess}, {confidence:.0%} (is {true})"
+    badness, sure = (1, "") if is_empty(confidence) else (1 + confidence, f", {confidence:.0%}")
+    return 0 if class_key(true) == class_key(guess) else badness, f"{guess}{sure} (is {true})"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def sizes(
     source: Any,
     *,
-    max_shapes: int | None = None,
+    max_shapes: int | str | None = None,
     shapes: Any = None,
     shape_mode: str = "pad",
     multiple_of: int = 1,
@@ -29,7 +29,7 @@ def sizes(
 
     Args:
         source: An index, or a `BucketSequence`, which brings its own shapes.
-        max_shapes: For an index, the most shapes to choose.
+        max_shapes: For an index, the most shapes to choose, or `"auto"` for those that a sequence takes by default.
         shapes: For an index, the shapes to draw, if you want to choose them yourself.
         shape_mode: `"pad"`, `"crop"` or `"resize"`, as in `BucketSequence`.
         multiple_of: Both sides of every chosen shape are multiples of this number.
@@ -40,7 +40,7 @@ def sizes(
         has_sizes = {"width", "height"} <= set(getattr(source, "columns", ()))
         table = source if has_sizes else open_index(source, x_col="filename", directory=None, options=ScanOptions())[0]
         plan = BucketPlan(integers(table, "height"), integers(table, "width"), options)
-    elif options != PlanOptions():
+    elif options != PlanOptions(max_shapes=None):
         raise InputError("A sequence brings its own shapes. To try others, pass its index.")
     figure = new_figure(7, 6)
     axes = figure.subplots()

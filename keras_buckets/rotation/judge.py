@@ -40,6 +40,8 @@ class Judge:
             warnings.simplefilter("ignore", kb.BucketsWarning)  # Unreadable pages are reported in their verdicts.
             with kb.BucketSequence.from_config(self._config, pages, on_error="skip") as seq:
                 result = seq.predict_table(self._model)
+        if (result["predicted"].notna() & result["confidence"].isna()).any():
+            raise kb.InputError(f"{self._path} gives no confidence. Let its last layer be a softmax or a plain Dense.")
         numbers = pages["page"].tolist() if "page" in pages.columns else [0] * len(pages)
         answers = zip(numbers, result["predicted"], result["confidence"], strict=True)
         return [

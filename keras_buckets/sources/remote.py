@@ -8,11 +8,13 @@ import pickle
 import re
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, TypeVar
 
 from keras_buckets import files
 from keras_buckets.checks import optional_module
+from keras_buckets.errors import without_passwords
 from keras_buckets.sources.base import is_litter
 
 _T = TypeVar("_T")
@@ -75,7 +77,7 @@ class RemoteSource:
         system, path = self._locate(name)
         if len(system.locks) == 1:
             return io.BytesIO(self.read(name))
-        with system.lock(path):
+        with system.lock(path), _hiding_passwords():
             file: IO[bytes] = system.files.open(path, "rb", block_size=_RANGE_BYTES)
         return file
 
@@ -86,12 +88,14 @@ class RemoteSource:
     def retrying(self, action: Callable[[], _T]) -> _T:
         for pause in _RETRY_PAUSES:
             try:
-                return action()
+                with _hiding_passwords():
+                    return action()
             except _PERMANENT:
                 raise
             except Exception:
                 time.sleep(pause)
-        return action()
+        with _hiding_passwords():
+            return action()
 
     def _call(self, url: str, action: Callable[[Any, str], _T]) -> _T:
         """Call `action` with the file system of `url` and the path within it."""
@@ -102,9 +106,22 @@ class RemoteSource:
     def _locate(self, url: str) -> tuple[_System, str]:
         before, inner, after = files.split_chain(url)
         start = re.sub(r"://.*", "://", inner) if after else "/".join(inner.split("/")[:3]) if "://" in inner else "/"
-        with _connecting(os.getpid()):  # Threads that begin together must end with the same locks.
+        # Threads that begin together must end with the same locks.
+        with _connecting(os.getpid()), _hiding_passwords():
             system = _connect(before + start + after, pickle.dumps(dict(self._options or {})), os.getpid())
         return system, system.files._strip_protocol(inner)
+
+
+@contextlib.contextmanager
+def _hiding_passwords() -> Iterator[None]:
+    """A library's error may quote the URL. It is then replaced, with its causes, by one without the password."""
+    try:
+        yield
+    except Exception as error:
+        if without_passwords(text := "".join(traceback.format_exception(error))) == text:
+            raise
+        kind = next((kind for kind in _PERMANENT if isinstance(error, kind)), OSError)
+        raise kind(without_passwords(str(error))) from None
 
 
 def _connecting(process: int) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.jax.device import one_ahead
 from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, first_seed, jax, seed_of
 from keras_buckets.load.cursor import Cursor, fingerprint
@@ -18,6 +19,7 @@ from keras_buckets.load.pool.pool import Pool, WorkerOptions
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import PlanOptions
+from keras_buckets.plan.summary import compiled_shapes
 
 
 class JaxDataLoader:
@@ -87,7 +89,7 @@ class JaxDataLoader:
         )
         self._sampler: Any
         if group_by_shape or (self._arrays and shuffle and len(dataset) >= (batch_size or 1)):
-            options = PlanOptions(batch_size, shuffle, self._seed, remainder="drop" if drop_last else "keep")
+            options = PlanOptions(batch_size, shuffle, self._seed, None, remainder="drop" if drop_last else "keep")
             if group_by_shape:
                 self._sampler = images_of(cast(ImageDataset, dataset)).rows.make_plan(options)
                 advise(self._sampler, compiling=True, thin=False, where="kb.BucketLoader")
@@ -124,7 +126,9 @@ class JaxDataLoader:
         self._cursor.load(state, [self._fingerprint()], len(self))
 
     def __iter__(self) -> Iterator[Any]:
-        this = self._cursor.begin_pass(advances=True)
+        if isinstance(self._sampler, BucketPlan) and self._sampler.options.shuffle:
+            refuse_too_many_programs(compiled_shapes(self._sampler), where="a kb.BucketLoader in its place")
+        this = self._cursor.begin_pass()
         epoch, start = this.epoch, this.start
         if isinstance(self._sampler, BucketPlan):
             keys: Iterable[Any] = (self._sampler.step(epoch, index).rows for index in range(start, len(self)))
@@ -138,7 +142,7 @@ class JaxDataLoader:
             batches = (arrays.batch(rows, self._seed, (epoch, index)) for index, rows in enumerate(keys, start))
         else:
             batches = self._from_workers(keys, epoch)
-        return this.counted(batches if self._device is None else one_ahead(map(self._put, batches)))
+        return this.to_the_next_epoch(batches if self._device is None else one_ahead(map(self._put, batches)))
 
     def _from_workers(self, keys: Iterable[Any], epoch: int) -> Iterator[Any]:
         if self._pool is None or not self._pool.usable:
@@ -146,6 +150,7 @@ class JaxDataLoader:
             job = DatasetJob(fetcher, self._collate if self._images or self.batch_size is not None else None)
             self._pool = Pool(job, self._workers, prefer_processes=True)
         for result, buffer in self._pool.map((self._task(key, epoch) for key in keys), grow=True):
+            make_room()
             yield unpack(result, buffer)
 
     def _task(self, key: Any, epoch: int) -> tuple[Any, ...]:

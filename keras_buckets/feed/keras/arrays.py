@@ -7,9 +7,11 @@ import numpy as np
 
 from keras_buckets.errors import InputError
 from keras_buckets.feed.keras.base import EpochSequence
-from keras_buckets.feed.keras.clock import EpochClock
+from keras_buckets.feed.keras.clock import EpochClock, Reader
+from keras_buckets.feed.keras.reports import TrueReports
 from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
+from keras_buckets.load.chance import is_random
 from keras_buckets.load.cursor import fingerprint
 from keras_buckets.load.items.arrays import Arrays
 from keras_buckets.load.nested import is_text
@@ -27,7 +29,7 @@ class ArraySequence(EpochSequence):
         x: The inputs, as an array, a memory-mapped array, a DataFrame, or a tuple or dict of those.
         y: The targets in the same form, if there are any.
         batch_size: The most rows in a batch, for each process.
-        shuffle: Whether each epoch mixes the rows. Pass False for `model.predict`.
+        shuffle: Whether each epoch mixes the rows. `model.predict` always gets them in order.
         seed: Together with the epoch, it decides the order and the transform's `rng`.
         transform: A function that takes a whole batch's `x` and returns the new `x`. It may have a parameter `rng`.
     """
@@ -60,8 +62,24 @@ class ArraySequence(EpochSequence):
     def _fingerprints(self) -> Sequence[str]:
         return [fingerprint(*self._plan.identity(), self._arrays.identity())]
 
-    def _batch_at(self, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
-        step = self._plan.step(epoch, index)
+    def _in_table_order(self, model: Any) -> BucketPlan:
+        plan, transform = self._plan.every_row_once(self._engine.ranks, full=False, crop=False), self._arrays.transform
+        if plan.filler or plan.ranks.world_size > 1:
+            raise InputError(
+                "These rows are divided among devices or processes, so model.predict would not give each once and in "
+                "order. Give model.predict the arrays themselves."
+            )
+        if transform is not None and is_random(transform, self._arrays.trials):
+            raise InputError(
+                "The transform is random, so the predictions would be too. Use an ArraySequence without it."
+            )
+        return plan
+
+    def _reports(self) -> TrueReports | None:
+        return TrueReports(self._plan.weight, per_pixel=False) if self._plan.filler else None
+
+    def _batch_at(self, reader: Reader, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+        step = (reader.ordered or self._plan).step(epoch, index)
         batch = self._arrays.batch(step.rows, self._options.seed, (epoch, index, self._engine.ranks.rank))
         if self._arrays.y is None:
             return (batch,)

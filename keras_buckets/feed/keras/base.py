@@ -7,12 +7,16 @@ import keras
 import numpy as np
 
 from keras_buckets.checks import batch_index
-from keras_buckets.feed.keras import callers
-from keras_buckets.feed.keras.clock import EpochClock, Reader
+from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
+from keras_buckets.feed.keras import internals
+from keras_buckets.feed.keras.clock import EpochClock, Reader, pass_beginning_at
 from keras_buckets.feed.keras.engine import refuse_what_keras_gets_wrong
+from keras_buckets.feed.keras.reports import TrueReports
+from keras_buckets.feed.keras.supervision import Supervision, unknown_keras
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.nested import mapped
 from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.summary import compiled_shapes
 
 
 class EpochSequence(keras.utils.Sequence):
@@ -26,8 +30,26 @@ class EpochSequence(keras.utils.Sequence):
     _clock: EpochClock
     _agreed = False
 
-    def _batch_at(self, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+    def _batch_at(self, reader: Reader, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
         raise NotImplementedError
+
+    def _in_table_order(self, model: Any) -> Any:
+        """What gives `model.predict` each row once and in order, in as many batches as an epoch has; or an error."""
+        raise NotImplementedError
+
+    def _reports(self) -> TrueReports | None:
+        """What keeps Keras's losses and metrics true, if some rows or pixels must not count."""
+        raise NotImplementedError
+
+    def _misleads_batch_norm(self) -> bool:
+        return False
+
+    def _refuse_faults(self) -> None:
+        """Refuse now what would fail at the first batch."""
+
+    def _at_exact_sizes(self) -> tuple[Sequence[str], int] | None:
+        """See `Loader.at_exact_sizes`."""
+        return None
 
     def _fingerprints(self) -> Sequence[str]:
         raise NotImplementedError
@@ -60,12 +82,13 @@ class EpochSequence(keras.utils.Sequence):
     def __getitem__(self, index: int) -> Any:
         index = batch_index(index, len(self._plan))
         reader, epoch, upcoming = self._clock.request(index, self._read_ahead())
-        batch = self._batch_at(epoch, index, upcoming)
+        batch = self._batch_at(reader, epoch, index, upcoming)
+        make_room()
         self._clock.handed_out(reader, epoch, index)
         return self._for_keras(batch) if reader.is_keras else batch
 
     def __iter__(self) -> Iterator[Any]:
-        """This epoch's batches, or after `load_state_dict` the rest of them."""
+        """This epoch's batches, or after `load_state_dict` the rest of them. A finished loop ends the epoch."""
         self._agree()
         return self._loop_as(*self._clock.loop())
 
@@ -75,6 +98,7 @@ class EpochSequence(keras.utils.Sequence):
             if index == len(self) - 1:
                 self._clock.loop_ends(reader)
             yield batch
+        self._clock.after_a_loop(reader)
 
     def _read_as(self, reader: Reader, index: int) -> Any:
         with self._clock.reading_as(reader):
@@ -90,21 +114,33 @@ class EpochSequence(keras.utils.Sequence):
             self._engine.check_agreement(self._fingerprints()[0], self._clock.cursor.epoch)
             self._agreed = True
 
-    def _keras_starts(self, adapter: Any) -> None:
+    def _keras_starts(self, call: internals.Call) -> None:
         if not self._clock.fit_is_running():
-            engine = self._own_engine(keras_engine(callers.callers_argument("distribute_strategy")))
-            refuse_what_keras_gets_wrong(engine, adapter)
+            engine = self._own_engine(keras_engine(getattr(call.model, "distribute_strategy", None)))
+            refuse_what_keras_gets_wrong(engine, call)
             if engine.ranks != self._engine.ranks:
                 self._plan_for(engine)
             self._engine = engine
             self._agree()
-        self._clock.keras_starts(adapter)
+        if call.kind == "fit":
+            self._check_fit(call.validation if isinstance(call.validation, EpochSequence) else None)
+        if call.kind in ("fit", "evaluate"):
+            self._refuse_faults()
+            Supervision(call, self._engine, self._reports(), misleading=self._misleads_batch_norm()).begin()
+        self._clock.keras_starts(call, self._in_table_order(call.model) if call.kind == "predict" else None)
+
+    def _check_fit(self, validation: "EpochSequence | None") -> None:
+        """Keras first looks at the validation data after a whole epoch, which is too late for an error."""
+        if validation is not None:
+            validation._refuse_faults()
+        if keras.backend.backend() == "jax":
+            refuse_too_many_programs(*(compiled_shapes(each._plan) for each in (self, validation) if each is not None))
 
     @property
     def workers(self) -> int:
         """This always reads 1, so that Keras starts no pool. Setting it changes the package's own pool."""
-        if (adapter := callers.starting_adapter()) is not None:
-            self._keras_starts(adapter)
+        if (call := internals.starting_call()) is not None:
+            self._keras_starts(call)
         return 1
 
     @workers.setter
@@ -122,10 +158,13 @@ class EpochSequence(keras.utils.Sequence):
 
     def on_epoch_begin(self) -> None:
         """Keras calls this before each pass. Your own loop need not call it."""
-        self._clock.pass_begins()
+        recognised = self._clock.pass_begins().is_keras or self._clock.fit_is_running()
+        model = None if recognised or not self._misleads_batch_norm() else internals.calling_model()
+        if model is not None and internals.batch_norm_layers(model):
+            raise unknown_keras()
 
     def on_epoch_end(self) -> None:
-        """Go on to the next epoch, if every batch of this one has been read."""
+        """Go on to the next epoch, if every batch of this one has been read. After a `for` loop it does nothing."""
         self._clock.pass_ends()
 
     def set_epoch(self, epoch: int) -> None:
@@ -133,9 +172,9 @@ class EpochSequence(keras.utils.Sequence):
         self._clock.set_epoch(epoch)
 
     def epoch_callback(self) -> Any:
-        """Return a callback that tells the sequence at which epoch `fit` resumes.
+        """Return a callback that gives the sequence the epochs of a `fit` that reads it through `to_tf_dataset`.
 
-        Pass it to `fit` whenever you use `initial_epoch` or `BackupAndRestore`.
+        A `fit` on the sequence itself needs none. With it, a second such `fit` starts again from epoch 0.
         """
         return _EpochCallback(self)
 
@@ -145,7 +184,7 @@ class EpochSequence(keras.utils.Sequence):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to the position that `state` holds. The next `for batch in seq` gives the rest of that epoch."""
-        self._clock.load(state, self._fingerprints())
+        self._clock.load(state, self._fingerprints(), self._at_exact_sizes)
 
     def to_tf_dataset(self) -> Any:
         """Return the batches as a `tf.data.Dataset`. Each full pass over it is the next epoch.
@@ -171,12 +210,8 @@ class _EpochCallback(keras.callbacks.Callback):
         self._first = -1
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        # With steps_per_epoch, several of Keras's epochs make one pass, which must not be disturbed. Keras rounds
-        # the steps of each up to whole executions.
         batches, together = len(self._sequence), getattr(self.model, "steps_per_execution", None) or 1
-        steps = -(-(self.params.get("steps") or batches) // together) * together
-        per_pass = -(-batches // steps)
-        if self._first < 0:
-            self._first = epoch
-        if (epoch - self._first) % per_pass == 0:
-            self._sequence.set_epoch(-(-epoch // per_pass))
+        progress = internals.Progress(epoch, self.params.get("steps") or batches, together)
+        self._first = epoch if self._first < 0 else self._first
+        if (number := pass_beginning_at(progress, self._first, batches)) is not None:
+            self._sequence.set_epoch(number)

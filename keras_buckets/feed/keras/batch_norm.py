@@ -1,151 +1,106 @@
-"""Freezing BatchNormalization during `fit`.
+"""Training BatchNormalization on batches that are no random samples.
 
-A batch of one shape is no random sample: the landscape pages, say, are mostly the turned ones. A model that is
-normalised by each batch's own statistics never learns to cope with those of all images, which it gets at inference.
+The landscape pages, say, are mostly the turned ones. A layer that is normalised by each batch's own statistics removes
+what they have in common, and the model never meets the statistics of all images, which it gets at inference.
+
+So the layers are renormalised (Ioffe, Batch Renormalization, 2017): they normalise by their moving statistics, as at
+inference, while part of the gradient still flows through the batch's own, which keeps training stable. That needs no
+schedule, so the model matches its log whenever training stops. Freezing the statistics late in training does about as
+well if the learning rate has fallen by then, but it can ruin a deep net otherwise.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
+from keras import ops
 
 from keras_buckets.checks import finite_number
 from keras_buckets.errors import InputError, warn
-from keras_buckets.load.nested import leaves, mapped, to_numpy
+from keras_buckets.feed.keras import internals
+
+_MOMENTUM = 0.99  # The statistics must span many batches, and so many shapes, whatever the layer's own momentum.
+# With the whole gradient, a model could not learn from what the images of one batch have in common.
+_THROUGH_THE_BATCH = 0.5
+_MOST_RATIO, _MOST_SHIFT = 3.0, 5.0  # The paper's limits, for statistics that lag far behind the weights.
 
 
-class FreezeBatchNorm(keras.callbacks.Callback):
-    """See `BucketSequence.batch_norm_callback`. `inputs` gives the `x` of some batches that stand for all.
+@dataclass(frozen=True)
+class Cure:
+    """The `Change` that renormalises the `layers`, or freezes them. They stay `trainable`, and keep their variables."""
 
-    The layers stay `trainable`, so the model keeps its variables and the optimizer its state. Only their `call` is
-    replaced, and only while `fit` runs.
+    layers: tuple[Any, ...]
+    frozen: bool = False
+
+    def patches(self, model: Any) -> list[internals.Patch]:
+        if self.frozen:
+            return [(layer, "call", functools.partial(_as_at_inference, layer)) for layer in self.layers]
+        plain = (layer for layer in self.layers if type(layer).call is keras.layers.BatchNormalization.call)
+        return [
+            (layer, "call", functools.partial(_renormalised, layer))
+            for layer in plain
+            if not getattr(layer, "renorm", False)
+        ]
+
+
+def _as_at_inference(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    return type(layer).call(layer, *arguments, **{**keywords, "training": False})
+
+
+def _renormalised(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    if not (training and layer.trainable):
+        return type(layer).call(layer, inputs, training=training, mask=mask)
+    dtype = keras.backend.result_type(inputs.dtype, "float32")
+    inputs = ops.cast(inputs, dtype)
+    mean, variance = internals.batch_moments(layer, inputs, mask)
+    own_mean, own_variance = ops.stop_gradient(mean), ops.stop_gradient(variance)
+    centre, spread = _update_statistics(layer, own_mean, own_variance, dtype)
+    ratio = ops.clip(ops.sqrt(own_variance + layer.epsilon) / spread, 1 / _MOST_RATIO, _MOST_RATIO)
+    shift = ops.clip((own_mean - centre) / spread, -_MOST_SHIFT, _MOST_SHIFT)
+    by_batch = ratio * ops.rsqrt(variance + layer.epsilon)
+    factor = _THROUGH_THE_BATCH * by_batch + (1 - _THROUGH_THE_BATCH) / spread
+    offset = _THROUGH_THE_BATCH * (shift - mean * by_batch) - (1 - _THROUGH_THE_BATCH) * centre / spread
+    if layer.scale:
+        factor, offset = factor * ops.cast(layer.gamma, dtype), offset * ops.cast(layer.gamma, dtype)
+    if layer.center:
+        offset = offset + ops.cast(layer.beta, dtype)
+    shape = [-1 if axis == layer.axis % len(inputs.shape) else 1 for axis in range(len(inputs.shape))]
+    return ops.cast(inputs * ops.reshape(factor, shape) + ops.reshape(offset, shape), layer.compute_dtype)
+
+
+def _update_statistics(layer: Any, mean: Any, variance: Any, dtype: str) -> tuple[Any, Any]:
+    """Add a batch to the moving statistics, and return their mean and deviation before it.
+
+    A new layer starts from its first batch. The variance includes the spread of the batches' means.
     """
+    centre, square = ops.cast(layer.moving_mean, dtype), ops.cast(layer.moving_variance, dtype)
+    new = ops.all(ops.logical_and(ops.equal(centre, 0), ops.equal(square, 1)))
+    centre, square = ops.where(new, mean, centre), ops.where(new, variance, square)
+    layer.moving_mean.assign(centre + (1 - _MOMENTUM) * (mean - centre))
+    layer.moving_variance.assign(square + (1 - _MOMENTUM) * (variance + _MOMENTUM * ops.square(mean - centre) - square))
+    return centre, ops.sqrt(square + layer.epsilon)
 
-    def __init__(self, inputs: Callable[[], Iterable[Any]], after: float) -> None:
+
+class CureCallback(keras.callbacks.Callback):
+    """See `BucketSequence.batch_norm_callback`. Batches that are `random_samples` need no renormalising."""
+
+    def __init__(self, after: float, *, random_samples: bool) -> None:
         super().__init__()
         if not 0 <= finite_number("after", after) <= 1:
-            raise InputError(f"after is a share of the epochs, from 0 to 1, not {after!r}.")
-        self._inputs, self._after, self._frozen = inputs, after, False
-        self._layers: list[Any] = []
+            raise InputError(f"after is a share of the training, from 0 to 1, not {after!r}.")
+        self._after, self._random_samples = after, random_samples
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._thaw()  # An earlier `fit` may have ended in an error.
-        every = self.model._flatten_layers()
-        self._layers = [each for each in every if isinstance(each, keras.layers.BatchNormalization) and each.trainable]
+        self._layers, self._steps = internals.batch_norm_layers(self.model), internals.Steps.of(self.model, "train")
         if not self._layers:
             warn("batch_norm_callback has nothing to do: the model has no trainable BatchNormalization layer.")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if epoch >= self._first_frozen_epoch() and self._layers and not self._frozen:
-            if epoch == self._first_frozen_epoch():  # A run that resumes later has been measured already.
-                self._measure()
-            self._frozen = True
-            _set_mode(self._layers, training=False)
-            _trace_again(self.model)
+        self._epoch = epoch
 
-    def on_train_end(self, logs: Any = None) -> None:
-        if self._layers and self._first_frozen_epoch() == self.params["epochs"]:
-            self._measure()
-        self._thaw()
-
-    def _first_frozen_epoch(self) -> int:
-        return round(self._after * int(self.params["epochs"]))
-
-    def _thaw(self) -> None:
-        if self._frozen:
-            self._frozen = False
-            _set_mode(self._layers, training=None)
-            _trace_again(self.model)
-
-    def _measure(self) -> None:
-        """Give each layer the mean and variance of all batches together, which includes the spread of their means."""
-        layers = [layer for layer in self._layers if not getattr(layer, "renorm", False)]
-        variables = [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
-        sums, rows = [np.zeros(variable.shape) for variable in variables], 0
-        with _keeping_only_the_last_batch(layers):
-            forward = _forward_pass(self.model, variables)
-            for x in self._inputs():
-                values, count = [np.asarray(to_numpy(each), np.float64) for each in forward(x)], len(leaves(x)[0])
-                for at in range(0, len(values), 2):
-                    sums[at] += count * values[at]
-                    sums[at + 1] += count * (values[at + 1] + values[at] ** 2)
-                rows += count
-        for at in range(0, len(variables) if rows else 0, 2):
-            variables[at].assign(mean := sums[at] / rows)
-            variables[at + 1].assign(np.maximum(sums[at + 1] / rows - mean**2, 0))
-
-
-def _set_mode(layers: list[Any], *, training: bool | None) -> None:
-    """Make the layers behave as in training or as at inference, whatever they are told. `None` undoes that."""
-
-    def forced(layer: Any) -> Any:
-        return lambda *arguments, **keywords: type(layer).call(layer, *arguments, **{**keywords, "training": training})
-
-    for layer in layers:
-        vars(layer).pop("call", None)
-        if training is not None:
-            vars(layer)["call"] = forced(layer)
-
-
-@contextlib.contextmanager
-def _keeping_only_the_last_batch(layers: list[Any]) -> Iterator[None]:
-    momenta = [layer.momentum for layer in layers]
-    try:
-        _set_mode(layers, training=True)
-        for layer in layers:
-            layer.momentum = 0.0
-        yield
-    finally:
-        _set_mode(layers, training=None)
-        for layer, momentum in zip(layers, momenta, strict=True):
-            layer.momentum = momentum
-
-
-def _forward_pass(model: Any, variables: list[Any]) -> Callable[[Any], list[Any]]:
-    """A function that runs the model without dropout, and gives the values that `variables` would then have."""
-    weights = [
-        [variable.value for variable in each] for each in (model.trainable_variables, model.non_trainable_variables)
-    ]
-    places = {id(variable): at for at, variable in enumerate(model.non_trainable_variables)}
-
-    def run(weights: Any, x: Any) -> list[Any]:
-        mode = {"training": False} if model._call_has_training_arg else {}
-        _, updated = model.stateless_call(*weights, x, **mode)
-        return [updated[places[id(variable)]] for variable in variables]
-
-    if keras.backend.backend() == "jax":
-        import jax
-
-        compiled = jax.jit(run)
-        return lambda x: list(compiled(weights, x))
-
-    def eagerly(x: Any) -> list[Any]:
-        with _without_gradients():
-            return run(weights, mapped(keras.ops.convert_to_tensor, x))
-
-    return eagerly
-
-
-def _without_gradients() -> Any:
-    if keras.backend.backend() != "torch":
-        return contextlib.nullcontext()
-    import torch
-
-    return torch.no_grad()
-
-
-def _trace_again(model: Any) -> None:
-    """Make Keras compile its steps again, because a compiled step keeps the layers' earlier behaviour.
-
-    JAX would find its old trace again by the step's method, so that method is replaced by a new function.
-    """
-    own = vars(model).get("train_step")
-    vars(model)["train_step"] = functools.partial(model.train_step)
-    try:
-        model.make_train_function(force=True)
-    finally:
-        del vars(model)["train_step"]
-        vars(model).update({} if own is None else {"train_step": own})
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        steps = self.params["steps"] or batch + 1
+        frozen = self._epoch * steps + batch >= self._after * self.params["epochs"] * steps
+        if self._layers and (frozen or not self._random_samples):
+            self._steps.change_next_step(Cure(self._layers, frozen))

@@ -1,23 +1,27 @@
 """The Keras sequence of same-shape image batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_buckets import files
 from keras_buckets.checks import batch_index
 from keras_buckets.errors import InputError
 from keras_buckets.feed.face import Face
+from keras_buckets.feed.keras import internals
 from keras_buckets.feed.keras.base import EpochSequence
-from keras_buckets.feed.keras.batch_norm import FreezeBatchNorm
-from keras_buckets.feed.keras.clock import EpochClock
+from keras_buckets.feed.keras.batch_norm import CureCallback
+from keras_buckets.feed.keras.clock import EpochClock, Reader
 from keras_buckets.feed.keras.engine import compiles_each_shape
+from keras_buckets.feed.keras.reports import TrueReports, with_marks
 from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.fields.options import FieldOptions
+from keras_buckets.load.loader import Loader
 from keras_buckets.load.options import BatchOptions, Options, RankOptions, StoreOptions, TableOptions
 from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.pool.pool import WorkerOptions
@@ -25,15 +29,13 @@ from keras_buckets.load.sample import SampleOptions
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.step import PlanOptions
 
-_MEASURED_BATCHES = 200
-
 
 class BucketSequence(Face, EpochSequence):
     """Batches in which all images have one shape, for Keras's `fit`, `evaluate` and `predict`.
 
     `seq[i]` is `(x, y)`. It is `(x, y, weights)` in every batch if any batch can need weights, and it is `x` alone if
-    there are no labels. The batches are grouped by shape, so `model.predict(seq)` is not in the table's order. Use
-    `seq.predict(model)`.
+    there are no labels. The batches are grouped by shape, so `model.predict(seq)` is refused unless it would give the
+    table's order. `seq.predict(model)` always does.
 
     Args:
         index: An index file or DataFrame, or anything else that `build_index` takes.
@@ -65,9 +67,12 @@ class BucketSequence(Face, EpochSequence):
             threads are as fast.
         max_queue_size: The number of batches that are read ahead.
         max_shapes: The images are fitted into at most this many shapes, which are chosen to waste the fewest pixels.
+            `"auto"` pads many rare sizes to a few shapes for training, and `None` keeps every size exact.
         shapes: The shapes to use, each as (height, width), if you want to choose them yourself.
         shape_mode: How an image is fitted into its shape: `"pad"`, `"crop"` or `"resize"`.
-        pad_value: The value of the padding, before `rescale` is applied.
+        pad_value: What the padding holds: a number in the files' units, `"repeat"` for repeats of the image, or
+            `"background"` for the shade of its edges. The default is `"repeat"` for classes, and `"background"`
+            otherwise.
         multiple_of: Both sides of every shape are multiples of this number.
         pixels_per_batch: The most pixels in a batch. Large shapes then get fewer images.
         remainder: What happens to the short last batch of each shape. `"keep"` leaves it short, `"drop"` leaves it out,
@@ -106,6 +111,10 @@ class BucketSequence(Face, EpochSequence):
         tokens_per_row: With `patch_size`, the number of patches that a row holds.
         images_per_row: With `patch_size`, the most images in a row, which is also the second axis of `y`. By default it
             is as many as the fullest row needs, and `summary().images_per_row` gives that number.
+        batch_norm: With `"auto"`, `fit` trains BatchNormalization in a way that batches of one shape cannot mislead.
+            `"as_is"` leaves those layers alone.
+        exif: How files are read that are not indexed yet, as in `build_index`. The default is that of the index.
+        dpi: The same for the resolution of PDF pages.
     """
 
     def __init__(
@@ -131,10 +140,10 @@ class BucketSequence(Face, EpochSequence):
         workers: int | None = None,
         use_multiprocessing: bool | None = None,
         max_queue_size: int = 10,
-        max_shapes: int | None = None,
+        max_shapes: int | str | None = "auto",
         shapes: Sequence[tuple[int, int]] | IntArray | None = None,
         shape_mode: str = "pad",
-        pad_value: float = 0,
+        pad_value: float | str | None = None,
         multiple_of: int = 1,
         pixels_per_batch: int | None = None,
         remainder: str = "keep",
@@ -164,10 +173,13 @@ class BucketSequence(Face, EpochSequence):
         patch_size: int | None = None,
         tokens_per_row: int | None = None,
         images_per_row: int | None = None,
+        batch_norm: str = "auto",
+        exif: str | None = None,
+        dpi: float | None = None,
     ) -> None:
         super().__init__()
         options = Options(
-            TableOptions(directory, x_col, storage_options),
+            TableOptions(directory, x_col, storage_options, exif, dpi),
             FieldOptions(
                 y_col,
                 weight_col,
@@ -182,7 +194,7 @@ class BucketSequence(Face, EpochSequence):
             ),
             PixelOptions(color_mode, max_side, interpolation, dtype, height, min_side, area),
             SampleOptions(transform, output_size, pad_value, rescale, on_error),
-            BatchOptions(batch_transform, return_mask, data_format, map_batch),
+            BatchOptions(batch_transform, return_mask, data_format, map_batch, batch_norm),
             PlanOptions(
                 batch_size,
                 shuffle,
@@ -226,13 +238,40 @@ class BucketSequence(Face, EpochSequence):
     def _fingerprints(self) -> Sequence[str]:
         return self._bucket_loader.fingerprints
 
-    def _batch_at(self, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
-        return self._bucket_loader.batch(epoch, index, upcoming=upcoming).as_tuple()
+    def _at_exact_sizes(self) -> tuple[Sequence[str], int] | None:
+        return self._bucket_loader.at_exact_sizes()
 
-    def _keras_starts(self, adapter: Any) -> None:
-        super()._keras_starts(adapter)
+    def _batch_at(self, reader: Reader, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+        loader = reader.ordered or self._bucket_loader
+        batch = loader.batch(epoch, index, upcoming=upcoming)
+        return (with_marks(batch) if reader.is_keras and loader.has_gaps else batch).as_tuple()
+
+    def _in_table_order(self, model: Any) -> Loader:
+        loader = self._loader_for_predicting(self._engine, model)
+        plan = loader.plan
+        rows = np.concatenate([plan.step(0, index).rows for index in range(len(plan))])
+        in_order = len(plan) == len(self) and np.array_equal(rows, np.arange(len(loader.table)))
+        if not in_order or loader.options.sample.on_error == "skip" or plan.options.patch_size is not None:
+            raise InputError(
+                "model.predict(seq) would not give one result for each row in the table's order, because the batches "
+                "are grouped by shape or filled up. Use seq.predict(model) or seq.predict_table(model)."
+            )
+        return loader
+
+    def _reports(self) -> TrueReports | None:
+        loader = self._bucket_loader
+        return TrueReports(self._plan.weight, loader.per_pixel) if loader.has_gaps else None
+
+    def _misleads_batch_norm(self) -> bool:
+        return self._options.batch.batch_norm == "auto" and not self._plan.mixes_rows
+
+    def _refuse_faults(self) -> None:
+        self._bucket_loader.targets.refuse_faults()
+
+    def _keras_starts(self, call: internals.Call) -> None:
+        super()._keras_starts(call)
         varies = (self._plan.canvases != self._plan.canvases[0]).any()
-        if varies and len(self._plan) == 1 and keras.backend.backend() == "tensorflow":
+        if varies and call.kind != "predict" and len(self._plan) == 1 and keras.backend.backend() == "tensorflow":
             raise InputError(
                 "On TensorFlow, Keras fixes the input's size if an epoch is a single batch, so scales cannot change "
                 "it. Use a smaller batch_size."
@@ -263,34 +302,27 @@ class BucketSequence(Face, EpochSequence):
 
         A row that only fills up the batch, or that was skipped, has the position -1.
         """
-        return self._bucket_loader.rows(self._clock.epoch_of_caller(), batch_index(index, len(self._plan)))
+        reader, epoch = self._clock.caller()
+        loader: Loader = reader.ordered or self._bucket_loader
+        return loader.rows(epoch, batch_index(index, len(self._plan)))
 
-    def batch_norm_callback(self, *, after: float = 0.6) -> Any:
-        """Return a callback for `fit` that keeps batches of one shape from misleading BatchNormalization.
+    def batch_norm_callback(self, *, after: float = 1.0) -> Any:
+        """Return a callback that does for BatchNormalization what `batch_norm="auto"` does, and can then freeze it.
 
-        The callback measures each layer's statistics over all shapes. The rest of the training uses those statistics,
-        as inference will. The optimizer keeps its state, and after `fit` the layers behave as before.
+        You need it only for `after`, or for a `fit` that reads the sequence through `to_tf_dataset`.
 
         Args:
-            after: The share of the epochs that pass before the statistics are measured and frozen.
+            after: The share of the steps after which the layers keep their statistics. Freeze them only if the learning
+                rate has fallen by then.
         """
-        return FreezeBatchNorm(self._sample_of_inputs, after)
-
-    def _sample_of_inputs(self) -> Iterator[Any]:
-        """Yield the inputs of batches from all over this epoch.
-
-        With several ranks it yields nothing, so the layers keep their moving averages.
-        """
-        if self._engine.ranks.world_size == 1:
-            for index in range(0, len(self), -(-len(self) // _MEASURED_BATCHES)):
-                (batch,) = self._peek([index])
-                yield keras.utils.unpack_x_y_sample_weight(self._for_keras(batch))[0]
+        return CureCallback(after, random_samples=self._plan.mixes_rows)
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
         """Return one prediction for each row of the table, in the table's order.
 
         The result is an array, or a list if the predictions differ in size. For a model with several outputs, there is
         one such result for each. If an output lies on the pixels, as a mask does, the padding is cut from it.
+        Random windows and sizes are left out, and a random transform is refused.
 
         Args:
             model: A Keras model, or any function that takes a batch's `x`.

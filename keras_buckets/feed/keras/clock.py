@@ -10,8 +10,9 @@ Keras reads a sequence like this, where W is a read of `workers`, B and E are th
 So the hooks do not count epochs, and the batches between W and the first E are not trained on. With
 `steps_per_epoch` the hooks fire while the indices run on, and `stop_training` gives no closing E.
 
-The epoch therefore advances at an E, but only once every batch has been handed out. While `fit` trains on a
-sequence, every other reader is a guest: it gets the batches of the current epoch, and what it does is not counted.
+The epoch therefore advances at an E, but only once every batch has been handed out. A loop over the sequence advances
+it by itself. At each B, `fit`'s own epoch is looked up, so that a resumed run goes on where it was. While `fit` trains
+on a sequence, every other reader is a guest: it gets the batches of the current epoch, and what it does is not counted.
 """
 
 import contextlib
@@ -20,9 +21,9 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from keras_buckets.feed.keras import callers
+from keras_buckets.feed.keras import internals
 from keras_buckets.feed.keras.order import OrderGuess
-from keras_buckets.load.cursor import Cursor
+from keras_buckets.load.cursor import Cursor, ExactSizes
 
 # The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
 _lock = threading.RLock()
@@ -37,12 +38,27 @@ class Reader:
         guest: What it reads is not counted.
         probing: Keras is looking at batches before its first real pass.
         is_keras: Keras is reading, and not the user's code.
+        trains: The reader is `fit`.
+        ordered: For `model.predict`, what gives the batches in the table's order.
     """
 
     def __init__(self, batches: int, *, epoch: int | None = None, guest: bool = False, is_keras: bool = False) -> None:
         self.order = OrderGuess(batches)
         self.epoch, self.guest, self.is_keras, self.probing = epoch, guest, is_keras, is_keras
-        self.in_pass = self.has_read = False
+        self.in_pass = self.has_read = self.trains = False
+        self.ordered: Any = None
+        self.first_of_fit: int | None = None
+        self.latest_pass = -1
+
+
+def pass_beginning_at(progress: internals.Progress, first: int, batches: int) -> int | None:
+    """The number of the pass that begins with this epoch of a `fit` which started at `first`, if one does.
+
+    With `steps_per_epoch`, several of Keras's epochs make one pass. Keras rounds their steps up to whole executions.
+    """
+    steps = -(-progress.steps // progress.steps_per_execution) * progress.steps_per_execution
+    per_pass = -(-batches // steps)
+    return None if (progress.epoch - first) % per_pass else -(-progress.epoch // per_pass)
 
 
 class EpochClock:
@@ -53,6 +69,8 @@ class EpochClock:
         self._batches, self._user = batches, Reader(batches)
         self._keras_readers: weakref.WeakKeyDictionary[Any, Reader] = weakref.WeakKeyDictionary()
         self._training: weakref.ref[Any] | None = None  # The adapter of the latest `fit`.
+        self._goes_on = False  # The user or an earlier `fit` has chosen the epoch at which a new `fit` starts.
+        self._just_set = False  # The user has chosen the epoch since `fit` started or last began a pass.
         self._sync()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,46 +86,68 @@ class EpochClock:
         self._half_read = False
 
     def set_epoch(self, epoch: int) -> None:
+        """The user chooses the epoch."""
         with _lock:
-            self.cursor.set_epoch(epoch)
-            self._sync()
+            self._move_to(epoch)
+            self._goes_on = self._just_set = True
 
-    def load(self, state: Mapping[str, Any], marks: Sequence[str]) -> None:
+    def _move_to(self, epoch: int) -> None:
+        self.cursor.set_epoch(epoch)
+        self._sync()
+
+    def load(self, state: Mapping[str, Any], marks: Sequence[str], exact: ExactSizes | None) -> None:
         with _lock:
-            self.cursor.load(state, marks, self._batches)
+            self.cursor.load(state, marks, self._batches, exact)
             self._sync()
+            self._goes_on = True
 
     def fit_is_running(self) -> bool:
         """Whether a `fit` is training on this sequence now."""
-        if self._training is not None and not callers.is_training(self._training()):
+        if self._training is not None and not internals.is_training(self._training()):
             self._training = None
         return self._training is not None
 
-    def keras_starts(self, adapter: Any) -> None:
-        """Note that a Keras call begins. Unless it is a guest, it ends any epoch that an earlier call left half
-        read.
-        """
+    def keras_starts(self, call: internals.Call, ordered: Any = None) -> None:
+        """Note that a Keras call begins. Unless it is a guest, it ends any epoch that an earlier one left half read."""
         with _lock:
-            guest = self.fit_is_running()
-            self._keras_readers[adapter] = Reader(self._batches, guest=guest, is_keras=True)
+            guest = self.fit_is_running() or call.kind == "predict"
+            reader = self._keras_readers[call.adapter] = Reader(self._batches, guest=guest, is_keras=True)
+            reader.trains, reader.ordered = call.kind == "fit", ordered
             if not guest:
-                self.cursor.resuming = False
-                self.set_epoch(self.cursor.epoch + self._half_read)
+                self.cursor.resuming = self._just_set = False
+                self._move_to(self.cursor.epoch + self._half_read)
 
-    def pass_begins(self) -> None:
+    def pass_begins(self) -> Reader:
         with _lock:
             reader = self._reader()
             reader.in_pass = True
             if reader.is_keras and reader.guest:
                 reader.epoch = self.cursor.epoch
+            elif reader.trains and (progress := internals.progress()) is not None:
+                self._follow_fit(reader, progress)
+            return reader
+
+    def _follow_fit(self, reader: Reader, progress: internals.Progress) -> None:
+        """A `fit` has its own epochs. But one that starts from 0 after another goes on, so that it repeats none."""
+        if starts := reader.first_of_fit is None:
+            reader.first_of_fit = progress.epoch
+            internals.skip_shuffles(internals.calling_adapter(), progress.epoch)
+            reader.order.passes_ended += progress.epoch
+        if (own := pass_beginning_at(progress, reader.first_of_fit or 0, self._batches)) is None:
+            return
+        if starts and not self._just_set and (own or not self._goes_on):
+            self._move_to(own)
+        elif not self._just_set and self.cursor.epoch == reader.latest_pass:  # A subclass may leave batches out.
+            self._move_to(self.cursor.epoch + 1)
+        self._goes_on, self._just_set, reader.latest_pass = True, False, self.cursor.epoch
 
     def pass_ends(self) -> None:
         with _lock:
             reader = self._reader()
-            if reader.is_keras and reader.probing and callers.is_training(adapter := callers.calling_adapter()):
+            if reader.is_keras and reader.probing and internals.is_training(adapter := internals.calling_adapter()):
                 self._training = weakref.ref(adapter)
             if not reader.guest and 0 not in self._handed_out:
-                self.set_epoch(self.cursor.epoch + 1)
+                self._move_to(self.cursor.epoch + 1)
             reader.probing = reader.in_pass = False
             reader.order.passes_ended += 1
 
@@ -116,7 +156,7 @@ class EpochClock:
         with _lock:
             guest, start = self.fit_is_running(), 0
             if not guest:
-                start = self.cursor.begin_pass(advances=False).start
+                start = self.cursor.begin_pass(finished_at=self._batches).start
                 self._sync()
             reader = Reader(self._batches, epoch=self.cursor.epoch, guest=guest)
             reader.order.expect(start)
@@ -126,7 +166,14 @@ class EpochClock:
         """Note that a loop has read its last batch. Its epoch is then complete, even if another loop has begun."""
         with _lock:
             if not reader.guest and reader.epoch == self.cursor.epoch:
-                self.cursor.next_batch, self._handed_out = self._batches, bytearray(b"\1" * self._batches)
+                self.cursor.finish(self._batches)
+                self._sync()
+
+    def after_a_loop(self, reader: Reader) -> None:
+        """Go on to the next epoch, unless that has happened, or the user has chosen another."""
+        with _lock:
+            if not reader.guest and reader.epoch == self.cursor.epoch and 0 not in self._handed_out:
+                self._move_to(self.cursor.epoch + 1)
 
     @contextlib.contextmanager
     def reading_as(self, reader: Reader) -> Iterator[None]:
@@ -140,17 +187,16 @@ class EpochClock:
     def request(self, index: int, ahead: int = 0) -> tuple[Reader, int, Sequence[int]]:
         """Who is asking for a batch, its epoch, and up to `ahead` indices that are likely to follow."""
         with _lock:
-            reader = self._reader()
+            reader, epoch = self.caller()
             reader.has_read = True
-            epoch = self.cursor.epoch if reader.epoch is None else reader.epoch
             only_looks = reader.probing and not reader.in_pass
             return reader, epoch, reader.order.after(index, ahead) if ahead and not only_looks else ()
 
-    def epoch_of_caller(self) -> int:
-        """The epoch that `request` would give."""
+    def caller(self) -> tuple[Reader, int]:
+        """The reader and the epoch that `request` would give."""
         with _lock:
-            epoch = self._reader().epoch
-            return self.cursor.epoch if epoch is None else epoch
+            reader = self._reader()
+            return reader, self.cursor.epoch if reader.epoch is None else reader.epoch
 
     def handed_out(self, reader: Reader, epoch: int, index: int) -> None:
         """Note that a batch has been loaded and given to its reader."""
@@ -166,7 +212,7 @@ class EpochClock:
         clock, reader = getattr(_thread, "reading", None) or (None, self._user)
         if clock is self:
             return reader
-        adapter = callers.calling_adapter()
+        adapter = internals.calling_adapter()
         if adapter is not None and adapter in self._keras_readers:
             return self._keras_readers[adapter]
         # A subclass may fetch `fit`'s batches in threads of its own, and those must count.

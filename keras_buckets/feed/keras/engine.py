@@ -1,15 +1,18 @@
-"""Refusing the setups with several ranks in which Keras would go wrong without an error."""
+"""Mending or refusing the setups with several ranks in which Keras would go wrong without an error."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_buckets.errors import InputError
+from keras_buckets.feed.keras import internals
 from keras_buckets.feed.ranks import Engine
 
 
-def refuse_what_keras_gets_wrong(engine: Engine, adapter: Any) -> None:
-    """Check the setup at the start of a `fit`, `evaluate` or `predict` that reads through `adapter`."""
+def refuse_what_keras_gets_wrong(engine: Engine, call: internals.Call) -> None:
+    """Check the setup at the start of a `fit`, `evaluate` or `predict`."""
     if engine.ranks.world_size == 1:
         return
     if engine.name == "tensorflow":
@@ -17,8 +20,14 @@ def refuse_what_keras_gets_wrong(engine: Engine, adapter: Any) -> None:
             "Keras's fit, evaluate and predict fail under MultiWorkerMirroredStrategy, whatever the data. "
             "Use a custom loop over seq.to_tf_dataset(); see docs/many-machines.md."
         )
+    on_torch = engine.name == "torch" and call.model is not None
+    if on_torch and not internals.synchronises_torch_ranks(call.model, training=call.kind == "fit"):
+        raise InputError(
+            f"Keras {keras.__version__} does not join PyTorch's ranks, so each would train or score a model on its own "
+            "share of the rows. Upgrade to Keras 3.16, or use DistributedDataParallel with BucketLoader."
+        )
     # Before 3.16, `fit` permutes the batches with a global generator.
-    if adapter.shuffle and tuple(int(part) for part in keras.__version__.split(".")[:2]) < (3, 16):
+    if call.adapter.shuffle and tuple(int(part) for part in keras.__version__.split(".")[:2]) < (3, 16):
         raise InputError(
             "This version of Keras shuffles batches differently on each rank, which would mix shapes within a step. "
             "Pass shuffle=False to fit; the sequence does its own shuffling."
@@ -28,6 +37,27 @@ def refuse_what_keras_gets_wrong(engine: Engine, adapter: Any) -> None:
             "Keras would shard these batches a second time, and mix shapes within a step. Change the line that "
             "makes the distribution to: keras.distribution.DataParallel(auto_shard_dataset=False)"
         )
+
+
+def keep_torch_ranks_together(model: Any, batch_norm_layers: Sequence[Any], steps_done: int) -> None:
+    """After a step, average the ranks' moving statistics, which Keras leaves apart, and check their weights."""
+    if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
+        return
+    torch = sys.modules["torch"]
+    with torch.no_grad():
+        if statistics := [each.value for layer in batch_norm_layers for each in layer.non_trainable_weights]:
+            torch.distributed.all_reduce(joined := torch.cat(statistics))
+            for each, total in zip(statistics, joined.split([len(each) for each in statistics]), strict=True):
+                each.copy_(total / torch.distributed.get_world_size())
+        if steps_done.bit_count() == 1 and model.trainable_weights:  # Ranks that drift apart do so early.
+            sums = torch.stack([each.value.float().sum() for each in model.trainable_weights])
+            torch.distributed.all_reduce(highest := sums.clone(), torch.distributed.ReduceOp.MAX)
+            torch.distributed.all_reduce(lowest := sums.clone(), torch.distributed.ReduceOp.MIN)
+            if ((highest - lowest) > 1e-6 * highest.abs()).any():
+                raise InputError(
+                    "The ranks' weights differ, so each is training a model of its own. A train_step of your own must "
+                    "call self.ddp_model in place of self, and needs Keras 3.16."
+                )
 
 
 def compiles_each_shape() -> bool:

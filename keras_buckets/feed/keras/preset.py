@@ -12,15 +12,15 @@ from keras_buckets.index.columns import find_column
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.load.options import Options
 
-_PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "shuffle": False}
+_PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "shuffle": False, "max_shapes": None}
 
 
 class TrainingDataGenerator(BucketSequence):
     """A `BucketSequence` whose defaults suit the detection of rotated pages.
 
-    It gives grey float32 images in [0, 1], labelled by the column `rotation`. It does not shuffle, since `fit` shuffles
-    the batches. If all labels are among 0, 90, 180 and 270, those four are the classes, so two generators agree even if
-    one lacks an angle.
+    It gives grey float32 images in [0, 1], labelled by the column `rotation`. It keeps the exact sizes and the index's
+    `batch_idx`, and does not shuffle, since `fit` shuffles the batches. If all labels are among 0, 90, 180 and 270,
+    those four are the classes, so two generators agree even if one lacks an angle.
 
     Args:
         index: An index file or DataFrame, or anything else that `build_index` takes.

@@ -1,6 +1,5 @@
 """A sequence as a `tf.data.Dataset`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,12 +19,7 @@ def to_dataset(sequence: Any, samples: list[Any], *, one_length: bool, whole: bo
 
     signature = tf.nest.map_structure(spec, *samples)
 
-    def batches() -> Iterator[Any]:
-        # End the last pass here if it was complete, since tf.data need not run a generator to its end.
-        sequence.on_epoch_end()
-        yield from sequence
-
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    dataset = tf.data.Dataset.from_generator(batches, output_signature=signature).with_options(options)
+    dataset = tf.data.Dataset.from_generator(sequence.__iter__, output_signature=signature).with_options(options)
     return dataset.apply(tf.data.experimental.assert_cardinality(len(sequence))) if whole else dataset

@@ -23,8 +23,8 @@ from keras_buckets.plan.step import PlanOptions
 class BucketBatchSampler:
     """A `batch_sampler` for PyTorch's `DataLoader` that gives batches of one shape.
 
-    Item i of your dataset must be row i of the index. Call `set_epoch` before each epoch, as with PyTorch's
-    `DistributedSampler`.
+    Item i of your dataset must be row i of the index. Each finished pass over the sampler is followed by the
+    next epoch, unless `set_epoch` names another.
 
     Args:
         index: An index, or an `ImageDataset`, whose readable rows and sizes are then used.
@@ -33,7 +33,7 @@ class BucketBatchSampler:
         shuffle: Whether each epoch mixes the rows of each shape, and the order of the batches.
         seed: Together with the epoch, it decides the order.
         max_shapes: The images are grouped into at most this many shapes. Your `collate_fn` must then pad each image to
-            `shape(row)`.
+            `shape(row)`. `"auto"` chooses their number, as in `BucketSequence`.
         shapes: The shapes to use, each as (height, width), if you want to choose them yourself.
         multiple_of: Both sides of every shape are multiples of this number.
         pixels_per_batch: The most pixels in a batch. Large shapes then get fewer images.
@@ -51,7 +51,7 @@ class BucketBatchSampler:
         directory: files.PathLike | None = None,
         shuffle: bool = True,
         seed: int = 0,
-        max_shapes: int | None = None,
+        max_shapes: int | str | None = None,
         shapes: Sequence[tuple[int, int]] | None = None,
         multiple_of: int = 1,
         pixels_per_batch: int | None = None,
@@ -86,7 +86,10 @@ class BucketBatchSampler:
         if not self._agreed:
             self._engine.check_agreement(self._fingerprint, self._cursor.epoch)
             self._agreed = True
-        this, repeat, self._passes = self._cursor.begin_pass(advances=False), self._passes, self._passes + 1
+        # Workers draw batches ahead of the loop, which still asks for `weights`. So the epoch moves only here.
+        before, this = self._cursor.epoch, self._cursor.begin_pass(finished_at=len(self))
+        repeat = self._passes if this.epoch == before else 0
+        self._passes = repeat + 1
         about = self._plan.options.seed, this.epoch, repeat, len(self._plan.size_ids)
         steps = (self._plan.step(this.epoch, index) for index in range(this.start, len(self)))
         batches: Iterator[list[int]] = ([Draw(row, *about) for row in step.rows.tolist()] for step in steps)

@@ -81,14 +81,13 @@ class Moves(NamedTuple):
 class Finishing(NamedTuple):
     """What a field needs to know about a batch in order to finish its `y`.
 
-    `weights` has a weight for each row, or is `None` if batches carry none. If there are weights and the field is
-    `per_pixel`, `inside` has the shape (rows, height, width) and is false on padding.
+    `weights` has a weight for each row, or for each pixel if the field is `per_pixel`. It is `None` if batches carry
+    none.
     """
 
     rows: IntArray
     canvas: Size
     weights: Weights | None
-    inside: Pixels | None
     of_classes: Weights | None
 
 
@@ -105,6 +104,9 @@ class Field:
         per_pixel: Whether `y` lies on the pixels, so that padding must get no weight.
         needs_weights: Whether batches must carry weights, whatever the plan.
         mixable: Whether a weighted mean of two rows' `y` is a `y`, as MixUp needs.
+        repeatable: Whether `y` still holds for an image that is padded with repeats of itself.
+        pads_unasked: Whether padding is known to leave `y` true and to need no weights.
+        fault: Why `y` cannot be given, if the field can serve only for predicting.
     """
 
     usual_column: str | None = None
@@ -116,6 +118,9 @@ class Field:
     per_pixel = False
     needs_weights = False
     mixable = False
+    repeatable = False
+    pads_unasked = True
+    fault: str | None = None
 
     def __init__(self, given: Given) -> None:
         raise NotImplementedError
@@ -130,6 +135,14 @@ class Field:
 
     def advise(self, moves: Moves) -> None:
         """Warn if the plan does not suit this target."""
+
+    def real_pixels(self, inside: Pixels) -> Pixels:
+        """For a `per_pixel` field, which pixels of `y` are no padding, given that for the images."""
+        return inside
+
+    def ignored_pixels(self, y: Pixels) -> Pixels | None:
+        """For a `per_pixel` field in a batch with weights, the pixels that have no target."""
+        return None
 
     def finish(self, y: Pixels, batch: Finishing) -> tuple[Any, Weights | None]:
         """`y` and its weights as the user gets them. Values that cannot be right are refused here."""

@@ -10,13 +10,29 @@ from numpy.typing import NDArray
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index.cells import numbers_kept_as_text, to_numbers
-from keras_buckets.index.classes import encode, encode_cells
+from keras_buckets.index.classes import class_key, encode, encode_cells
 from keras_buckets.index.columns import absolute_names, find_column, integers, place, require_column
 from keras_buckets.index.lists import as_list, is_empty
 from keras_buckets.index.numbering import IntArray, first_true
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.index.whole import of_whole
 
 _PAIRS_TRIED = 8
+
+
+def _labels_in(cell: Any, separator: str | None) -> list[Any]:
+    if (labels := as_list(cell)) is not None:
+        return labels
+    parts = [cell] if separator is None else str(cell).split(separator.strip() or separator)
+    return [part for part in parts if str(part).strip()]
+
+
+def _among(whole: list[Any], numbers: IntArray, names: list[Any]) -> tuple[IntArray, list[Any]]:
+    """The numbers of classes among those of the `whole` table, unless the labels have changed since it was split."""
+    places = {class_key(name): place for place, name in enumerate(whole)}
+    if not whole or any(class_key(name) not in places for name in names):
+        return numbers, names
+    return np.array([places[class_key(name)] for name in names], np.int64)[numbers], whole
 
 
 class Columns:
@@ -46,28 +62,37 @@ class Columns:
         """Absolute names."""
         return absolute_names(self._table, require_column(self._table, name, "y_col"), self._folder)
 
-    def classes(
-        self, name: Any, class_names: Sequence[Any] | None, argument: str = "y_col"
-    ) -> tuple[IntArray, list[Any]]:
-        """Each row's class number, and the classes."""
-        return encode(self._table, self._one(name, argument), class_names)
+    def values_of(self, name: Any, argument: str) -> IntArray:
+        """A number for each distinct value."""
+        return encode(self._table, self._one(name, argument), None)[0]
+
+    def classes(self, name: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
+        """Each row's class number, and the classes. A part of a split has those of the whole table."""
+        column = self._one(name, "y_col")
+        found = encode(self._table, column, class_names)
+        return found if class_names is not None else _among(of_whole(self._table, column, "classes"), *found)
 
     def class_lists(
         self, name: Any, class_names: Sequence[Any] | None, separator: str | None
     ) -> tuple[IntArray, IntArray, list[Any]]:
         """The class numbers of all rows end to end, how many each row has, and the classes."""
-        lists = []
-        for cell in self._cells(name):
-            labels = as_list(cell)
-            if labels is None:
-                parts = [cell] if separator is None else str(cell).split(separator.strip() or separator)
-                labels = [part for part in parts if str(part).strip()]
-            lists.append(labels)
+        lists = [_labels_in(cell, separator) for cell in self._cells(name)]
         counts = np.array([len(labels) for labels in lists], np.int64)
         rows = np.repeat(np.arange(len(lists)), counts)
         cells = pd.Series([label for labels in lists for label in labels], dtype=object)
         numbers, names = encode_cells(cells, name, class_names, lambda at: self.place(rows.item(at)))
+        if class_names is None:
+            column = self._one(name, "y_col")
+            items = of_whole(self._table, column, "items")
+            items += [each for cell in of_whole(self._table, column, "classes") for each in _labels_in(cell, separator)]
+            if items:
+                whole = encode_cells(pd.Series(items, dtype=object), name, None, self.place, warns=False)[1]
+                numbers, names = _among(whole, numbers, names)
         return numbers, counts, names
+
+    def alphabet(self, name: Any) -> list[str]:
+        """The characters of the whole table, if this is a part of a split."""
+        return of_whole(self._table, self._one(name, "y_col"), "characters")
 
     def _first_list(self, name: Any) -> list[Any]:
         """The first cell with anything in it, if that is a list."""

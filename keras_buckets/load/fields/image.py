@@ -1,7 +1,7 @@
 """The input image, which is itself a spatial field."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from keras_buckets.load.layout import ArraySpec
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.colour import with_channels
 from keras_buckets.load.pixels.geometry import warped
+from keras_buckets.load.pixels.padding import Padding
 from keras_buckets.load.pixels.reader import Reader
 from keras_buckets.plan.warp import Size, Warp
 
@@ -26,7 +27,7 @@ class ImagePixels:
     channels: int
     dtype: str
     interpolation: str
-    pad_value: float = 0
+    pad_value: Padding = 0
     rescale: float | None = None
     planar: bool = False
     only_capped: bool = True
@@ -41,6 +42,9 @@ class ImagePixels:
     def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
         rescale = None if out is None else self.rescale
         return warped(value, warp, self.interpolation, out, pad_value=self.pad_value, rescale=rescale)
+
+    def padded_with(self, value: Padding) -> "ImagePixels":
+        return replace(self, pad_value=value)
 
     def to_transform(self, value: Pixels, call: Call) -> dict[str, Any]:
         return {"image": np.require(value, requirements=["C", "W"])}

@@ -97,6 +97,7 @@ class Masks(Field):
     """`label_mode="segmentation"`."""
 
     holds_class_numbers = per_pixel = True
+    pads_unasked = False
 
     def __init__(self, given: Given) -> None:
         self.class_names = None if given.class_names is None else list(given.class_names)
@@ -118,18 +119,18 @@ class Masks(Field):
     def identity(self) -> tuple[Any, ...]:
         return () if self._ignored is None else (int(self._ignored),)
 
+    def ignored_pixels(self, y: Pixels) -> Pixels | None:
+        if self._ignored is None and not self._guesses_void:
+            return None
+        return np.asarray(y == (_USUAL_VOID if self._ignored is None else self._ignored))
+
     def finish(self, y: Pixels, batch: Finishing) -> tuple[Any, Weights | None]:
-        counts = batch.inside
-        if batch.weights is not None and (self._guesses_void or self._ignored is not None):
-            known = y != (_USUAL_VOID if self._ignored is None else self._ignored)
-            y, counts = y * known, known & np.asarray(counts)
         if self.class_names is not None and y.max() >= len(self.class_names):
             row = batch.rows[np.argmax(y.max(axis=(1, 2)))]
             raise InputError(
                 f"row {row}: the mask {self._names[row]} holds the value {y.max()}, "
                 f"but class_names has {len(self.class_names)} classes. {_ADVICE}"
             )
-        if batch.weights is None:
-            return y, None
-        weights: Weights = batch.weights[:, None, None] * np.asarray(counts)
-        return y, weights if batch.of_classes is None else weights * batch.of_classes[y]
+        if batch.weights is None or batch.of_classes is None:
+            return y, batch.weights
+        return y, batch.weights * batch.of_classes[y]

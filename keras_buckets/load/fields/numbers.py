@@ -16,6 +16,7 @@ class Numbers(Field):
     """`label_mode="raw"`."""
 
     mixable = True
+    pads_unasked = False  # The numbers may be places or sizes in the image.
 
     def __init__(self, given: Given) -> None:
         self._values = given.columns.numbers(given.column, "y_col")

@@ -6,7 +6,9 @@ from typing import Any
 
 from keras_buckets.checks import column_names, one_of, option, whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.load.fields.base import Field
 from keras_buckets.load.fields.registry import LABEL_MODES
+from keras_buckets.load.pixels.padding import BACKGROUND, REPEAT
 from keras_buckets.plan.box_formats import BOX_FORMATS
 
 # The options that mean something under one label_mode only.
@@ -20,7 +22,7 @@ class FieldOptions:
     `class_names` may be dicts too."""
 
     y_col: Any = option("label", saved=True)
-    weight_col: str | None = option(None, saved=True)
+    weight_col: str | None = None
     class_weight: Mapping[Any, float] | None = None
     label_mode: Any = option("int", saved=True)
     class_names: Any = option(None, saved=True)
@@ -79,6 +81,17 @@ class FieldOptions:
 
     def has_targets(self) -> bool:
         return any(mode is not None for _, mode, _ in self.outputs().values())
+
+    def _kinds(self) -> list[type[Field]]:
+        return [LABEL_MODES[mode] for _, mode, _ in self.outputs().values() if mode is not None]
+
+    def pads_unasked(self) -> bool:
+        """Whether `max_shapes="auto"` may pad the images."""
+        return self.has_targets() and all(kind.pads_unasked for kind in self._kinds())
+
+    def default_padding(self) -> str:
+        """The fill that suits all targets."""
+        return REPEAT if self.has_targets() and all(kind.repeatable for kind in self._kinds()) else BACKGROUND
 
     def columns(self, *, verbatim_only: bool = False) -> list[Any]:
         """The label columns that a table may have, or only those that must be read from a file as text."""

@@ -9,11 +9,12 @@ import numpy as np
 from keras_buckets.errors import InputError
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.fields import companions
-from keras_buckets.load.fields.base import Call, Field, Finishing, Given, TransformError, Weights
+from keras_buckets.load.fields.base import Call, Field, Given, TransformError
 from keras_buckets.load.fields.image import ImagePixels, checked_pixels
 from keras_buckets.load.image_ref import ImageRef
 from keras_buckets.load.layout import ArraySpec
-from keras_buckets.load.pixels.arrays import Pixels, value_range
+from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.load.pixels.padding import Padding
 from keras_buckets.load.pixels.reader import Reader
 from keras_buckets.plan.warp import Size, Warp
 
@@ -39,6 +40,9 @@ class PairedPixels:
     def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
         return self.like.warp(value, warp.scaled(self.factor), out)
 
+    def padded_with(self, value: Padding) -> "PairedPixels":
+        return replace(self, like=self.like.padded_with(value))
+
     def to_transform(self, value: Pixels, call: Call) -> dict[str, Any]:
         return {call.style.paired: np.require(value, requirements=["C", "W"])}
 
@@ -56,22 +60,17 @@ class Pairs(Field):
     """`label_mode="image"`."""
 
     per_pixel = True
+    pads_unasked = False
 
     def __init__(self, given: Given) -> None:
         if given.image is None:
             raise InputError('label_mode="image" needs BucketSequence or BucketLoader.')
         names = given.columns.file_names(given.column)
         self._names, self._factor = np.array(names, dtype=object), given.columns.whole_multiple(names)
-        # With a transform, the image's padding is in that transform's units, which the target need not share.
-        least, greatest = value_range(given.image.dtype)
-        pad_value = min(max(given.image.pad_value, least), greatest)
-        self.spatial = PairedPixels(replace(given.image, pad_value=pad_value), self._factor)
+        self.spatial = PairedPixels(replace(given.image), self._factor)
 
     def take(self, rows: IntArray) -> Any:
         return self._names[rows].tolist()
 
-    def finish(self, y: Pixels, batch: Finishing) -> tuple[Any, Weights | None]:
-        if batch.weights is None:
-            return y, None
-        weights: Weights = batch.weights[:, None, None] * np.asarray(batch.inside)
-        return y, weights if self._factor == 1 else weights.repeat(self._factor, 1).repeat(self._factor, 2)
+    def real_pixels(self, inside: Pixels) -> Pixels:
+        return inside if self._factor == 1 else inside.repeat(self._factor, 1).repeat(self._factor, 2)

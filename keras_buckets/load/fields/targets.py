@@ -63,6 +63,12 @@ class Targets:
                 by_class = self.of_classes[single.classes]
                 self.of_rows = by_class if self.of_rows is None else by_class * self.of_rows
 
+    def refuse_faults(self) -> None:
+        """Refuse targets that serve only for predicting."""
+        for field in self.fields.values():
+            if field.fault is not None:
+                raise InputError(field.fault)
+
     def take(self, rows: IntArray) -> Any:
         """`y` for these rows, if no field is spatial: an array, a dict of arrays, or `None`."""
         taken = {key: field.take(rows) for key, field in self.fields.items()}

@@ -23,7 +23,8 @@ class Text(Field):
         points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
         rows = np.repeat(np.arange(len(texts)), [len(text) for text in texts])
         if given.class_names is None:
-            self.class_names = ["", *map(chr, np.flatnonzero(np.bincount(points)).tolist())]
+            letters = {*map(chr, np.flatnonzero(np.bincount(points)).tolist()), *given.columns.alphabet(given.column)}
+            self.class_names = ["", *sorted(letters)]
         else:
             self.class_names = _alphabet(given.class_names)
         if len(self.class_names) == 1:
@@ -32,7 +33,7 @@ class Text(Field):
         code_of[[ord(letter) for letter in self.class_names[1:]]] = np.arange(1, len(self.class_names))
         codes = code_of[points]
         if not codes.all():
-            self._report_unknown(points[codes == 0], rows[codes == 0])
+            self.fault = self._describe_unknown(points[codes == 0], rows[codes == 0])
             codes, rows = codes[codes > 0], rows[codes > 0]
         self._codes, self._lengths = codes, np.bincount(rows, minlength=len(texts))
         self._starts, self._longest = starts_of(self._lengths), max(int(self._lengths.max()), 1)
@@ -40,16 +41,17 @@ class Text(Field):
         doubled = (codes[1:] == codes[:-1]) & (rows[1:] == rows[:-1])
         self._steps_needed = self._lengths + np.bincount(rows[1:][doubled], minlength=len(texts))
 
-    def _report_unknown(self, points: Any, rows: IntArray) -> None:
+    def _describe_unknown(self, points: Any, rows: IntArray) -> str:
         distinct, first, counts = (each.tolist() for each in np.unique(points, True, False, True))
         found = [
             f"{chr(point)!r} ({unicodedata.name(chr(point), f'U+{point:04X}')}), {counted(count, 'time')}, "
             f"first in {self._columns.place(rows.item(at))}"
             for point, at, count in zip(distinct, first, counts, strict=True)
         ]
-        warn(
-            f"The text has {counted(len(found), 'character')} that class_names lacks, so a model cannot learn or give "
-            f"them. They are left out of y:{listing(found)}\nTo keep them, train with class_names that lists them too."
+        return (
+            f"The text has {counted(len(found), 'character')} that class_names lacks:{listing(found)}\n"
+            "Train with class_names that lists them too, or remove those rows. To score such lines without a code "
+            "for them, compare the texts that predict_table gives."
         )
 
     def take(self, rows: IntArray) -> Any:

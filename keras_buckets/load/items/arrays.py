@@ -54,7 +54,7 @@ class Arrays:
     def __init__(self, x: Any, y: Any, transform: Callable[..., Any] | None) -> None:
         self.x, self.y = _arrays(x, "x"), None if y is None else _arrays(y, "y")
         self.draws = Draws()
-        self._transform = transform
+        self.transform = transform
         self.is_random = transform is not None and takes_rng("transform", transform)
         lengths = {name: len(array) for name, array in self.named().items()}
         if len(set(lengths.values())) != 1:
@@ -72,9 +72,14 @@ class Arrays:
     def batch(self, rows: Any, seed: int, place: tuple[int, ...]) -> Any:
         """`x`, or `(x, y)`. `seed` and `place` decide the transform's `rng`."""
         x = _take(self.x, rows)
-        if self._transform is not None:
-            x = self._transform(x, **({"rng": generator(seed, Stream.BATCH, *place)} if self.is_random else {}))
+        if self.transform is not None:
+            x = self.transform(x, **({"rng": generator(seed, Stream.BATCH, *place)} if self.is_random else {}))
         return x if self.y is None else (x, _take(self.y, rows))
+
+    def trials(self, transform: Any) -> Iterator[Any]:
+        """What `transform` makes of the first rows under several seeds."""
+        trial = Arrays(self.x, None, transform)
+        return (trial.batch(np.arange(min(self._length, 64)), 0, (number,)) for number in range(8))
 
     def identity(self) -> str:
         """A digest of some rows: enough to tell one table from another, without reading all of it."""

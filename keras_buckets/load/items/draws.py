@@ -15,7 +15,7 @@ class Draw(int):
     """A row number from a sampler, which also says for which seed and epoch it was drawn.
 
     Attributes:
-        repeat: How many passes over this epoch came before, because `set_epoch` was not called.
+        repeat: How many passes over this epoch were broken off before.
         table_length: The number of rows in the sampler's table.
     """
 

@@ -87,6 +87,7 @@ class ImageDataset:
         targets = Targets(Columns(table, folder), FieldOptions(y_col, label_mode=label_mode, class_names=class_names))
         if any(field.spatial is not None for field in targets.fields.values()):
             raise InputError(f"label_mode={label_mode!r} needs BucketSequence or BucketLoader.")
+        targets.refuse_faults()
         self.table, self.class_names = table, targets.class_names
         rows = Rows(table, sizing=pixels.sizing)
         pixels = pixels.for_arrays(rows.first_array(storage_options))

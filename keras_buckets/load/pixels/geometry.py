@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 
 from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.load.pixels.padding import Padding, pad
 from keras_buckets.load.pixels.resize import resize, resize_window
 from keras_buckets.plan.warp import Warp, oriented_size
 
@@ -33,7 +34,7 @@ def warped(
     interpolation: str,
     out: Pixels | None = None,
     *,
-    pad_value: float = 0,
+    pad_value: Padding = 0,
     rescale: float | None = None,
 ) -> Pixels:
     """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
@@ -46,13 +47,10 @@ def warped(
         if pixels.shape[:2] == warp.canvas and rescale is None:
             return pixels
         out = np.empty((*warp.canvas, pixels.shape[2]), pixels.dtype if rescale is None else np.float32)
-    inside = out
+    rows, columns = warp.target.slices()
+    write(pixels, out if pixels.shape == out.shape else out[rows, columns], rescale)
     if pixels.shape != out.shape:
-        rows, columns = warp.target.slices()
-        padding = pad_value if rescale is None else np.float32(pad_value) * np.float32(rescale)
-        out[: rows.start] = out[rows.stop :] = out[rows, : columns.start] = out[rows, columns.stop :] = padding
-        inside = out[rows, columns]
-    write(pixels, inside, rescale)
+        pad(out, rows, columns, pad_value, rescale)
     return out
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets import files
-from keras_buckets.errors import PackError, counted, listing, warn
+from keras_buckets.errors import PackError, counted, listing, warn, without_passwords
 from keras_buckets.formats.npy import Stored
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import SAME_TIME
@@ -23,10 +23,10 @@ _SAMPLED_FILES = 256
 
 
 def portable(name: str) -> str:
-    """A name as a path with forward slashes, the member last if it is in an archive."""
+    """A name as a path with forward slashes, the member last if it is in an archive, and no password."""
     if files.is_url(name):
         _, inner, after = files.split_chain(name)
-        return "/".join(reversed((inner + after).split("::")))
+        return "/".join(reversed(without_passwords(inner + after).split("::")))
     return name.replace(os.sep, "/")
 
 

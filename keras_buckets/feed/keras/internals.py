@@ -1,0 +1,259 @@
+"""All that the package needs of Keras's internals. Look here first if a new Keras breaks the tests.
+
+Keras tells a sequence neither who reads it nor why, so that is read from the frames of the call stack. It also has no
+hook inside a step. So `Steps` takes the place of a model's step function, and changes attributes only during a step.
+"""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+import keras
+
+_ADAPTER_MODULE = "keras.src.trainers.data_adapters.py_dataset_adapter"
+_LOOPS = ("fit", "evaluate", "predict")
+_MISSING = object()
+
+# An object, the name of one of its attributes, and the value that this has during a step.
+Patch = tuple[Any, str, Any]
+
+
+def _in_keras(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("keras.")
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _loop_frames(innermost: FrameType) -> Iterator[FrameType]:
+    return (frame for frame in _outwards(innermost) if frame.f_code.co_name in _LOOPS and _in_keras(frame))
+
+
+def _adapter_in(frame: FrameType) -> Any:
+    return getattr(frame.f_locals.get("epoch_iterator"), "data_adapter", None)
+
+
+def calling_adapter() -> Any:
+    """Return the adapter of the calling `fit`, validation, `evaluate` or `predict`, if one is the caller.
+
+    An adapter is the object through which Keras reads the data for one such call.
+    """
+    for frame in _outwards(sys._getframe(1)):
+        if frame.f_globals.get("__name__") == _ADAPTER_MODULE and "self" in frame.f_code.co_varnames:
+            return frame.f_locals["self"]
+    return None
+
+
+def is_training(adapter: Any) -> bool:
+    """Whether a `fit` that is running now, in any thread, takes its training batches from `adapter`."""
+    frames = (frame for innermost in sys._current_frames().values() for frame in _loop_frames(innermost))
+    return adapter is not None and any(f.f_code.co_name == "fit" and _adapter_in(f) is adapter for f in frames)
+
+
+class Call(NamedTuple):
+    """A call of Keras that is starting to read a sequence.
+
+    Attributes:
+        kind: `"fit"`, `"evaluate"`, which includes validation, or `"predict"`. It is `None` for another reader.
+        callbacks: Those that the user gave.
+        validation: What `fit` got as `validation_data`.
+    """
+
+    adapter: Any
+    kind: str | None = None
+    model: Any = None
+    callbacks: Sequence[Any] = ()
+    validation: Any = None
+
+
+def starting_call() -> Call | None:
+    """Return the call whose adapter is being made by the caller, if one is. Each call begins by making one."""
+    frames = (frame for frame in _outwards(sys._getframe(1)) if frame.f_globals.get("__name__") == _ADAPTER_MODULE)
+    if (made := next(frames, None)) is None or made.f_code.co_name != "__init__":
+        return None
+    adapter = made.f_locals["self"]
+    if (frame := next(_loop_frames(made), None)) is None:
+        return Call(adapter)
+    found, kind = frame.f_locals, frame.f_code.co_name
+    callbacks = getattr(found.get("callbacks"), "callbacks", found.get("callbacks"))
+    kind = "evaluate" if "epoch_iterator" in found else kind  # `fit` makes the adapter of its validation second.
+    return Call(adapter, kind, found["self"], keras.tree.flatten(callbacks), found.get("validation_data"))
+
+
+def calling_model() -> Any:
+    """The model whose `fit` is the caller, found by any means, or `None`."""
+    frames = (frame for frame in _outwards(sys._getframe(1)) if frame.f_code.co_name == "fit" and _in_keras(frame))
+    return next((each for frame in frames for each in frame.f_locals.values() if isinstance(each, keras.Model)), None)
+
+
+class Progress(NamedTuple):
+    """Where a `fit` is. `steps` are those of one of its epochs."""
+
+    epoch: int
+    steps: int
+    steps_per_execution: int
+
+
+def progress() -> Progress | None:
+    """Where the calling `fit` is, if it has begun its first epoch and is not validating."""
+    frame = next(_loop_frames(sys._getframe(1)), None)
+    if frame is None or not {"epoch", "epoch_iterator"} <= (found := frame.f_locals).keys():
+        return None
+    return Progress(found["epoch"], found["epoch_iterator"].num_batches, found["epoch_iterator"].steps_per_execution)
+
+
+def skip_shuffles(adapter: Any, epochs: int) -> None:
+    """Make `fit` shuffle the batches as if so many of its epochs had gone before. Before 3.16 it has no such seed."""
+    if hasattr(adapter, "_epoch"):
+        adapter._epoch += epochs
+
+
+class Change(Hashable, Protocol):
+    """A way in which a step differs from Keras's own. Equal changes share their compiled programs."""
+
+    def patches(self, model: Any) -> list[Patch]: ...
+
+
+class Steps:
+    """A model's `train_function` or `test_function`, with other changes for each call of Keras.
+
+    Between two steps the model is as Keras made it, so nothing is left to undo after an error or Ctrl-C. A call that
+    reads other data gets Keras's own step.
+    """
+
+    def __init__(self, model: Any, phase: str) -> None:
+        self._model, self._phase = model, phase
+        own = getattr(model, f"{phase}_function")
+        self._made: dict[tuple[Change, ...], tuple[Any, list[Patch]]] = {} if own is None else {(): (own, [])}
+        self._served: weakref.WeakKeyDictionary[Any, Callable[[], contextlib.AbstractContextManager[list[Change]]]]
+        self._served = weakref.WeakKeyDictionary()
+        self._once: list[Change] = []
+
+    @classmethod
+    def of(cls, model: Any, phase: str) -> "Steps":
+        """Put one in place for the `phase` `"train"` or `"test"`, unless it is there."""
+        if not isinstance(steps := getattr(model, f"{phase}_function"), cls):
+            setattr(model, f"{phase}_function", steps := cls(model, phase))
+        return steps
+
+    def serve(self, adapter: Any, around: Callable[[], contextlib.AbstractContextManager[list[Change]]]) -> None:
+        """Run each step of the call that reads through `adapter` within `around()`, which gives its changes."""
+        self._served[adapter] = around
+
+    def change_next_step(self, change: Change) -> None:
+        self._once = [change]
+
+    def __call__(self, *arguments: Any) -> Any:
+        caller, once, self._once = sys._getframe(1), self._once, []
+        frame = next(
+            (each for each in _outwards(caller) if _in_keras(each) and "self" in each.f_code.co_varnames), caller
+        )
+        adapter = _adapter_in(frame)
+        with self._served[adapter]() if adapter in self._served else contextlib.nullcontext([]) as served:
+            if (changes := (*served, *once)) not in self._made:
+                self._made[changes] = self._new_function(), [p for each in changes for p in each.patches(self._model)]
+            function, patches = self._made[changes]
+            with patched(patches):
+                return function(*arguments)
+
+    def _new_function(self) -> Any:
+        """Make Keras trace anew. JAX would find an old trace by the step's method, so it gets a new one."""
+        model, step, function = self._model, f"{self._phase}_step", f"{self._phase}_function"
+        try:
+            with patched([(model, step, functools.partial(getattr(model, step)))] * (keras.backend.backend() == "jax")):
+                getattr(model, f"make_{function}")(force=True)
+            return getattr(model, function)
+        finally:
+            setattr(model, function, self)
+
+
+@contextlib.contextmanager
+def patched(patches: Sequence[Patch]) -> Iterator[None]:
+    """Within this, the attributes have other values. Keras's tracking of attributes does not see them."""
+    before = [vars(owner).get(name, _MISSING) for owner, name, _ in patches]
+    try:
+        for owner, name, value in patches:
+            vars(owner)[name] = value
+        yield
+    finally:
+        for (owner, name, _), value in zip(patches, before, strict=True):
+            vars(owner).pop(name, None)
+            if value is not _MISSING:
+                vars(owner)[name] = value
+
+
+def batch_norm_layers(model: Any) -> tuple[Any, ...]:
+    """The BatchNormalization layers that learn their statistics, in nested models too."""
+    layers = model._flatten_layers()
+    return tuple(each for each in layers if isinstance(each, keras.layers.BatchNormalization) and each.trainable)
+
+
+def batch_moments(layer: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
+    """The mean and the variance that a BatchNormalization layer would take from this batch."""
+    mean, variance = layer._moments(inputs, mask)
+    return keras.ops.reshape(mean, (-1,)), keras.ops.reshape(variance, (-1,))
+
+
+def compiled_metrics(model: Any) -> Any:
+    """The object that updates the `metrics` and `weighted_metrics` of `compile`, or `None` if there are none."""
+    return model._compile_metrics
+
+
+def update_apart(metrics: Any, y: Any, y_pred: Any, of_plain: Any, of_weighted: Any) -> None:
+    """Update `compiled_metrics`, with weights for the plain ones too."""
+    if not metrics.built:
+        metrics.build(y, y_pred)
+    plain, weighted = metrics._flat_metrics, metrics._flat_weighted_metrics
+    for lists, weights in ((plain, of_plain), (weighted, of_weighted)):
+        with patched([(metrics, "_flat_metrics", [None] * len(plain)), (metrics, "_flat_weighted_metrics", lists)]):
+            type(metrics).update_state(metrics, y, y_pred, weights)
+
+
+def plain_metric_functions(metrics: Any, y: Any, y_pred: Any) -> Iterator[tuple[str, Callable[[], Any] | None]]:
+    """The name of each plain metric. If it is the mean of a function, also a call of that function on this batch."""
+    if not metrics.built:
+        metrics.build(y, y_pred)
+    for listed, *pair in zip(metrics._flat_metrics, metrics._flatten_y(y), metrics._flatten_y(y_pred), strict=False):
+        for each in listed.metrics if listed else ():
+            is_function = isinstance(each, keras.metrics.MeanMetricWrapper)
+            yield each.name, functools.partial(each._fn, *pair, **each._fn_kwargs) if is_function else None
+
+
+def loss_trackers(model: Any) -> list[Any]:
+    """The `Mean` of the loss, followed by that of each output's loss if there are several. They weigh by rows."""
+    return [model._loss_tracker, *(model._compile_loss.metrics if model._compile_loss else ())]
+
+
+def synchronises_torch_ranks(model: Any, *, training: bool) -> bool:
+    """Whether Keras joins the gradients and metrics of several PyTorch processes, or the user's own step may."""
+    return hasattr(model, "ddp_model") or (training and type(model).train_step is not keras.Model.train_step)
+
+
+def made_by(output: Any) -> Iterator[Any]:
+    """The operation that made a symbolic tensor, then the one that made its input, and so on while there is one input.
+
+    A nested model stands for its own operations.
+    """
+    while (history := getattr(output, "_keras_history", None)) is not None:
+        operation, node, index = history
+        if isinstance(operation, keras.Model) and (inner := symbolic_outputs(operation)):
+            output = inner[index]
+            continue
+        yield operation
+        inputs = operation._inbound_nodes[node].input_tensors
+        output = inputs[0] if len(inputs) == 1 else None
+
+
+def symbolic_outputs(model: Any) -> list[Any]:
+    """The outputs of a functional or sequential model. A subclassed model has none."""
+    try:
+        return list(model.outputs or ())
+    except (AttributeError, ValueError):
+        return []

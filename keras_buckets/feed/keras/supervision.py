@@ -1,0 +1,71 @@
+"""What a sequence adds to each step of one `fit`, validation or `evaluate`."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_buckets.errors import InputError
+from keras_buckets.feed.keras import internals
+from keras_buckets.feed.keras.batch_norm import Cure, CureCallback
+from keras_buckets.feed.keras.engine import keep_torch_ranks_together
+from keras_buckets.feed.keras.reports import TrueReports
+from keras_buckets.feed.ranks import Engine
+
+
+class Supervision:
+    """Takes part in the steps of a `call`.
+
+    Args:
+        call: The call of Keras.
+        engine: What runs the training.
+        reports: What keeps the losses and metrics true, if the batches have gaps.
+        misleading: Whether the batches would mislead BatchNormalization.
+    """
+
+    def __init__(self, call: internals.Call, engine: Engine, reports: TrueReports | None, *, misleading: bool) -> None:
+        self._model, self._reports, self._steps_done = call.model, reports, 0
+        self._announced = bool(engine.ranks.rank)  # The first rank speaks for all.
+        self._adapter, self._trains = weakref.ref(call.adapter), call.kind == "fit"
+        self._cures = self._trains and misleading and not any(isinstance(each, CureCallback) for each in call.callbacks)
+        self._joins_ranks = self._trains and engine.name == "torch" and engine.gather is not None
+
+    def begin(self) -> None:
+        """Take part, unless there is nothing to do. A model that is not built yet may still get layers."""
+        cures = self._cures and (not self._model.built or internals.batch_norm_layers(self._model))
+        if cures or self._reports is not None or self._joins_ranks:
+            internals.Steps.of(self._model, "train" if self._trains else "test").serve(self._adapter(), self._step)
+
+    @property
+    def _layers(self) -> tuple[Any, ...]:
+        if self._steps_done < 2:  # On TensorFlow, a model may be built during its first step.
+            self._found = internals.batch_norm_layers(self._model)
+        return self._found
+
+    @contextlib.contextmanager
+    def _step(self) -> Iterator[list[internals.Change]]:
+        changes: list[internals.Change] = [] if self._reports is None else [self._reports]
+        if self._cures and self._layers:
+            if not self._announced:
+                self._announced = True
+                sys.stderr.write(
+                    "keras_buckets: These batches would mislead BatchNormalization, so it trains with the statistics "
+                    'of all batches (batch_norm="as_is" switches that off).\n'
+                )
+            changes.append(Cure(self._layers))
+        yield changes
+        self._steps_done += 1
+        if self._joins_ranks:
+            keep_torch_ranks_together(self._model, self._layers, self._steps_done)
+
+
+def unknown_keras() -> InputError:
+    """The error for a `fit` whose BatchNormalization needs the cure, but which the sequence cannot follow."""
+    return InputError(
+        "These batches would mislead BatchNormalization, and the sequence cannot follow fit in Keras "
+        f"{keras.__version__}. Pass callbacks=[seq.batch_norm_callback()] to fit, and "
+        'batch_norm="as_is" to the sequence.'
+    )

@@ -1,0 +1,146 @@
+"""Splitting an index so that no image is on both sides, and so that files keep their sides as the table grows.
+
+A unit is a set of rows that must stay together. Each unit draws a lot from its own name and the seed, and the lowest
+lots of each stratum go to the test side. A new unit therefore displaces at most a few others.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xxhash
+from numpy.typing import NDArray
+
+from keras_buckets import files
+from keras_buckets.checks import finite_number, whole_number
+from keras_buckets.errors import InputError
+from keras_buckets.index import columns
+from keras_buckets.index.classes import class_key, encode
+from keras_buckets.index.copies import content_ids
+from keras_buckets.index.numbering import IntArray
+from keras_buckets.index.whole import remember_whole
+from keras_buckets.sources.places import is_member, place_of
+
+
+def split_index(
+    table: pd.DataFrame,
+    *,
+    test_size: float = 0.2,
+    stratify: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
+    storage_options: files.StorageOptions = None,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Split an index into `(train, test)`. All rows of one file, and of its copies, stay on the same side.
+
+    Both parts keep the table's order and its classes, and get a new `batch_idx`. If you add files to the table, all but
+    a few of the others stay on their sides.
+
+    Args:
+        table: The index.
+        test_size: The share of the rows for the test side. It is met as closely as whole files and groups allow.
+        stratify: A column whose values get the same share on both sides.
+        group: A column whose equal values stay on one side, such as a customer or a form template.
+        seed: The same seed gives the same split.
+        storage_options: The settings that fsspec needs to open URLs. Files of equal length are read to find copies.
+    """
+    batch_size, seed = columns.stored_batch_size(table), whole_number("seed", seed, minimum=0)
+    if not 0 < finite_number("test_size", test_size) < 1:
+        raise InputError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
+    x_col = columns.require_column(table, "filename", "x_col")
+    units = content_ids(table, x_col, storage_options)
+    if group is None:
+        lots = _lots_of_files(table, x_col, units, seed)
+    else:
+        groups, names = _codes(table, group, "group")
+        units = _merge(units, groups)
+        lots = _lots([(str(class_key(names[groups[row]])), "") for row in _first_by(units, groups)], seed)
+    sizes = np.bincount(units)
+    if len(sizes) < 2:
+        what = "groups" if group else "different files"
+        raise InputError(f"A split needs at least two {what}; the table has {len(sizes)}.")
+    strata = (
+        np.zeros(len(sizes), np.int64) if stratify is None else _rarest(units, _codes(table, stratify, "stratify")[0])
+    )
+    chosen = _test_side(sizes, strata, lots, test_size)[units]
+    train, test = (
+        columns.assign_batches(table[side].reset_index(drop=True), batch_size=batch_size) for side in (~chosen, chosen)
+    )
+    remember_whole(table, (train, test), labels=[] if stratify is None else [columns.find_column(table, stratify)])
+    return train, test
+
+
+def _codes(table: pd.DataFrame, name: Any, argument: str) -> tuple[IntArray, list[Any]]:
+    return encode(table, columns.require_column(table, name, argument), None)
+
+
+def _first_by(units: IntArray, *keys: IntArray) -> list[int]:
+    """For each unit, its row with the lowest keys. The last key counts most."""
+    order = np.lexsort((*keys, units))
+    rows: list[int] = order[np.diff(units[order], prepend=-1) > 0].tolist()
+    return rows
+
+
+def _lots_of_files(table: pd.DataFrame, x_col: Any, units: IntArray, seed: int) -> IntArray:
+    """A file is known by its own name and length, which stay when it moves. Of copies, the shortest name counts."""
+    ids, names = pd.factorize(table[x_col].astype(str), sort=True)
+    paths = [files.own_path(name).rsplit("/", 2) for name in names]
+    lengths, keys = columns.integers(table, "file_size"), []
+    for row in _first_by(units, ids, np.array([len(path[-1]) for path in paths])[ids]):
+        name, path = names[ids[row]], paths[ids[row]]
+        own = place_of(name).checksum if is_member(name) else path[-1]  # A member's name may be only its position.
+        keys.append((f"{own} {lengths[row]}", "/".join(path[-2:])))
+    return _lots(keys, seed)
+
+
+def _lots(keys: list[tuple[str, str]], seed: int) -> IntArray:
+    """A random place for each key. Its second part only breaks ties."""
+    digests = [xxhash.xxh3_64_intdigest(f"{seed} {part!a}".encode()) for key in keys for part in key]
+    first, second = np.array(digests, np.uint64).reshape(-1, 2).T
+    return np.argsort(np.lexsort((second, first)))
+
+
+def _test_side(sizes: IntArray, strata: IntArray, lots: IntArray, test_size: float) -> NDArray[np.bool_]:
+    """Each stratum takes units as long as they fit its share. Those that are furthest short of it then get one more."""
+    chosen, lengths, runners_up = np.zeros(len(sizes), bool), sizes.tolist(), []
+    for _, members in itertools.groupby(np.lexsort((lots, strata)).tolist(), strata.item):
+        units = list(members)
+        left, passed = test_size * sum(lengths[unit] for unit in units), []
+        for unit in units:
+            if lengths[unit] <= left + 1e-9:
+                chosen[unit], left = True, left - lengths[unit]
+            else:
+                passed.append(unit)
+        if passed:
+            unit = min(passed, key=lengths.__getitem__)
+            runners_up.append((-round(left / lengths[unit], 6), lots[unit], unit))
+    left = test_size * sizes.sum() - sizes[chosen].sum()
+    for *_, unit in sorted(runners_up):
+        if lengths[unit] / 2 < left:
+            chosen[unit], left = True, left - lengths[unit]
+    if chosen.all() or not chosen.any():
+        chosen[np.lexsort((lots, sizes))[0]] ^= True
+    return chosen
+
+
+def _merge(first: IntArray, second: IntArray) -> IntArray:
+    """Number the sets of rows that are linked by an equal value in either array."""
+    labels = first
+    while True:
+        merged = labels
+        for ids in (second, first):
+            least = np.full(int(ids.max(initial=0)) + 1, len(ids))
+            np.minimum.at(least, ids, merged)
+            merged = least[ids]
+        if (merged == labels).all():
+            return np.unique(labels, return_inverse=True)[1].astype(np.int64)
+        labels = merged
+
+
+def _rarest(units: IntArray, codes: IntArray) -> IntArray:
+    """Each unit's stratum: the rarest of its rows' values, as that is the one a split can lose."""
+    rarity = np.argsort(np.argsort(np.bincount(codes), kind="stable"))
+    strata = np.full(int(units.max()) + 1, len(rarity), np.int64)
+    np.minimum.at(strata, units, rarity[codes])
+    return strata

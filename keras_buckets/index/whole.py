@@ -1,0 +1,84 @@
+"""The classes and characters of a whole table, which its parts remember so that all number them alike.
+
+They lie in the parts' `attrs` as one JSON string, which pandas passes on to every derived table without copying it.
+"""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import pandas as pd
+
+from keras_buckets.errors import InputError
+from keras_buckets.index.classes import class_name, encode, label_column
+from keras_buckets.index.columns import RESERVED
+from keras_buckets.index.lists import as_list, is_empty
+
+KEY = "whole_table"
+_FEW_CLASSES, _MOST_CLASSES = 100, 100_000
+
+
+def of_whole(table: pd.DataFrame, column: Any, kind: str) -> list[Any]:
+    """The `"classes"`, the `"characters"`, or the `"items"` of lists, that the column had before it was split."""
+    return list(_remembered(table).get(str(column), {}).get(kind, ()))
+
+
+def _remembered(table: pd.DataFrame) -> dict[str, dict[str, list[Any]]]:
+    return dict(json.loads(table.attrs.get(KEY, "{}")))
+
+
+def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels: Collection[Any]) -> None:
+    """Give the `parts` what some of them lack of the table's columns. `labels` are known to hold classes.
+
+    Another column counts if its values repeat or are few. One of identifiers or captions does not.
+    """
+    remembered, parts, labels = _remembered(table), list(parts), [*labels, label_column(table)]
+    for column in table.columns.drop_duplicates(keep=False):
+        if column in ("filename", *RESERVED) or table[column].dtype.kind not in "Oiufb":
+            continue
+        most = _MOST_CLASSES if column in labels else min(max(len(table) // 2, _FEW_CLASSES), _MOST_CLASSES)
+        whole, in_parts = _contents(table[column], most), [_contents(part[column], most) for part in parts]
+        for kind, values in whole.items():
+            before = of_whole(table, column, kind)
+            if any(each.get(kind) != values for each in in_parts) and not values <= set(before):
+                ordered = sorted(values, key=str)
+                with contextlib.suppress(InputError):  # Only cells that may list several classes can be empty.
+                    ordered = encode(table, column, None)[1] if kind == "classes" else ordered
+                remembered.setdefault(str(column), {})[kind] = ordered
+    for part in parts if remembered else ():
+        part.attrs = {**part.attrs, KEY: json.dumps(remembered)}
+
+
+def _contents(cells: "pd.Series[Any]", most: int) -> dict[str, set[Any]]:
+    """What `of_whole` would give for these cells."""
+    if cells.dtype.kind == "O" and pd.api.types.infer_dtype(cells).startswith("mixed"):
+        distinct = [cell for cell in cells.tolist() if not is_empty(cell)]
+    else:
+        distinct = cells.dropna().unique().tolist()
+    found: dict[str, set[Any]] = {"classes": set(), "items": set(), "characters": set()}
+    for cell in distinct:
+        if isinstance(cell, str):
+            found["characters"].update(cell)
+        if isinstance(cell, str | int | float) and len(found["classes"]) <= most:
+            found["classes"].add(class_name(cell))
+        if getattr(cell, "ndim", 1) == 1 and not isinstance(cell, int | float) and len(found["items"]) <= most:
+            found["items"].update(class_name(item) for item in as_list(cell) or () if isinstance(item, str | int))
+    return {kind: values for kind, values in found.items() if values and (kind == "characters" or len(values) <= most)}
+
+
+def as_column(table: pd.DataFrame) -> pd.DataFrame:
+    """For formats without `attrs`: the table with what it remembers in the first cell of a further column."""
+    if KEY not in table.attrs or table.empty:
+        return table
+    return table.assign(**{KEY: pd.Series([table.attrs[KEY], *[None] * (len(table) - 1)], table.index, object)})
+
+
+def from_column(table: pd.DataFrame) -> pd.DataFrame:
+    """The inverse of `as_column`."""
+    if KEY not in table.columns or "wxh" not in table.columns:
+        return table
+    cells, table = [cell for cell in table[KEY].tolist() if not is_empty(cell) and cell], table.drop(columns=KEY)
+    if cells:
+        table.attrs = {**table.attrs, KEY: cells[0] if isinstance(cells[0], str) else json.dumps(cells[0])}
+    return table
