@@ -2,7 +2,8 @@
 
     python scripts/train_pages.py [--pages DIR]
 
-DIR holds upright pages. A pages.csv in it may give each filename a split, train or test. Without DIR, forms are rendered.
+DIR holds upright pages. A pages.csv in it may give each filename a split, train or test. Without DIR, forms are
+rendered.
 """
 
 import argparse

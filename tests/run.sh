@@ -12,7 +12,7 @@ export TF_ENABLE_ONEDNN_OPTS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRES
 JAX_COMPILATION_CACHE_DIR=$(mktemp -d)
 export JAX_COMPILATION_CACHE_DIR JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 JAX_DISABLE_MOST_OPTIMIZATIONS=1
 trap 'rm -rf "$JAX_COMPILATION_CACHE_DIR"' EXIT
-with_model="tests/feed/test_fit.py tests/feed/test_fit_targets.py tests/test_layers.py tests/test_rotation.py"
+with_model="$(grep -rl --include='*.py' 'pytest.mark.backend' tests)"
 backends="jax torch"
 if [ "$1" = --backends ]; then
     backends="tensorflow $backends"

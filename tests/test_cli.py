@@ -177,3 +177,14 @@ def test_verify_sees_a_change_that_keeps_the_size_but_not_a_copy(tmp_path, capsy
     for name in table["filename"]:
         os.utime(name, (1e9, 1e9))
     assert main(["verify", str(index)]) == 0 and capsys.readouterr().err.count("as after a copy") == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--update"]])
+@pytest.mark.parametrize(("name", "text"), [("labels.csv", "filename,label\n000.png,cat\n"), ("model.pkl", "weights")])
+def test_index_overwrites_nothing_but_an_index(tmp_path, capsys, flags, name, text):
+    painted(tmp_path / "scans")
+    (tmp_path / name).write_text(text)
+    assert main(["index", str(tmp_path / "scans"), "-o", str(tmp_path / name), *flags]) == 2
+    assert "is no index" in capsys.readouterr().err and (tmp_path / name).read_text() == text
+    for _ in range(2):
+        assert main(["index", str(tmp_path / "scans"), "-o", str(tmp_path / "index.csv"), *flags]) == 0

@@ -18,9 +18,10 @@ def server():
         def do_GET(self):
             served.requests += 1
             self.send_response(404 if "gone" in self.path else 200)
-            self.send_header("Content-Length", str(len(BODY)))
+            body = self.path.encode() if "own" in self.path else BODY
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(BODY[:100] if "cut" in self.path else BODY)
+            self.wfile.write(body[:100] if "cut" in self.path else body)
 
         def log_message(self, *_):
             pass
@@ -93,3 +94,37 @@ def test_a_link_that_leads_outside_is_refused(tmp_path):
     with pytest.raises(kb.InputError, match="link"):
         kb.datasets.extract(archive(tmp_path / "bad.tgz", ["link/escaped"], link=str(tmp_path)))
     assert not list(tmp_path.rglob("escaped"))
+
+
+def test_a_download_never_gives_another_urls_file(server, tmp_path):
+    for _ in range(2):
+        for name in ("/own/v1/labels.csv", "/own/v2/labels.csv"):
+            found = kb.datasets.download(server.url + name, tmp_path)
+            assert (found.name, found.read_text()) == ("labels.csv", name)
+    assert server.requests == 2
+    assert kb.datasets.download(f"{server.url}/own/v3", tmp_path / "labels.csv").read_text() == "/own/v3"
+
+
+def test_a_file_of_unknown_origin_is_compared_and_never_replaced(server, tmp_path):
+    (tmp_path / "a.zip").write_bytes(BODY)
+    for _ in range(2):
+        assert kb.datasets.download(f"{server.url}/a.zip", tmp_path) == tmp_path / "a.zip"
+    assert server.requests == 1
+    (tmp_path / "a.zip").write_bytes(b"my own")
+    with pytest.raises(kb.InputError, match="is not what the URL gives"):
+        kb.datasets.download(f"{server.url}/a.zip", tmp_path / "a.zip")
+    assert (tmp_path / "a.zip").read_bytes() == b"my own"
+
+
+def test_extract_notices_any_change_of_the_archive(tmp_path):
+    def write(labels, time=0):
+        with tarfile.open(tmp_path / "data.tar", "w") as tar:
+            for name, data in (("images.bin", bytes(2**21)), ("labels.csv", labels)):
+                member = tarfile.TarInfo(name)
+                member.size, member.mtime = len(data), time
+                tar.addfile(member, io.BytesIO(data))
+        return tmp_path / "data.tar"
+
+    assert kb.datasets.extract(write(b"cat")) == kb.datasets.extract(write(b"cat", time=5))
+    with pytest.raises(kb.InputError, match="did not come from this archive"):
+        kb.datasets.extract(write(b"dog"))

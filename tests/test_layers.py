@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -50,7 +52,7 @@ def test_segmentation_trains_with_no_weight_on_padding(tmp_path):
     def loss(y_true, y_pred):  # On PyTorch, Keras 3.16 cannot differentiate its own sparse loss over pixels.
         return keras.losses.categorical_crossentropy(keras.ops.one_hot(keras.ops.cast(y_true, "int32"), 2), y_pred)
 
-    model.compile("sgd", loss, weighted_metrics=["accuracy"])
+    model.compile("sgd", loss, metrics=["accuracy"])
     assert model.fit(seq, verbose=0).history["accuracy"] == [1]
     assert [output.shape for output in seq.predict(model)] == [(8, 8, 2), (8, 12, 2), (12, 8, 2)]
 
@@ -99,7 +101,7 @@ def test_a_packed_transformer_trains_saves_and_ignores_an_images_neighbours(tmp_
     model.save(tmp_path / "model.keras")
     together, prepare = seq.predict(model), kb.Preprocessor(seq.get_config())
     loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)
-    alone = [loaded.predict_on_batch(prepare(name))[0, 0] for name in table["filename"]]
+    alone = [loaded.predict_on_batch(prepare(Path(name)))[0, 0] for name in table["filename"]]
     np.testing.assert_allclose(together, alone, atol=1e-5)
     assert np.ptp(together[:, 0]) > 1e-3
     loss, accuracy = model.evaluate(seq.like(table), verbose=0)
@@ -113,26 +115,3 @@ def test_positions_tell_apart_all_places_of_a_large_grid():
         keras.ops.cast(kb.layers.GridPositions(16, dtype="mixed_bfloat16")(places), "float32")
     )
     assert features.shape == (1, 2100, 16) and len(np.unique(features[0], axis=0)) == 2100
-
-
-def test_batch_normalization_is_measured_over_all_shapes_and_then_frozen(tmp_path):
-    """Each shape has greys of its own, so that no batch has the statistics of all."""
-    seq = sequence(painted(tmp_path, [(8, 8)] * 6 + [(8, 12)] * 6), batch_size=6)
-    norm = keras.layers.BatchNormalization(momentum=0.99)
-    inner = keras.Sequential([keras.layers.Dropout(0.5), norm])
-    model = keras.Sequential(
-        [keras.Input((None, None, 1)), inner, keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)]
-    )
-    model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=keras.backend.backend() != "torch")
-    seen = []
-
-    def look(*_):
-        seen.append([float(each.numpy()[0]) for each in (norm.moving_mean, norm.moving_variance, norm.gamma)])
-
-    callbacks = [seq.batch_norm_callback(after=0.5), keras.callbacks.LambdaCallback(on_epoch_end=look)]
-    model.fit(seq, epochs=4, verbose=0, callbacks=callbacks)
-    assert seen[0][0] < seen[1][0] < 1 and seen[2][2] != seen[3][2]
-    assert seen[2][:2] == seen[3][:2] == pytest.approx([np.mean(range(12)), np.var(range(12))], rel=1e-4)
-    assert int(model.optimizer.iterations.numpy()) == 8 and norm.momentum == 0.99
-    model.fit(seq, verbose=0, callbacks=callbacks[1:])
-    assert seen[4][:2] != seen[3][:2]

@@ -106,3 +106,17 @@ def test_containers_and_arrays_of_format_version_2_open():
     for how in ({}, {"pack": folder / "arrays.pack"}):
         ((x, y),) = kb.BucketLoader.from_config(folder / "arrays.buckets.json", table, **how)
         assert x.dtype == np.float16 and x.shape == (8, 3, 4, 2) and x[:, 0, 0, 0].tolist() == (y / 4).tolist()
+
+
+@pytest.mark.parametrize("kind", [kb.BucketLoader, kb.BucketSequence])
+def test_a_state_whose_plan_is_now_another_resumes_at_the_start_of_its_epoch(kind):
+    resumed, whole = (kind(SECOND / "index.csv", batch_size=4, workers=0) for _ in range(2))
+    with pytest.warns(kb.BucketsWarning, match="resumes at the start of epoch 1"):
+        resumed.load_state_dict(STATES["many sizes"]["state"])
+    whole.set_epoch(1)
+    assert described(resumed) == described(whole)
+    with pytest.warns(kb.BucketsWarning, match="start of epoch 2"):
+        resumed.load_state_dict({**STATES["many sizes"]["state"], "batch": 12})
+    assert not list(resumed) and described(resumed) == described(whole)
+    with pytest.raises(kb.InputError, match="another table, seed"):
+        kind(SECOND / "index.csv", batch_size=4, seed=1).load_state_dict(STATES["many sizes"]["state"])

@@ -87,7 +87,7 @@ def _hooked(model: Any, kinds: Kinds) -> Iterator[None]:
 
     def after_the_model(layer: Any, inputs: Any, outputs: Any) -> None:
         for position, (name, output) in enumerate(zip(leaf_keys(outputs), leaves(outputs), strict=True)):
-            base = output if getattr(output, "_base", None) is None else output._base
+            base: Any = output if getattr(output, "_base", None) is None else output._base
             found = (kind for tensor, version, kind in made if tensor() is base and base._version == version)
             kinds[position] = kinds[name or ""] = next(found, None)
         made.clear()

@@ -77,7 +77,7 @@ def prepare(photos: list[bytes], count: int, folder: Path) -> None:
 
 
 def ours(source: Path, **labels: Any) -> Callable[[], int]:
-    loader = kb.BucketLoader(kb.build_index(source, **labels), batch_size=BATCH, workers=WORKERS)
+    loader = kb.BucketLoader(kb.build_index(source, **labels), batch_size=BATCH, max_shapes=None, workers=WORKERS)
     return lambda: sum(len(y) for _, y in loader)
 
 

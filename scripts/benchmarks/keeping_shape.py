@@ -1,10 +1,10 @@
-"""Whether keeping the shape beats squashing and padding, and which cure for BatchNormalization is best.
+"""Whether keeping the shape beats squashing and padding.
 
-    python scripts/benchmarks/keeping_shape.py [--pages DIR] [--lines DIR] [--only TASK ...] [--chart FILE]
+    python scripts/benchmarks/keeping_shape.py [--pages DIR] [--lines DIR] [--only TASK ...]
 
 In each task, every way of batching tries the same number of settings on validation data. Its best setting then trains
-with three seeds, and is scored on the test data. "cures" is scored on the validation pages. Two runs go side by side on
-the PyTorch backend, with one thread each. Results are kept in the work folder, and a second call runs only the rest.
+with three seeds, and is scored on the test data. Two runs go side by side on the PyTorch backend, with one thread
+each. Results are kept in the work folder, and a second call runs only the rest.
 """
 
 import importlib
@@ -20,7 +20,6 @@ os.environ.update(KERAS_BACKEND="torch", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREA
 
 import keras
 import numpy as np
-import rotation_task
 from common import WORKERS, pages_or_forms, parser, show
 from rendered import text_lines
 from timed_training import Run
@@ -28,13 +27,12 @@ from timed_training import Run
 import keras_buckets as kb
 from keras_buckets.files import write_bytes
 
-TASKS = {name: importlib.import_module(f"{name}_task") for name in ("rotation", "ocr", "vit")}
+TASKS = {name: importlib.import_module(f"{name}_task") for name in ("ocr", "vit")}
 Curves = dict[Run, np.ndarray]
 
 
 def result_file(task: str, run: Run, options: Namespace) -> Path:
     sizes = {
-        "rotation": (options.pages.name, options.side, options.epochs),
         "ocr": (options.lines.name, options.ocr_seconds),
         "vit": (options.pages.name, options.vit_seconds),
     }
@@ -79,16 +77,7 @@ def show_seeds(title: str, found: Curves) -> None:
     show(title, ["batches", "setting", "mean", "each seed", "seconds"], rows)
 
 
-def compare_cures(pool: ProcessPoolExecutor, options: Namespace) -> None:
-    task = rotation_task
-    rows = [*((task.SHAPES, cure) for cure in task.CURES), (task.SQUASHED, task.NONE), (task.SQUASHED, task.SHIPPED)]
-    runs = [
-        Run(way, (("cure", cure), ("rate", task.RATES[0])), seed, True) for seed in options.seeds for way, cure in rows
-    ]
-    show_seeds("Accuracy on the validation pages", curves("rotation", runs, pool, options))
-
-
-def compare_ways(name: str, pool: ProcessPoolExecutor, options: Namespace) -> Curves:
+def compare_ways(name: str, pool: ProcessPoolExecutor, options: Namespace) -> None:
     task = TASKS[name]
     runs = [Run(way, tuple(each.items()), options.seeds[0], True) for way in task.WAYS for each in task.settings(way)]
     tried = {run: curve[-1, 1] for run, curve in curves(name, runs, pool, options).items()}
@@ -98,27 +87,7 @@ def compare_ways(name: str, pool: ProcessPoolExecutor, options: Namespace) -> Cu
     best = [choose((run for run in tried if run.way == way), key=tried.get) for way in task.WAYS]
     best += [run._replace(share=task.SHORTER[run.way]) for run in best if run.way in task.SHORTER]
     runs = [run._replace(seed=seed, validate=False) for seed in options.seeds for run in best]
-    found = curves(name, runs, pool, options)
-    show_seeds(f"{task.TITLE}: test, {task.SCORE}", found)
-    return found
-
-
-def draw(results: dict[str, Curves], path: Path) -> None:
-    """A panel for each task: the mean over the seeds, in a band from the worst to the best."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure((4.4 * len(results), 3.8), layout="constrained")
-    for axes, (name, found) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
-        for run, each in by_seed(found).items():
-            seconds, scores = each[..., 0].mean(axis=0), 100 * each[..., 1]
-            axes.plot(seconds, scores.mean(axis=0), marker=".", label=label(run))
-            axes.fill_between(seconds, scores.min(axis=0), scores.max(axis=0), alpha=0.15)
-        axes.set(xlabel="seconds of training", ylabel=f"{TASKS[name].SCORE} on test data, %")
-        axes.set_title(TASKS[name].TITLE, fontsize="medium")
-        axes.legend(fontsize="small")
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+    show_seeds(f"{task.TITLE}: test, {task.SCORE}", curves(name, runs, pool, options))
 
 
 def main() -> None:
@@ -126,22 +95,16 @@ def main() -> None:
     add = arguments.add_argument
     add("--pages", type=Path, help="a folder of upright scans; without it, forms are rendered")
     add("--lines", type=Path, help="a folder with labels.csv files of text lines; without it, lines are rendered")
-    add("--side", type=int, default=192, help="for rotation, the side of a square with each page's area (192)")
-    add("--epochs", type=int, default=10, help="for rotation (10)")
     add("--ocr-seconds", type=float, default=75, help="the length of an OCR run (75)")
     add("--vit-seconds", type=float, default=40, help="the length of a ViT run (40)")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    add("--only", nargs="+", choices=[*TASKS, "cures"], default=[*TASKS, "cures"])
-    add("--chart", type=Path, help="draw the scores against time into this SVG file")
+    add("--only", nargs="+", choices=TASKS, default=list(TASKS))
     options = arguments.parse_args()
     options.pages = pages_or_forms(options.pages, options.work, options.forms)
     options.lines = options.lines or text_lines(options.work / f"lines_{options.forms}", options.forms)
     with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
-        results = {name: compare_ways(name, pool, options) for name in TASKS if name in options.only}
-        if "cures" in options.only:
-            compare_cures(pool, options)
-    if options.chart:
-        draw(results, options.chart)
+        for name in options.only:
+            compare_ways(name, pool, options)
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ def ranks(rows: str) -> dict[str, float]:
     heights = np.full_like(widths, 900)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, start = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
-    plan = BucketPlan(heights, widths, PlanOptions(batch_size=32), Ranks(255, 256))
+    plan = BucketPlan(heights, widths, PlanOptions(batch_size=32, max_shapes=None), Ranks(255, 256))
     planned = time.perf_counter()
     plan.step(0, 0)
     return {

@@ -2,8 +2,7 @@
 
     python scripts/benchmarks/training.py [--pages DIR] [--epochs 9] [--max-side 128]
 
-The model, optimizer and epochs are the same for all. The test pages are batched as the training pages were.
-A longer side has more distinct shapes, and XLA can then run out of memory mappings on exact shapes.
+The model, optimizer and epochs are the same for all. This compares times; defaults.py compares accuracy.
 """
 
 import json
@@ -18,16 +17,16 @@ from typing import Any
 
 import common
 import cv2
-import pandas as pd
 
 import keras_buckets as kb
+from keras_buckets.rotation.pages import split_pages
 
 
 def ways(side: int) -> dict[str, dict[str, Any]]:
     square = side * 7 // 8  # About as many pixels as a page has.
     return {
-        "batch size one": {"batch_size": 1},
-        "exact shapes": {},
+        "batch size one": {"batch_size": 1, "max_shapes": None},
+        "exact shapes": {"max_shapes": None},
         "8 shapes, filled": {"max_shapes": 8, "remainder": "fill"},
         "pad to largest": {"max_shapes": 1, "remainder": "fill"},
         "resized square": {
@@ -41,17 +40,17 @@ def ways(side: int) -> dict[str, dict[str, Any]]:
 def train(way: str, pages: Path, arguments: Any) -> list[Any]:
     import jax
     import keras
-    from rotation_task import NONE, build_model, compile_model, split_pages
+    from train_pages import build_model
 
-    training, test = map(kb.add_rotations, split_pages(pages, validate=False))
-    pixels = {"color_mode": "grayscale", "max_side": arguments.max_side, "pack": arguments.work / "training.pack"}
-    if not pixels["pack"].exists():
-        kb.build_pack(pd.concat([training, test]), pixels["pack"], color_mode="grayscale", max_side=arguments.max_side)
-    options = {"batch_size": 16, **ways(arguments.max_side)[way]}
-    seq = kb.BucketSequence(training, y_col="rotation", pad_value=255, **pixels, **options)
+    training = kb.add_rotations(split_pages(pages, validate=False)[0])
+    pixels = {"color_mode": "grayscale", "max_side": arguments.max_side}
+    if not (pack := arguments.work / "training.pack").exists():
+        kb.build_pack(training, pack, **pixels)
+    options = {"batch_size": 16, "rescale": 1 / 255, "batch_norm": "as_is", **ways(arguments.max_side)[way]}
+    seq = kb.BucketSequence(training, y_col="rotation", pad_value=255, pack=pack, **pixels, **options)
     keras.utils.set_random_seed(0)
-    model = build_model(NONE)
-    compile_model(model, steps=arguments.epochs * len(seq), rate=3e-3)
+    model = build_model()
+    model.compile("adam", "sparse_categorical_crossentropy")
     compiles, times = [], []
 
     def count(event: str, seconds: float, **details: Any) -> None:
@@ -63,19 +62,8 @@ def train(way: str, pages: Path, arguments: Any) -> list[Any]:
     start = time.perf_counter()
     model.fit(seq, epochs=arguments.epochs, verbose=0, callbacks=[clock])
     compiled, peak = len(compiles), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    jax.clear_caches()  # Compiled programs use up the memory mappings that a process may have.
-    result = seq.like(test, pack=pixels["pack"], transform=options.get("transform")).predict_table(model)
     later = (times[-1] - times[0]) / max(len(times) - 1, 1)
-    accuracy = (result["predicted"] == result["rotation"]).mean()
-    return [
-        way,
-        f"{seq.summary().fill:.0%}",
-        compiled,
-        f"{times[0] - start:.0f}",
-        f"{later:.0f}",
-        f"{peak:.1f}",
-        f"{accuracy:.1%}",
-    ]
+    return [way, f"{seq.summary().fill:.0%}", compiled, f"{times[0] - start:.0f}", f"{later:.0f}", f"{peak:.1f}"]
 
 
 def main() -> None:
@@ -100,7 +88,7 @@ def main() -> None:
         )
 
     (arguments.work / "training.pack").unlink(missing_ok=True)
-    header = ["", "fill", "compiles", "first epoch, s", "later epochs, s", "peak GB", "test accuracy"]
+    header = ["", "fill", "compiles", "first epoch, s", "later epochs, s", "peak GB"]
     common.show(f"Long side {arguments.max_side}, {arguments.epochs} epochs", header, [])
     for way in arguments.only:
         print(f"| {' | '.join(map(str, run(way)))} |", flush=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 import numpy as np
+import page_tables
 import pandas as pd
-import rotation_task
 from keras import layers
 from timed_training import Curve, Run, fit_for
 
@@ -14,7 +14,7 @@ import keras_buckets as kb
 
 TITLE, SCORE, HIGHER_IS_BETTER = "A small ViT on the pages, at equal time", "accuracy", True
 PACKED, EACH_PADDED = "packed", "each image padded"
-WAYS = PACKED, EACH_PADDED, rotation_task.SQUASHED, rotation_task.PADDED
+WAYS = PACKED, EACH_PADDED, page_tables.SQUASHED, page_tables.PADDED
 SHORTER: dict[str, float] = {}
 PATCH, WIDTH, DEPTH, IMAGES_IN_A_STEP = 12, 64, 3, 32
 
@@ -53,13 +53,18 @@ def rows_for(run: Run, pages: pd.DataFrame, common: dict[str, Any]) -> dict[str,
     return {"tokens_per_row": length, "batch_size": round(IMAGES_IN_A_STEP * tokens.mean() / fill(length) / length)}
 
 
+def accuracy(model: keras.Model, seq: kb.BucketSequence) -> float:
+    result = seq.predict_table(model)
+    return float((result["predicted"] == result["rotation"]).mean())
+
+
 def train(run: Run, options: Namespace) -> Curve:
-    fit = rotation_task.FITS.get(run.way, rotation_task.to_long_side)
-    training, held_out = rotation_task.tables(options.pages, fit, run.get("side"), validate=run.validate)
+    fit = page_tables.FITS.get(run.way, page_tables.to_long_side)
+    training, held_out = page_tables.tables(options.pages, fit, run.get("side"), validate=run.validate)
     common = {"y_col": "rotation", "color_mode": "grayscale", "patch_size": PATCH, "pad_value": 255, "workers": 0}
     rows = rows_for(run, training, common)
     seq = kb.BucketSequence(training, seed=run.seed, **rows, **common)
     model = build_model(rows["tokens_per_row"], seq.summary().images_per_row, masked=run.way in (PACKED, EACH_PADDED))
     model.compile(keras.optimizers.AdamW(weight_decay=0.05), "sparse_categorical_crossentropy")
     with seq, seq.like(held_out) as unseen:
-        return fit_for(options.vit_seconds, model, seq, run, lambda: rotation_task.accuracy(model, unseen))
+        return fit_for(options.vit_seconds, model, seq, run, lambda: accuracy(model, unseen))

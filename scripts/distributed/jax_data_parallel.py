@@ -22,6 +22,6 @@ if options.processes > 1:
 keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
 seq = job.make_sequence(options)
 model = job.make_model(len(seq.class_names))
-model.fit(seq, epochs=options.epochs, shuffle=False, verbose=2, callbacks=[seq.epoch_callback()])
+model.fit(seq, epochs=options.epochs, shuffle=False, verbose=2)
 with tempfile.TemporaryDirectory() as scratch:  # Saving talks to the other processes, so all of them must do it.
     model.save_weights(options.out if jax.process_index() == 0 else f"{scratch}/unused.weights.h5")

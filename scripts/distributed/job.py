@@ -33,11 +33,10 @@ def make_model(classes: int) -> keras.Model:
     images = keras.Input((None, None, 1))
     features = keras.layers.Conv2D(8, 3, 2, activation="tanh")(images)
     model = keras.Model(images, keras.layers.Dense(classes, "softmax")(keras.layers.GlobalAveragePooling2D()(features)))
-    # Plain `metrics` would count the filler rows that keep the ranks in step.
     model.compile(
         keras.optimizers.SGD(0.1),
         "sparse_categorical_crossentropy",
-        weighted_metrics=["accuracy"],
+        metrics=["accuracy"],
         jit_compile=keras.backend.backend() == "jax",
     )
     return model

@@ -16,5 +16,5 @@ if not tf.config.list_physical_devices("GPU"):
 seq = job.make_sequence(options)
 with tf.distribute.MirroredStrategy(devices).scope():
     model = job.make_model(len(seq.class_names))
-model.fit(seq, epochs=options.epochs, shuffle=False, verbose=2, callbacks=[seq.epoch_callback()])
+model.fit(seq, epochs=options.epochs, shuffle=False, verbose=2)
 model.save_weights(options.out)

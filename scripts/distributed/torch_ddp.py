@@ -17,6 +17,6 @@ import job  # noqa: E402  (it imports Keras, which must find the device already 
 options = job.arguments(__doc__).parse_args()
 seq = job.make_sequence(options)
 model = job.make_model(len(seq.class_names))
-model.fit(seq, epochs=options.epochs, shuffle=False, verbose=2, callbacks=[seq.epoch_callback()])
+model.fit(seq, epochs=options.epochs, shuffle=False, verbose=2)
 if torch.distributed.get_rank() == 0:
     model.save_weights(options.out)

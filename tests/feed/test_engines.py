@@ -1,5 +1,6 @@
 """The examples in scripts/distributed, in real processes on loopback."""
 
+import importlib.metadata
 import json
 import os
 import socket
@@ -160,8 +161,8 @@ def test_a_job_killed_in_its_third_epoch_ends_as_an_unbroken_one(tmp_path, index
             transform=lambda image, rng: {"image": image // rng.integers(1, 5, dtype="uint8")},
         )
         model = job.make_model(3)
-        callbacks = [keras.callbacks.BackupAndRestore("backup"), seq.epoch_callback(), Kill()]
-        model.fit(seq, epochs=4, shuffle=False, verbose=0, callbacks=callbacks)
+        callbacks = [keras.callbacks.BackupAndRestore("backup"), Kill()]
+        model.fit(seq, epochs=4, verbose=0, callbacks=callbacks)
         print(b"".join(weight.tobytes() for weight in model.get_weights()).hex())
         """,
     )
@@ -223,3 +224,40 @@ def test_a_loop_without_keras_trains_as_one_process_does(tmp_path, index, engine
     assert len(alone) == 4
     for name in alone:
         np.testing.assert_allclose(together[name], alone[name], atol=1e-5)
+
+
+@pytest.mark.parametrize("step", ["standard", "own"])
+def test_two_pytorch_ranks_end_with_one_model_or_are_refused(tmp_path, index, step):
+    program = """
+        import pathlib, sys, torch.distributed as distributed
+        rank, step = int(sys.argv[2]), sys.argv[3]
+        distributed.init_process_group("gloo", pathlib.Path("store").absolute().as_uri(), rank=rank, world_size=2)
+        import keras, keras_buckets as kb
+
+        class Alone(keras.Sequential):
+            def train_step(self, data):
+                self.zero_grad()
+                self.compute_loss(y=data[1], y_pred=self(data[0], training=True)).backward()
+                self.optimizer.apply([each.value.grad for each in self.trainable_weights], self.trainable_weights)
+                return {}
+
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.BatchNormalization(), keras.layers.GlobalAveragePooling2D()]
+        model = (Alone if step == "own" else keras.Sequential)([keras.Input((None, None, 3)), *layers])
+        model.add(keras.layers.Dense(3, "softmax"))
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        try:
+            model.fit(kb.BucketSequence(sys.argv[1], batch_size=2, workers=0), shuffle=False, verbose=0)
+            result = str([each.tolist() for each in model.get_weights()])
+        except kb.InputError as error:
+            result = str(error)
+        pathlib.Path(f"{rank}.txt").write_text(result)
+        distributed.barrier()
+        distributed.destroy_process_group()
+    """
+    environment, path = launches("torchrun")[1][0][2], script(tmp_path, program)
+    run_all(tmp_path, [([path, index, rank, step], environment) for rank in range(2)])
+    first, second = ((tmp_path / f"{rank}.txt").read_text() for rank in range(2))
+    joins = tuple(map(int, importlib.metadata.version("keras").split(".")[:2])) >= (3, 16)
+    assert first == second
+    assert ("model of its own" if step == "own" else "[[" if joins else "does not join PyTorch's ranks") in first

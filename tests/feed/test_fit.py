@@ -68,7 +68,7 @@ def test_epoch_k_of_fit_is_the_plans_epoch_k(tmp_path, rows):
 
 def test_steps_per_epoch_goes_through_all_rows_before_reshuffling(tmp_path):
     seq = sequence(painted(tmp_path, [(8, 8)] * 24), batch_size=2, workers=2)
-    logs = brightest().fit(seq, steps_per_epoch=4, epochs=6, verbose=0, callbacks=[seq.epoch_callback()]).history
+    logs = brightest().fit(seq, steps_per_epoch=4, epochs=6, verbose=0).history
     for first in (0, 3):
         assert np.sum([tally(logs, 24, "", first + k) for k in range(3)], axis=0).tolist() == [1] * 24
     assert epoch_of(seq) == 2
@@ -109,8 +109,24 @@ def test_fit_evaluate_and_predict_take_any_order_of_sizes(tmp_path, sizes):
     seq, model = sequence(painted(tmp_path, sizes), batch_size=2, shuffle=False), brightest()
     assert tally(model.fit(seq, verbose=0).history, len(sizes), "", 0) == [1] * len(sizes)
     assert model.evaluate(seq, verbose=0, return_dict=True)["loss"] == 0
-    order = np.concatenate([seq.rows(i) for i in range(len(seq))])
-    assert model.predict(seq, verbose=0)[:, 0].tolist() == order.tolist()
+    assert seq.predict(model)[:, 0].tolist() == list(range(len(sizes)))
+
+
+def test_model_predict_gives_the_tables_order_or_is_refused(tmp_path):
+    model, alike = brightest(False), painted(tmp_path / "alike", [(8, 8)] * 7)
+    assert model.predict(sequence(alike, batch_size=2), verbose=0)[:, 0].tolist() == list(range(7))
+    for seq in (
+        sequence(painted(tmp_path / "mixed"), shuffle=False),
+        sequence(alike, batch_size=2, remainder="fill"),
+        sequence(alike, batch_size=2, remainder="drop"),
+        sequence(alike, on_error="skip"),
+    ):
+        with pytest.raises(kb.InputError, match=r"Use seq\.predict"):
+            model.predict(seq, verbose=0)
+    x, same = np.arange(9, dtype="float32")[:, None], keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    assert (same.predict(kb.ArraySequence(x, batch_size=2, transform=np.negative), verbose=0) == -x).all()
+    with pytest.raises(kb.InputError, match="transform is random"):
+        same.predict(kb.ArraySequence(x, transform=lambda x, rng: x + rng.random()), verbose=0)
 
 
 def test_class_weight_from_fit_or_from_the_sequence(tmp_path):
@@ -221,11 +237,23 @@ def test_two_ranks_meet_the_same_shapes_in_fit_or_are_refused(tmp_path):
     assert first == second
 
 
-def test_initial_epoch_with_the_callback(tmp_path):
+@pytest.mark.parametrize("with_callback", [False, True])
+def test_the_epoch_is_fits_own(tmp_path, with_callback):
+    table, model = painted(tmp_path, [(8, 8)] * 8), brightest(False)
+    seq = Recording(table, batch_size=2, workers=0)
+    list(seq)
+    for first in (0, 5, 2):
+        callbacks = [seq.epoch_callback()] * with_callback
+        model.fit(seq, initial_epoch=first, epochs=first + 2, shuffle=False, verbose=0, callbacks=callbacks)
+        assert seq.given[-8:] == plan_of(table, first, batch_size=2) + plan_of(table, first + 1, batch_size=2)
+
+
+def test_set_epoch_in_a_callback_overrules_fit(tmp_path):
     table = painted(tmp_path, [(8, 8)] * 8)
     seq = Recording(table, batch_size=2, workers=0)
-    brightest(False).fit(seq, initial_epoch=5, epochs=7, shuffle=False, verbose=0, callbacks=[seq.epoch_callback()])
-    assert seq.given[-8:] == plan_of(table, 5, batch_size=2) + plan_of(table, 6, batch_size=2)
+    callback = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: seq.set_epoch(9))
+    brightest(False).fit(seq, initial_epoch=1, epochs=3, shuffle=False, verbose=0, callbacks=[callback])
+    assert seq.given[-8:] == plan_of(table, 9, batch_size=2) * 2
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="JAX traces once for each compile")
@@ -290,10 +318,10 @@ def test_a_loop_in_the_middle_of_an_epoch_does_not_freeze_it(tmp_path):
     keras.backend.backend() == "torch" and keras.__version__.startswith("3.8."),
     reason="This Keras refuses steps_per_execution on PyTorch.",
 )
-def test_the_callback_counts_with_steps_per_execution(tmp_path):
+def test_passes_are_counted_with_steps_per_execution(tmp_path):
     seq, model = sequence(painted(tmp_path, [(8, 8)] * 24), batch_size=2), brightest()
     model.compile(keras.optimizers.SGD(0.0), "mse", weighted_metrics=[Tally()], steps_per_execution=3)
-    logs = model.fit(seq, steps_per_epoch=4, epochs=6, verbose=0, callbacks=[seq.epoch_callback()]).history
+    logs = model.fit(seq, steps_per_epoch=4, epochs=6, verbose=0).history
     for first in (0, 2, 4):  # Keras rounds 4 steps up to 6, which is half of a pass.
         assert np.add(tally(logs, 24, "", first), tally(logs, 24, "", first + 1)).tolist() == [1] * 24
     assert epoch_of(seq) == 3

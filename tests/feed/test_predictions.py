@@ -49,7 +49,9 @@ def test_original_size_needs_something_that_lies_on_the_pixels(table):
 
 
 def test_the_best_classes(table):
-    result = loader(table).predict_table(by_row([[0.7, 0.1, 0.2], [0.1, 0.3, 0.6], [0, 0, 1]]), top_k=2)
+    result = loader(table).predict_table(
+        by_row([[0.7, 0.1, 0.2], [0.1, 0.3, 0.6], [0, 0, 1]]), top_k=2, from_logits=False
+    )
     assert (result["predicted"].tolist(), result["predicted_2"].tolist()) == (list("acc"), list("cba"))
     assert result["confidence_2"].tolist() == [0.2, 0.3, 0] and "predicted_3" not in result
 
@@ -63,7 +65,7 @@ def test_numbers(table):
 
 def test_several_classes(table):
     multi, model = loader(table, label_mode="multi"), by_row([[0.6, 0.1, 0.9], [0.1, 0.3, 0.2], [0, 0, 1]])
-    result = multi.predict_table(model)
+    result = multi.predict_table(model, from_logits=False)
     assert (result["predicted"].tolist(), result["confidence"][0]) == ([["c", "a"], [], ["c"]], [0.9, 0.6])
     assert multi.predict_table(model, top_k=2)["predicted"].tolist() == [["c", "a"], ["b", "c"], ["c", "a"]]
 
@@ -80,7 +82,7 @@ def test_several_outputs(table, as_dict):
         return outputs if as_dict else list(outputs.values())
 
     both = loader(table, y_col={"kind": "label", "years": "age"}, label_mode={"kind": "int", "years": "raw"})
-    result = both.predict_table(model).drop(columns=table.columns).to_dict("list")
+    result = both.predict_table(model, from_logits=False).drop(columns=table.columns).to_dict("list")
     assert result == {"predicted_kind": list("cba"), "confidence_kind": [1] * 3, "predicted_years": [4, 5, 6]}
 
 

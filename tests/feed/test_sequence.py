@@ -150,7 +150,7 @@ def test_like_and_config_keep_the_preprocessing(tmp_path):
     with pytest.raises(TypeError, match="colour"):
         seq.like(other, colour="rgb")
     with pytest.raises(kb.InputError, match="version"):
-        kb.BucketSequence.from_config({**seq.get_config(), "keras_buckets_config": 3}, other)
+        kb.BucketSequence.from_config({**seq.get_config(), "keras_buckets_config": 4}, other)
 
 
 def test_like_asks_which_transform_to_use(tmp_path):
@@ -178,9 +178,9 @@ def test_a_subclass_is_part_of_predict_and_like(tmp_path):
 
 @pytest.mark.parametrize(
     ("scores", "predicted", "confidence"),
-    [([0.2, 0.8], "dog", 0.8), ([0.3], "cat", 0.7), ([2.0, 0.0], "cat", 0.8808), ([-2.0], "cat", 0.8808)],
+    [([0.2, 0.8], "dog", 0.6457), ([0.3], "dog", 0.5744), ([2.0, 0.0], "cat", 0.8808), ([-2.0], "cat", 0.8808)],
 )
-def test_predict_table_takes_probabilities_or_logits(tmp_path, scores, predicted, confidence):
+def test_predict_table_takes_a_plain_last_layer_for_logits(tmp_path, scores, predicted, confidence):
     images = keras.Input((None, None, 1))
     head = keras.layers.Dense(
         len(scores), kernel_initializer="zeros", bias_initializer=keras.initializers.Constant(scores)
@@ -234,12 +234,14 @@ def test_masks_follow_their_images(tmp_path, options):
         mask.save(tmp_path / f"mask{row}.png")
     listed = pd.DataFrame({"filename": ["0.png", "1.png"], "mask": ["mask0.png", "mask1.png"]})
     kb.write_index(kb.add_rotations(kb.build_index(listed, directory=tmp_path)), tmp_path / "index.csv")
-    seq = sequence(tmp_path / "index.csv", y_col="mask", label_mode="segmentation", interpolation="nearest", **options)
+    seq = sequence(
+        tmp_path / "index.csv", y_col="mask", label_mode="segmentation", interpolation="nearest", pad_value=0, **options
+    )
     for x, y, *weights in seq:
         np.testing.assert_array_equal(x[..., 0], y * 50)
         assert bool(weights) == (options.get("shape_mode") == "pad")
         if weights:
-            np.testing.assert_array_equal(weights[0], y > 0)
+            np.testing.assert_array_equal(weights[0] > 0, y > 0)
     Image.new("L", (5, 5)).save(tmp_path / "mask1.png")
     with pytest.raises(kb.ImageError, match=r"mask1\.png is 5x5"):
         list(seq)
@@ -347,8 +349,8 @@ def test_like_on_a_subclass_takes_its_attributes_from_the_new_table(tmp_path):
         other = seq.like(index)
         assert (other[0][1].tolist(), other.note) == ([28, 30], "changed")
     assert other.like(table.head(1))[0][1].tolist() == [20] and seq[0][1].tolist() == [20, 22, 24, 26]
-    with pytest.warns(kb.BucketsWarning, match=r"attributes \['ages'\].*KeyError"):
-        assert len(seq.like(table.drop(columns="age"))) == 2
+    with pytest.raises(kb.InputError, match="attribute 'ages'"):
+        seq.like(table.drop(columns="age"))[0]
 
 
 def test_a_subclass_may_have_its_own_table(tmp_path):
@@ -374,7 +376,7 @@ def test_like_after_planning_again_reads_the_new_indexs_own_folder(tmp_path):
 def test_masks_that_are_padded_under_crop_get_weights(tmp_path):
     table = painted(tmp_path, [(5, 20)])
     seq = sequence(table, y_col="filename", label_mode="segmentation", shape_mode="crop", multiple_of=8)
-    assert seq[0][2].shape == (1, 8, 16) and seq[0][2].sum() == 5 * 16
+    assert seq[0][2].shape == (1, 8, 16) and np.count_nonzero(seq[0][2]) == 5 * 16
 
 
 def test_plans_that_cannot_fit_in_memory_are_refused(tmp_path):

@@ -17,6 +17,7 @@ from helpers import ROOT, noisy, python
         ("detection.py --forms 6", "| BucketLoader, cache |"),
         ("packing.py --rows 500 --only plan", "| 4096 |"),
         ("keeping_shape.py --forms 8 --only vit --vit-seconds 0.001 --seeds 0", "| each image padded |"),
+        ("defaults.py --forms 10 --epochs 1 --seeds 0", "| one shape, with background | 1 |"),
         ("serving.py --forms 3", "| scans, grey, to 512 |"),
         ("scale.py --forms 4 --rows 40 --only epoch ranks", "| 40 |"),
     ],

@@ -8,10 +8,10 @@ import pytest
 from helpers import ROOT
 
 
-@pytest.mark.filterwarnings("ignore::keras_buckets.BucketsWarning")  # So few lines lack some letters.
 @pytest.mark.parametrize(
     ("command", "result"),
     [
+        ("train_pages.py --forms 5 --epochs 3", r"test accuracy \d"),
         ("train_ocr.py --count 40 --epochs 2", r"character error rate \d"),
         ("train_detection.py --count 15 --epochs 4", r"mean IoU 0\.\d"),
         ("train_super_resolution.py --count 3 --epochs 3", r"PSNR \d\d\.\d"),

@@ -177,16 +177,16 @@ class Steps:
 @contextlib.contextmanager
 def patched(patches: Sequence[Patch]) -> Iterator[None]:
     """Within this, the attributes have other values. Keras's tracking of attributes does not see them."""
-    before = [vars(owner).get(name, _MISSING) for owner, name, _ in patches]
+    before = [(owner.__dict__, name, owner.__dict__.get(name, _MISSING)) for owner, name, _ in patches]
     try:
         for owner, name, value in patches:
-            vars(owner)[name] = value
+            owner.__dict__[name] = value
         yield
     finally:
-        for (owner, name, _), value in zip(patches, before, strict=True):
-            vars(owner).pop(name, None)
+        for attributes, name, value in before:
+            attributes.pop(name, None)
             if value is not _MISSING:
-                vars(owner)[name] = value
+                attributes[name] = value
 
 
 def batch_norm_layers(model: Any) -> tuple[Any, ...]:
