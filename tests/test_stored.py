@@ -74,13 +74,13 @@ def test_data_of_format_version_1_opens(suffix):
     for how in ({}, {"pack": FIXTURES / "pages.pack"}):
         for image, row in zip(load(table, color_mode="grayscale", **how), table.itertuples(), strict=True):
             np.testing.assert_allclose(image[:, :, 0].astype(int), as_a_viewer_shows(row), atol=1)
-    seq = kb.BucketSequence.from_config(FIXTURES / "model.buckets.json", table)
+    seq = kb.BucketSequence.from_config(FIXTURES / "model.buckets.json", table, remainder="fill")
     assert (seq.class_names, [list(batch[0].shape) for batch in seq]) == ([0, 90, 180, 270], expected["batches"])
 
 
 def test_a_config_of_format_version_2_opens():
     config, table = FIXTURES.parent / "version_2" / "model.buckets.json", kb.read_index(FIXTURES / "index.csv")
-    assert [batch[0].shape for batch in kb.BucketLoader.from_config(config, table)] == [
+    assert [batch[0].shape for batch in kb.BucketLoader.from_config(config, table, remainder="fill")] == [
         (32, 1, 80, 60),
         (32, 1, 60, 80),
     ]

@@ -42,7 +42,7 @@ def advise(plan: BucketPlan, *, compiling: bool, thin: bool = True, where: str =
                 f"Over pixels_per_batch={options.pixels_per_batch:,}, and so alone in a batch:{listing(rows)}\n"
                 "Shrink them with max_side, or raise the budget."
             )
-    if plan.shape_mode == "resize" and plan.chosen is not None:
+    if plan.shape_mode == "resize" and plan.chosen is not None and not plan.automatic:
         _warn_of_needless_cuts(plan, plan.chosen)
     fewer = ("max_shapes=8" if plan.chosen is None else "a lower max_shapes") + (where and f" in {where}")
     if thin and options.shuffle and len(plan.shapes) > 1 and fill(plan) < _THIN and not plan.automatic:

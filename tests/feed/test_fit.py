@@ -174,7 +174,7 @@ def test_predict_is_in_table_order_whatever_the_options(tmp_path, options):
     seq = sequence(painted(tmp_path).assign(kind=[0] * 9 + [1] * 2), batch_size=3, workers=4, **options)
     before = epoch_bytes(seq)
     assert seq.predict(brightest())[:, 0].tolist() == list(range(11))
-    assert epoch_bytes(seq, epoch_of(seq)) == before
+    assert epoch_of(seq) == 1 and epoch_bytes(seq) == before
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shapes": 1, "pad_value": 99}, {"multiple_of": 5, "pad_value": 99}])

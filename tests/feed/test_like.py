@@ -23,7 +23,7 @@ def test_like_gives_each_row_once_and_without_weights(tmp_path):
     train = loader(table, batch_size=4, **training)
     for other in (train.like(table), kb.BucketLoader.from_config(train.get_config(), table)):
         assert sorted(np.concatenate([y for _, y in other])) == list(range(11))
-    assert train.like(table, weight_col="w")[0][2].tolist() == [2] * 4
+    assert train.like(table.head(3), weight_col="w", max_shapes=1)[0][2].tolist() == [2] * 3
     os.remove(table["filename"][0])
     with pytest.raises(kb.ImageError, match=r"000\.png"):
         list(train.like(table))

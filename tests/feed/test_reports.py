@@ -62,10 +62,12 @@ def test_skipped_rows_dilute_no_loss_of_several_outputs(table):
     model = keras.Model(images, {name: layers.Identity(name=name)(pooled) for name in "ab"})
     model.compile("sgd", {"a": "mse", "b": "mae"}, metrics={"a": ["mae"]})
     options = {"y_col": {"a": "label", "b": "w"}, "batch_size": 2}
-    expected = reported(model, sequence(table.drop(index=[0, 3, 8]), **options))
+    expected = reported(model, sequence(table.drop(index=[0, 3, 8]), **{**options, "batch_size": 1}))
     for row in (0, 3, 8):  # The last two are a whole batch.
         os.remove(table["filename"][row])
-    assert reported(model, sequence(table, on_error="skip", **options)) == pytest.approx(expected, rel=1e-5)
+    assert reported(model, sequence(table, on_error="skip", remainder="fill", **options)) == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 def pixel_loss(y, scores):
@@ -98,11 +100,9 @@ def test_padding_changes_no_figure_of_masks(masks):
     truths = [np.asarray(Image.open(name)) for name in masks["mask"]]
     right, known = np.sum([[(t == (row > 1)).mean(), (t < 2).mean()] for row, t in enumerate(truths)], axis=0)
     assert expected["accuracy"] == pytest.approx(right / known)
-    padded = reported(model, sequence(masks, max_shapes=1, remainder="fill", **options))
-    for name in ("loss", "iou", "weighted_iou"):
-        assert padded[name] == pytest.approx(expected[name], rel=1e-5)
-    for name in ("accuracy", "weighted_accuracy"):
-        assert padded[name] == pytest.approx(expected[name], rel=1e-5)
+    assert reported(model, sequence(masks, max_shapes=1, remainder="fill", **options)) == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 def test_padding_changes_no_figure_of_pairs(tmp_path):

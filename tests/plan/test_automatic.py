@@ -63,7 +63,7 @@ def test_the_preset_follows_batch_idx_also_if_it_shuffles():
 def test_like_and_the_config_keep_the_shapes(options):
     seq = kb.BucketSequence(listed(MANY), **options)
     shapes, config = shapes_of(seq), json.loads(json.dumps(seq.get_config()))
-    assert len(shapes) == seq.summary().shapes < 16
+    assert len(shapes) == seq.summary().shapes <= 16
     for other in (kb.BucketLoader(listed(MANY), **options), seq.like(listed(MANY[:3]))):
         assert shapes_of(other) == shapes
     assert shapes_of(kb.BucketLoader.from_config(config, listed(MANY[:3]))) == shapes

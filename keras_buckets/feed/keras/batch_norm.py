@@ -20,7 +20,9 @@ from keras_buckets.checks import finite_number
 from keras_buckets.errors import InputError, warn
 from keras_buckets.feed.keras import internals
 
-_MOMENTUM = 0.99  # The statistics must span many batches, and so many shapes, whatever the layer's own momentum.
+# The statistics span about half of the steps so far, and at most this many, whatever the layer's own momentum. They
+# must cover many shapes, and yet keep up with the weights.
+_MOST_STEPS = 100
 # With the whole gradient, a model could not learn from what the images of one batch have in common.
 _THROUGH_THE_BATCH = 0.5
 _MOST_RATIO, _MOST_SHIFT = 3.0, 5.0  # The paper's limits, for statistics that lag far behind the weights.
@@ -38,7 +40,7 @@ class Cure:
             return [(layer, "call", functools.partial(_as_at_inference, layer)) for layer in self.layers]
         plain = (layer for layer in self.layers if type(layer).call is keras.layers.BatchNormalization.call)
         return [
-            (layer, "call", functools.partial(_renormalised, layer))
+            (layer, "call", functools.partial(_renormalised, model, layer))
             for layer in plain
             if not getattr(layer, "renorm", False)
         ]
@@ -48,14 +50,16 @@ def _as_at_inference(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     return type(layer).call(layer, *arguments, **{**keywords, "training": False})
 
 
-def _renormalised(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+def _renormalised(model: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
     if not (training and layer.trainable):
         return type(layer).call(layer, inputs, training=training, mask=mask)
     dtype = keras.backend.result_type(inputs.dtype, "float32")
     inputs = ops.cast(inputs, dtype)
     mean, variance = internals.batch_moments(layer, inputs, mask)
     own_mean, own_variance = ops.stop_gradient(mean), ops.stop_gradient(variance)
-    centre, spread = _update_statistics(layer, own_mean, own_variance, dtype)
+    steps = internals.steps_taken(model)
+    share = 1 / (_MOST_STEPS if steps is None else ops.minimum(2 + ops.cast(steps, dtype) / 2, _MOST_STEPS))
+    centre, spread = _update_statistics(layer, own_mean, own_variance, share, dtype)
     ratio = ops.clip(ops.sqrt(own_variance + layer.epsilon) / spread, 1 / _MOST_RATIO, _MOST_RATIO)
     shift = ops.clip((own_mean - centre) / spread, -_MOST_SHIFT, _MOST_SHIFT)
     by_batch = ratio * ops.rsqrt(variance + layer.epsilon)
@@ -69,16 +73,16 @@ def _renormalised(layer: Any, inputs: Any, training: Any = None, mask: Any = Non
     return ops.cast(inputs * ops.reshape(factor, shape) + ops.reshape(offset, shape), layer.compute_dtype)
 
 
-def _update_statistics(layer: Any, mean: Any, variance: Any, dtype: str) -> tuple[Any, Any]:
-    """Add a batch to the moving statistics, and return their mean and deviation before it.
+def _update_statistics(layer: Any, mean: Any, variance: Any, share: Any, dtype: str) -> tuple[Any, Any]:
+    """Give a batch its `share` of the moving statistics, and return their mean and deviation before it.
 
     A new layer starts from its first batch. The variance includes the spread of the batches' means.
     """
     centre, square = ops.cast(layer.moving_mean, dtype), ops.cast(layer.moving_variance, dtype)
     new = ops.all(ops.logical_and(ops.equal(centre, 0), ops.equal(square, 1)))
     centre, square = ops.where(new, mean, centre), ops.where(new, variance, square)
-    layer.moving_mean.assign(centre + (1 - _MOMENTUM) * (mean - centre))
-    layer.moving_variance.assign(square + (1 - _MOMENTUM) * (variance + _MOMENTUM * ops.square(mean - centre) - square))
+    layer.moving_mean.assign(centre + share * (mean - centre))
+    layer.moving_variance.assign(square + share * (variance + (1 - share) * ops.square(mean - centre) - square))
     return centre, ops.sqrt(square + layer.epsilon)
 
 

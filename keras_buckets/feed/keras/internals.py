@@ -5,7 +5,6 @@ hook inside a step. So `Steps` takes the place of a model's step function, and c
 """
 
 import contextlib
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -166,8 +165,17 @@ class Steps:
     def _new_function(self) -> Any:
         """Make Keras trace anew. JAX would find an old trace by the step's method, so it gets a new one."""
         model, step, function = self._model, f"{self._phase}_step", f"{self._phase}_function"
+        own = getattr(model, step)
+
+        def on_jax(state: Any, data: Any) -> Any:
+            """A training step gets the optimizer's variables as its state. Here they show those values, too."""
+            has_them = step == "train_step" and not _has_own_step(model)
+            variables = zip(model.optimizer.variables, state[2], strict=True) if has_them else ()
+            with patched([(variable, "_value", value) for variable, value in variables]):
+                return own(state, data)
+
         try:
-            with patched([(model, step, functools.partial(getattr(model, step)))] * (keras.backend.backend() == "jax")):
+            with patched([(model, step, on_jax)] if keras.backend.backend() == "jax" else []):
                 getattr(model, f"make_{function}")(force=True)
             return getattr(model, function)
         finally:
@@ -189,6 +197,15 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
                 attributes[name] = value
 
 
+def _has_own_step(model: Any) -> bool:
+    return type(model).train_step is not keras.Model.train_step
+
+
+def steps_taken(model: Any) -> Any:
+    """Within a step of `Steps`, how many the optimizer has taken. It is `None` if the user's step may use another."""
+    return None if _has_own_step(model) else getattr(model.optimizer, "inner_optimizer", model.optimizer).iterations
+
+
 def batch_norm_layers(model: Any) -> tuple[Any, ...]:
     """The BatchNormalization layers that learn their statistics, in nested models too."""
     layers = model._flatten_layers()
@@ -206,34 +223,46 @@ def compiled_metrics(model: Any) -> Any:
     return model._compile_metrics
 
 
-def update_apart(metrics: Any, y: Any, y_pred: Any, of_plain: Any, of_weighted: Any) -> None:
-    """Update `compiled_metrics`, with weights for the plain ones too."""
+class MetricInput(NamedTuple):
+    """One of the `compiled_metrics`, with its output's part of a batch. A `plain` one is not in `weighted_metrics`."""
+
+    metric: Any
+    plain: bool
+    y_true: Any
+    y_pred: Any
+    weights: Any
+
+    def values(self) -> Any:
+        """What the metric takes the mean of, if it wraps a function, or else `None`."""
+        if not isinstance(self.metric, keras.metrics.MeanMetricWrapper):
+            return None
+        return self.metric._fn(self.y_true, self.y_pred, **self.metric._fn_kwargs)
+
+
+def metric_inputs(metrics: Any, y_true: Any, y_pred: Any, weights: Any) -> Iterator[MetricInput]:
+    """Deal a batch out to each of the `compiled_metrics`."""
     if not metrics.built:
-        metrics.build(y, y_pred)
-    plain, weighted = metrics._flat_metrics, metrics._flat_weighted_metrics
-    for lists, weights in ((plain, of_plain), (weighted, of_weighted)):
-        with patched([(metrics, "_flat_metrics", [None] * len(plain)), (metrics, "_flat_weighted_metrics", lists)]):
-            type(metrics).update_state(metrics, y, y_pred, weights)
+        metrics.build(y_true, y_pred)
+    truths, outputs, weights = (metrics._flatten_y(each) for each in (y_true, y_pred, weights))
+    weights = weights if len(weights) >= len(truths) else weights[:1] * len(truths)
+    for plain, lists in ((True, metrics._flat_metrics), (False, metrics._flat_weighted_metrics)):
+        for listed, *parts in zip(lists, truths, outputs, weights, strict=False):
+            yield from (MetricInput(each, plain, *parts) for each in (listed.metrics if listed else ()))
 
 
-def plain_metric_functions(metrics: Any, y: Any, y_pred: Any) -> Iterator[tuple[str, Callable[[], Any] | None]]:
-    """The name of each plain metric. If it is the mean of a function, also a call of that function on this batch."""
-    if not metrics.built:
-        metrics.build(y, y_pred)
-    for listed, *pair in zip(metrics._flat_metrics, metrics._flatten_y(y), metrics._flatten_y(y_pred), strict=False):
-        for each in listed.metrics if listed else ():
-            is_function = isinstance(each, keras.metrics.MeanMetricWrapper)
-            yield each.name, functools.partial(each._fn, *pair, **each._fn_kwargs) if is_function else None
+def loss_tracker(model: Any) -> Any:
+    """The `Mean` of the loss, in which each batch counts by its rows."""
+    return model._loss_tracker
 
 
-def loss_trackers(model: Any) -> list[Any]:
-    """The `Mean` of the loss, followed by that of each output's loss if there are several. They weigh by rows."""
-    return [model._loss_tracker, *(model._compile_loss.metrics if model._compile_loss else ())]
+def output_loss_trackers(model: Any) -> list[Any]:
+    """The `Mean` of each output's loss, if there are several. A batch counts by its rows if their number is static."""
+    return list(model._compile_loss.metrics if model._compile_loss else ())
 
 
 def synchronises_torch_ranks(model: Any, *, training: bool) -> bool:
     """Whether Keras joins the gradients and metrics of several PyTorch processes, or the user's own step may."""
-    return hasattr(model, "ddp_model") or (training and type(model).train_step is not keras.Model.train_step)
+    return hasattr(model, "ddp_model") or (training and _has_own_step(model))
 
 
 def made_by(output: Any) -> Iterator[Any]:

@@ -41,9 +41,11 @@ class TrueReports:
     per_pixel: bool
 
     def patches(self, model: Any) -> list[internals.Patch]:
-        metrics, trackers = internals.compiled_metrics(model), internals.loss_trackers(model)
-        compute_metrics, track, latest = model.compute_metrics, trackers[0].update_state, threading.local()
-        reductions = {getattr(each, "reduction", None) for each in keras.tree.flatten(getattr(model, "loss", None))}
+        metrics, tracker = internals.compiled_metrics(model), internals.loss_tracker(model)
+        compute_metrics, track, latest = model.compute_metrics, tracker.update_state, threading.local()
+        # Such a loss is already the mean over the real rows, so its batch's share of the total must change too.
+        losses = keras.tree.flatten(getattr(model, "loss", None))
+        normalised = all(getattr(each, "reduction", None) == "mean_with_sample_weight" for each in losses)
 
         def remember(loss: Any, sample_weight: Any = None) -> None:
             latest.loss = loss
@@ -51,49 +53,54 @@ class TrueReports:
 
         def with_true_count(x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
             if sample_weight is not None:
-                # A loss is the mean over all rows, unless its reduction has left out those without weight already.
-                loss, surplus = vars(latest).pop("loss", 0.0), self._surplus(keras.tree.flatten(sample_weight)[0])
-                track(loss, sample_weight=-surplus)
-                for tracker in trackers[1:] if isinstance(loss, float) else ():
-                    tracker.update_state(0.0, sample_weight=-surplus)
+                weights, static_rows = keras.tree.flatten(sample_weight)[0], keras.tree.flatten(y_pred)[0].shape[0]
+                surplus, rows = self._surplus(weights), ops.cast(ops.shape(weights)[0], "float32")
+                track(vars(latest).pop("loss", 0.0), sample_weight=-surplus * rows)
+                for each in () if normalised else internals.output_loss_trackers(model):
+                    each.update_state(0.0, sample_weight=-surplus * (static_rows or 1))
             return compute_metrics(x, y, y_pred, sample_weight)
 
         patches: list[internals.Patch] = [(model, "compute_metrics", with_true_count)]
-        if reductions == {"mean_with_sample_weight"}:
-            patches.append((trackers[0], "update_state", remember))
+        if normalised:
+            patches.append((tracker, "update_state", remember))
         if metrics is not None:
             patches.append((metrics, "update_state", functools.partial(self._update, metrics)))
         return patches
 
     def _surplus(self, weights: Any) -> Any:
-        """By how many rows Keras overcounts this batch in the mean of the losses."""
+        """The share by which Keras overcounts this batch's rows in the mean of the losses."""
         real = ops.not_equal(weights, 0)
-        real = ops.any(real, axis=(1, 2)) if self.per_pixel and len(weights.shape) == 3 else real
-        rows = ops.cast(ops.shape(weights)[0], "float32")
-        return rows * (1 - self.row_weight * ops.mean(ops.cast(real, "float32")))
+        real = ops.any(real, axis=(1, 2)) if self._lie_on_pixels(weights) else real
+        return 1 - self.row_weight * ops.mean(ops.cast(real, "float32"))
+
+    def _lie_on_pixels(self, weights: Any) -> bool:
+        return self.per_pixel and len(weights.shape) == 3
 
     def _update(self, metrics: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        self._refuse_what_cannot_be_weighted(metrics, y_true, y_pred, sample_weight)
-        counts = keras.tree.map_structure(
-            lambda each: ops.cast(ops.abs(each) > _BETWEEN_THE_MARKS, "float32"), sample_weight
+        for each in internals.metric_inputs(metrics, y_true, y_pred, sample_weight):
+            if each.plain:
+                self._refuse_what_cannot_be_weighted(each)
+            weights = None if each.weights is None else self._weights_for(each)
+            each.metric.update_state(each.y_true, each.y_pred, sample_weight=weights)
+
+    def _weights_for(self, given: internals.MetricInput) -> Any:
+        """The weights that the metric would get without filler and padding, or ones if it is plain."""
+        weights, real_share = ops.cast(given.weights, "float32"), 1.0
+        if self._lie_on_pixels(weights):
+            real_share = ops.mean(ops.cast(ops.not_equal(weights, 0), "float32"), axis=(1, 2), keepdims=True)
+        own = ops.cast(ops.abs(weights) > _BETWEEN_THE_MARKS, "float32")
+        own = own if given.plain else own * weights * real_share / self.row_weight
+        # A `Mean` averages each image over its canvas, as a loss does. Other metrics count the pixels.
+        return ops.divide_no_nan(own, real_share) if isinstance(given.metric, keras.metrics.Mean) else own
+
+    def _refuse_what_cannot_be_weighted(self, given: internals.MetricInput) -> None:
+        if given.weights is None:
+            reason = "the step gives it no sample_weight"
+        elif (values := given.values()) is not None and len(values.shape) < len(given.weights.shape):
+            reason = f"it does not give a value for each {'pixel' if self.per_pixel else 'row'}"
+        else:
+            return
+        raise InputError(
+            f"The metric {given.metric.name!r} would count the filler or padding of these batches, because {reason}. "
+            "Use a metric that takes the batch's sample_weight, and list it in weighted_metrics."
         )
-        internals.update_apart(metrics, y_true, y_pred, counts, keras.tree.map_structure(self._own, sample_weight))
-
-    def _own(self, weights: Any) -> Any:
-        """The user's own weights, without the factors that make up for filler and padding in the loss."""
-        if self.per_pixel and len(weights.shape) == 3:
-            weights = weights * ops.mean(ops.cast(ops.not_equal(weights, 0), "float32"), axis=(1, 2), keepdims=True)
-        return weights / self.row_weight
-
-    def _refuse_what_cannot_be_weighted(self, metrics: Any, y_true: Any, y_pred: Any, weights: Any) -> None:
-        for name, function in internals.plain_metric_functions(metrics, y_true, y_pred):
-            if weights is None:
-                reason = "the step gives it no sample_weight"
-            elif function is not None and len(function().shape) < len(keras.tree.flatten(weights)[0].shape):
-                reason = f"it does not give a value for each {'pixel' if self.per_pixel else 'row'}"
-            else:
-                continue
-            raise InputError(
-                f"The metric {name!r} would count the filler or padding of these batches, because {reason}. "
-                "Use a metric that takes the batch's sample_weight, and list it in weighted_metrics."
-            )
