@@ -34,7 +34,7 @@ def test_index_info_plan_plot_and_pack(run, tmp_path):
     assert (info["classes"], info["commonest_sizes"]["8x8"], info["batch_size"]) == ({"a": 11, "b": 1}, 6, 4)
     assert "60% full" in run("info index.pkl")
     plans = run("plan index.pkl --remainder fill --json")["plans"]
-    assert [(plan["max_shapes"], plan["compiled_shapes"]) for plan in plans] == [(None, 4), (1, 1), (2, 2)]
+    assert [(plan["max_shapes"], plan["compiled_shapes"]) for plan in plans] == [(None, 4), ("auto", 4), (1, 1), (2, 2)]
     assert plans[0]["shape_accuracy"] == 1 and "[(12, 12)]" in run("plan index.pkl --max-shapes 1")
     run("plot index.pkl --max-shapes 2 -o sizes.png")
     assert Image.open("sizes.png").width > 500
@@ -122,19 +122,20 @@ def test_predict_uses_the_models_own_preprocessing(run, tmp_path):
     os.mkdir("new")
     for name, grey in (("a.png", 90), ("b.tif", 20)):
         Image.new("RGB", (grey, 7), (grey,) * 3).save(f"new/{name}")
-    run("predict model.keras new -o out.csv")
+    assert "--no-from-logits" in run("predict model.keras new", 2)
+    run("predict model.keras new -o out.csv --no-from-logits")
     result = pd.read_csv("out.csv")
     assert result["predicted"].tolist() == ["light", "'=dark"] and result["confidence"].tolist() == pytest.approx(
         [0.9, 0.8], abs=1e-4
     )
-    assert run("predict model.keras new/b.tif --json")["predictions"][0]["predicted"] == "=dark"
+    assert run("predict model.keras new/b.tif --no-from-logits --json")["predictions"][0]["predicted"] == "=dark"
 
 
 @pytest.mark.parametrize(
     ("mode", "flags", "expected"),
     [
         ("raw", "", {"predicted": [1, -1]}),
-        ("multi", "", {"predicted": ["a"]}),
+        ("multi", "--from-logits", {"predicted": ["a"]}),
         ("int", "--top-k 2", {"predicted": "a", "predicted_2": "b"}),
         ("text", "", {"predicted": "a"}),
         ({"kind": "int", "age": "raw"}, "", {"predicted_kind": "a", "predicted_age": [1, -1]}),

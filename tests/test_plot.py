@@ -81,7 +81,8 @@ def test_points_masks_pairs_and_text_are_drawn(tmp_path):
 )
 def test_the_worst_mistakes_come_first(tmp_path, mode, labels, outputs, expected):
     seq = sequence(painted(tmp_path, [(8, 8)] * 3).assign(label=labels), label_mode=mode)
-    assert titles(kb.plot.errors(seq, lambda x: np.array(outputs, float)[x[:, 0, 0, 0]])) == expected
+    figure = kb.plot.errors(seq, lambda x: np.array(outputs, float)[x[:, 0, 0, 0]], from_logits=False)
+    assert titles(figure) == expected
 
 
 def test_mistakes_in_a_table_of_predictions(tmp_path):

@@ -19,7 +19,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def errors(source: Any, model: Any = None, *, y_col: str | None = None, count: int = 12, columns: int = 4) -> "Figure":
+def errors(
+    source: Any,
+    model: Any = None,
+    *,
+    y_col: str | None = None,
+    count: int = 12,
+    columns: int = 4,
+    from_logits: bool | None = None,
+) -> "Figure":
     """Draw a model's worst mistakes, with the worst first.
 
     Those are the wrong classes that it was surest of, the numbers that are furthest off, or the texts and lists that
@@ -32,6 +40,7 @@ def errors(source: Any, model: Any = None, *, y_col: str | None = None, count: i
             sequence's own.
         count: The most images to show.
         columns: The number of images side by side.
+        from_logits: Whether the model's scores are logits, as in `predict_table`.
     """
     whole_number("count", count)
     options: dict[str, Any] = {}
@@ -39,7 +48,7 @@ def errors(source: Any, model: Any = None, *, y_col: str | None = None, count: i
     if not isinstance(source, pd.DataFrame):
         if model is None or not hasattr(source, "predict_table"):
             raise InputError("errors takes a sequence and a model, or the table that predict_table gave.")
-        options, table = source.get_config()["options"], source.predict_table(model)
+        options, table = source.get_config()["options"], source.predict_table(model, from_logits=from_logits)
         table, storage = table.rename(columns={options["x_col"]: "filename"}), source._options.table.storage_options
     truth, suffix, mode = _judged(table, y_col, options)
     guesses, confidences = table[f"predicted{suffix}"].tolist(), table.get(f"confidence{suffix}")

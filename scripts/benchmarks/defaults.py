@@ -92,6 +92,10 @@ def squares(side: int) -> dict[str, dict[str, Any]]:
     return {f"a square, with {name}": {"shapes": [(side, side)], "pad_value": fill} for name, fill in FILLS.items()}
 
 
+def default_shapes(*fills: str) -> dict[str, dict[str, Any]]:
+    return {f"the default shapes, with {name}": {"pad_value": FILLS[name]} for name in fills}
+
+
 class Task(NamedTuple):
     title: str
     train: Callable[[dict[str, Any], int, Namespace], list[float]]
@@ -104,9 +108,9 @@ TASKS = {
         train_pages,
         {
             "the defaults": {},
+            **default_shapes("background", "black"),
             **squares(PAGE_SIDE),
             "the defaults, as in your own loop": {"batch_norm": "as_is"},
-            "exact sizes, as in your own loop": {"max_shapes": None, "batch_norm": "as_is"},
         },
     ),
     "photos": Task(
@@ -120,7 +124,7 @@ TASKS = {
         {
             "the defaults": {},
             "one shape, with background": {"max_shapes": 1},
-            **{f"the default shapes, with {name}": {"pad_value": FILLS[name]} for name in ("black", "white")},
+            **default_shapes("black", "white"),
         },
     ),
 }

@@ -114,6 +114,15 @@ def test_training_gives_the_loss_of_inference(tmp_path, options):
     assert logs["loss"][0] == pytest.approx(expected, rel=0.02)
 
 
+def test_the_statistics_come_to_rest_with_the_learning_rate(tmp_path):
+    seq, (model, norm), seen = sequence(painted(tmp_path), batch_size=2), normaliser(), []
+    rates = keras.optimizers.schedules.CosineDecay(0.0, len(seq), warmup_target=1e-3, warmup_steps=len(seq))
+    model.compile(keras.optimizers.SGD(rates), "mae")
+    look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(statistics(norm)))
+    model.fit(seq, epochs=3, verbose=0, callbacks=[look])
+    assert seen[0][1] > 3 and seen[0] != seen[1] == pytest.approx(seen[2])
+
+
 def test_random_samples_and_frozen_layers_are_left_alone(tmp_path, capsys):
     model, norm = normaliser(momentum=0.5)
     model.fit(sequence(painted(tmp_path, [(4, 4)] * 4)), verbose=0)

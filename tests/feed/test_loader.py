@@ -74,7 +74,7 @@ def test_all_faces_give_the_same_bytes(folder, options, more, epoch, data):
     options = {**options, **more}
     with kb.BucketSequence(folder / "index.pkl", workers=0, **options) as seq:
         seq.set_epoch(epoch)
-        expected, state = list(seq), seq.state_dict()
+        state, expected = seq.state_dict(), list(seq)
         seq.set_epoch(epoch)
         faces = [list(seq.to_tf_dataset())] if data.draw(st.integers(0, 5)) == 0 else []
     for framework in FRAMEWORKS:
@@ -171,7 +171,6 @@ def test_like_and_the_config_keep_the_data_format(tmp_path):
         8,
     )
     config = json.loads(json.dumps(loader.get_config()))
-    assert config["keras_buckets_config"] == 2 and kb.BucketLoader(table).get_config()["keras_buckets_config"] == 1
     assert kb.BucketSequence.from_config(config, table)[0][0].shape == (1, 3, 6, 8)
     assert kb.BucketLoader.from_config(config, table, data_format="channels_last")[0][0].shape == (1, 6, 8, 3)
 

@@ -43,12 +43,14 @@ def test_resuming(tmp_path):
     table = painted(tmp_path)
     first, second = (kb.BucketBatchSampler(table, batch_size=2) for _ in range(2))
     first.set_epoch(3)
-    whole, batches = list(first), iter(first)
+    whole, following = list(first), list(first)
+    first.set_epoch(3)
+    batches = iter(first)
     next(batches), next(batches)
     for state, done in ((first.state_dict(), 2), (first.state_dict(batch=1), 1)):
         second.load_state_dict(state)
         second.set_epoch(3)
-        assert list(second) == whole[done:] and list(second) == whole
+        assert list(second) == whole[done:] and list(second) == following
 
 
 class Subclass(kb.ImageDataset):

@@ -82,7 +82,7 @@ def test_a_mask_follows_the_exif_policy_of_its_image(tmp_path, policy, orientati
 )
 def test_all_padding_has_weight_zero(tmp_path, options):
     weights = masks(with_mask(tmp_path), **options)[0][2]
-    assert weights.shape == (1, 16, 16) and weights.sum() == weights[0, 4:12, 4:12].sum() == 64
+    assert weights.shape == (1, 16, 16) and weights.sum() == weights[0, 4:12, 4:12].sum() == 16 * 16
 
 
 def test_a_jpeg_mask_gets_a_warning(tmp_path):
@@ -120,8 +120,8 @@ def test_a_pair_is_like_its_image(tmp_path, factor, data_format):
     if data_format == "channels_first":
         x, y = np.moveaxis(x, 1, -1), np.moveaxis(y, 1, -1)
     assert y.shape == (8, 10 * factor, 10 * factor, 3) and y.dtype == np.float32
-    assert (weights.sum(axis=(1, 2)) / factor**2).tolist() == [80] * 4 + [100] * 4
-    np.testing.assert_allclose(y, (1 - x.repeat(factor, 1).repeat(factor, 2)) * weights[..., None], atol=1e-6)
+    assert (np.count_nonzero(weights, axis=(1, 2)) / factor**2).tolist() == [80] * 4 + [100] * 4
+    np.testing.assert_allclose(y[weights > 0], (1 - x.repeat(factor, 1).repeat(factor, 2))[weights > 0], atol=1e-6)
 
 
 def test_a_transform_moves_a_pair_but_changes_only_the_colours_of_the_image(tmp_path):

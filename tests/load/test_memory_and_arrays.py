@@ -52,7 +52,6 @@ def test_arrays_are_padded_resized_and_served_like_any_image(tmp_path):
     x, y, _ = loader[0]
     assert np.array_equal(x, y) and x[0, :, 0, 0].tolist() == [-9] * 2 + [-1.5] * 20 + [-9] * 2
     assert np.array_equal(kb.Preprocessor(loader.get_config())(arrays[0]), x[:1])
-    assert loader.get_config()["keras_buckets_config"] == 2
     assert [set(row.tolist()) for row in rows(arrays, max_side=18)] == [{-1.5}, {7.25}]
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import albumentations as A
 import numpy as np
@@ -62,7 +63,7 @@ def test_the_pixels_are_those_of_the_loader(table, options, rule):
     for name in table["filename"]:
         batch = train.like([name])[0]
         with open(name, "rb") as file, Image.open(name) as image:
-            for upload in (name, file.read(), file, image):
+            for upload in (Path(name), file.read(), file, image):
                 assert in_bytes(prepare(upload)) == in_bytes(batch)
 
 
@@ -82,13 +83,13 @@ def test_transforms_inputs_and_overrides(table):
     with pytest.raises(kb.InputError, match="trained with a transform"):
         kb.Preprocessor(train.get_config())
     prepare = kb.Preprocessor(train.get_config(), **steps)
-    x, (expected, _) = prepare(table["filename"][0], inputs=inputs), train[0]
+    x, (expected, _) = prepare(Path(table["filename"][0]), inputs=inputs), train[0]
     assert prepare.class_names == list("abc") and x.pop("town").tolist() == expected.pop("town").tolist()
     assert list(x) == list(expected) and in_bytes(x) == in_bytes(expected)
     with pytest.raises(kb.InputError, match=r"takes the inputs \['age', 'visits', 'town'\]"):
-        prepare(table["filename"][0])
+        prepare(Path(table["filename"][0]))
     plain = kb.Preprocessor(train.get_config(), **dict.fromkeys([*steps, "inputs"]), exif="ignore", max_side=130)
-    assert pickle.loads(pickle.dumps(plain))(table["filename"][5]).shape == (1, 45, 130, 3)
+    assert pickle.loads(pickle.dumps(plain))(Path(table["filename"][5])).shape == (1, 45, 130, 3)
 
 
 @pytest.mark.parametrize("kind", ["PDF", "TIFF"])
@@ -96,7 +97,7 @@ def test_pages(tmp_path, kind):
     pages = [Image.fromarray(noise(80, 60 + 8 * page, seed=page)) for page in range(2)]
     pages[0].save(path := tmp_path / "pages", kind, save_all=True, append_images=pages[1:])
     loader = kb.BucketLoader(kb.build_index([path], dpi=100), label_mode=None, max_side=70, shuffle=False, workers=0)
-    prepare = kb.Preprocessor(loader.get_config(), dpi=100)
+    prepare = kb.Preprocessor(loader.get_config())
     assert [in_bytes(prepare(path.read_bytes(), page=page)) for page in range(2)] == [in_bytes(x) for x in loader]
     for page in (None, 2):
         with pytest.raises(kb.ImageError, match=r"2 pages\. Choose one with page="):
@@ -113,6 +114,8 @@ def test_bad_uploads_and_limits(table, monkeypatch):
     ):
         with pytest.raises(kb.ImageError, match=f"^The image cannot be read: .*{message}"):
             kb.Preprocessor(config)(upload)
+    with pytest.raises(kb.ImageError, match=r"is a str.*pathlib\.Path"):
+        kb.Preprocessor(config)(table["filename"][0])
     with pytest.raises(kb.InputError, match="not NoneType"):
         kb.Preprocessor(config)(None)
     with pytest.raises(kb.ImageError, match="MAX_BATCH_BYTES"):
@@ -126,16 +129,17 @@ def test_bad_uploads_and_limits(table, monkeypatch):
 def test_threads_get_arrays_of_their_own(table):
     transform = A.Compose([A.GaussNoise(p=1)])
     prepare = kb.Preprocessor(kb.BucketLoader(table, max_side=100, max_shapes=2).get_config(), transform=transform)
-    expected = [in_bytes(prepare(name)) for name in table["filename"]]
+    paths = list(map(Path, table["filename"]))
+    expected = [in_bytes(prepare(path)) for path in paths]
     with ThreadPoolExecutor(8) as pool:
-        assert list(map(in_bytes, list(pool.map(prepare, table["filename"].tolist() * 20)))) == expected * 20
+        assert list(map(in_bytes, list(pool.map(prepare, paths * 20)))) == expected * 20
 
 
 def test_it_starts_nothing(table, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(kb.BucketLoader(table, max_side=64).get_config()))
     program = """
-import sys, threading, psutil, keras_buckets as kb
-assert kb.Preprocessor(sys.argv[1])(sys.argv[2]).shape == (1, 64, 43, 3)
+import pathlib, sys, threading, psutil, keras_buckets as kb
+assert kb.Preprocessor(sys.argv[1])(pathlib.Path(sys.argv[2])).shape == (1, 64, 43, 3)
 assert not {"pandas", "pyarrow", "keras", "tensorflow", "jax", "torch", "albumentations"} & set(sys.modules)
 assert threading.active_count() == 1 and not psutil.Process().children()
 """

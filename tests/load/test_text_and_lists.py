@@ -63,11 +63,9 @@ def test_an_alphabet_of_ones_own(sheet, alphabet):
     assert kb.BucketLoader(sheet(["ab"]), label_mode="text", class_names=alphabet)[0][1].tolist() == [[2, 1]]
 
 
-def test_a_character_that_training_never_saw_is_reported(sheet):
-    training = kb.BucketLoader(sheet(["ab"]), label_mode="text", shuffle=False)
-    with pytest.warns(kb.BucketsWarning, match=r"(?s)'ß' \(LATIN SMALL LETTER SHARP S\), 2 times, first in row 1"):
-        test = training.like(sheet(["ba", "aßbß"]))
-    assert test.decode_text(test[0][1]) == ["ba", "ab"]
+def test_a_character_outside_the_alphabet_is_refused(sheet):
+    with pytest.raises(kb.InputError, match=r"(?s)'ß' \(LATIN SMALL LETTER SHARP S\), 2 times, first in row 1"):
+        kb.BucketLoader(sheet(["ba", "aßbß"]), label_mode="text", class_names="ab")
 
 
 def test_a_line_that_is_too_narrow_gets_a_warning(sheet):

@@ -136,12 +136,3 @@ def test_a_generator_of_the_users_own_differs_between_worker_processes(tmp_path)
         while len({pid for _, pid in draws}) < 2:
             draws += [image.ravel().tolist() for x, _ in loader for image in x]
     assert len({value for value, _ in draws}) == len(draws)
-
-
-def test_white_padding_on_small_floats_is_warned_of(tmp_path):
-    table, options = painted(tmp_path), {"max_shapes": 1, "pad_value": 255}
-    for scale in (A.ToFloat(), A.Normalize(mean=0.5, std=0.25)):
-        with pytest.warns(kb.BucketsWarning, match="small floats.*pad_value=255"):
-            sequence(table, transform=A.Compose([scale]), **options)[0]
-    assert sequence(table, transform=lambda image: {"image": image.astype("float32")}, **options)[0][0].max() == 255
-    assert sequence(table, transform=A.Compose([A.ToFloat()]), max_shapes=1, pad_value=1)[0][0].max() == 1

@@ -40,6 +40,7 @@ def test_the_same_bytes_from_any_pool_in_any_order(tmp_path, suffix):
     for pool in POOLS[1:]:
         with kb.BucketSequence(table, batch_size=4, max_queue_size=2, **pool) as seq:
             assert epoch_bytes(seq, 2) == expected
+            seq.set_epoch(2)
             order = np.random.default_rng(0).integers(len(seq), size=60)
             with ThreadPoolExecutor(3) as readers:
                 for index, (x, _) in zip(order, readers.map(seq.__getitem__, order), strict=True):

@@ -63,6 +63,7 @@ def test_invariants(pool, rows, options):
         for seq in ranks:
             seq.set_epoch(epoch)
             batches = list(seq)
+            seq.set_epoch(epoch)
             assert len(batches) == summary.batches
             assert len({tuple(part.dtype for part in batch) for batch in batches}) == 1
             shapes.append([batch[0].shape for batch in batches])

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 
 import albumentations as A
 import numpy as np
@@ -132,7 +133,10 @@ def test_predictions_like_and_serving(tmp_path):
     )
     grids = loader.predict(lambda x: x["patches"].max(axis=2, keepdims=True), original_size=True)
     assert [(grid.shape[:2], grid.min()) for grid in grids] == list(zip(SIZES, range(12), strict=True))
-    served, alone = kb.Preprocessor(loader.get_config())(table["filename"][2]), loader.like(table[["filename"]][2:3])[0]
+    served, alone = (
+        kb.Preprocessor(loader.get_config())(Path(table["filename"][2])),
+        loader.like(table[["filename"]][2:3])[0],
+    )
     assert served["patches"].shape == (1, 32, 16) and all(np.array_equal(served[key], alone[key]) for key in alone)
     assert loader.like(table, patch_size=None, batch_size=9, shuffle=False)[0][0].shape == (2, 8, 8, 1)
     with pytest.raises(kb.InputError, match=rf"SegmentPooling\({slots}\)"):

@@ -4,9 +4,9 @@ The landscape pages, say, are mostly the turned ones. A layer that is normalised
 what they have in common, and the model never meets the statistics of all images, which it gets at inference.
 
 So the layers are renormalised (Ioffe, Batch Renormalization, 2017): they normalise by their moving statistics, as at
-inference, while part of the gradient still flows through the batch's own, which keeps training stable. That needs no
-schedule, so the model matches its log whenever training stops. Freezing the statistics late in training does about as
-well if the learning rate has fallen by then, but it can ruin a deep net otherwise.
+inference, while part of the gradient still flows through the batch's own, which keeps training stable. The model
+therefore matches its log whenever training stops. As a schedule lowers the learning rate, the statistics come to rest.
+Freezing them at a fixed point of the training would ruin a deep net whose learning rate is still high.
 """
 
 import functools
@@ -19,12 +19,14 @@ from keras import ops
 from keras_buckets.checks import finite_number
 from keras_buckets.errors import InputError, warn
 from keras_buckets.feed.keras import internals
+from keras_buckets.load.nested import to_numpy
 
-# The statistics span about half of the steps so far, and at most this many, whatever the layer's own momentum. They
+# At the full learning rate, the statistics span half of the steps so far and at most this many. They
 # must cover many shapes, and yet keep up with the weights.
 _MOST_STEPS = 100
-# With the whole gradient, a model could not learn from what the images of one batch have in common.
-_THROUGH_THE_BATCH = 0.5
+# With the whole gradient, a model cannot learn from what the images of one batch have in common, and it overfits. Below
+# a half it learns slowly.
+_THROUGH_THE_BATCH = 0.6
 _MOST_RATIO, _MOST_SHIFT = 3.0, 5.0  # The paper's limits, for statistics that lag far behind the weights.
 
 
@@ -38,33 +40,57 @@ class Cure:
     def patches(self, model: Any) -> list[internals.Patch]:
         if self.frozen:
             return [(layer, "call", functools.partial(_as_at_inference, layer)) for layer in self.layers]
+        pace = _Pace(internals.stepping_optimizer(model))
         plain = (layer for layer in self.layers if type(layer).call is keras.layers.BatchNormalization.call)
         return [
-            (layer, "call", functools.partial(_renormalised, model, layer))
+            (layer, "call", functools.partial(_renormalised, pace, layer))
             for layer in plain
             if not getattr(layer, "renorm", False)
         ]
+
+
+class _Pace:
+    """How much a step's batch counts, which follows the optimizer within the compiled step."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._schedule = None if optimizer is None else internals.schedule_of(optimizer)
+        if self._schedule is not None:
+            steps = sorted({int(1.25**power) - 1 for power in range(70)})  # A warm-up may take millions of steps.
+            rates = [float(to_numpy(self._schedule(step))) for step in steps]
+            self._peak, self._peak_step = max(rates), steps[rates.index(max(rates))]
+
+    def now(self) -> tuple[Any, Any]:
+        """The batch's share of the moving statistics, and the share of the gradient that flows through its own."""
+        if self._optimizer is None:
+            return 1 / _MOST_STEPS, _THROUGH_THE_BATCH
+        steps = ops.cast(self._optimizer.iterations, "float32")
+        share = 1 / ops.minimum(2 + steps / 2, _MOST_STEPS)
+        if self._schedule is None or not self._peak:
+            return share, _THROUGH_THE_BATCH
+        rate = ops.cast(self._optimizer.learning_rate, "float32")
+        left = ops.where(steps < self._peak_step, 1.0, ops.minimum(rate / self._peak, 1.0))
+        return share * left, _THROUGH_THE_BATCH * left
 
 
 def _as_at_inference(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     return type(layer).call(layer, *arguments, **{**keywords, "training": False})
 
 
-def _renormalised(model: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+def _renormalised(pace: _Pace, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
     if not (training and layer.trainable):
         return type(layer).call(layer, inputs, training=training, mask=mask)
     dtype = keras.backend.result_type(inputs.dtype, "float32")
     inputs = ops.cast(inputs, dtype)
     mean, variance = internals.batch_moments(layer, inputs, mask)
     own_mean, own_variance = ops.stop_gradient(mean), ops.stop_gradient(variance)
-    steps = internals.steps_taken(model)
-    share = 1 / (_MOST_STEPS if steps is None else ops.minimum(2 + ops.cast(steps, dtype) / 2, _MOST_STEPS))
+    share, through = pace.now()
     centre, spread = _update_statistics(layer, own_mean, own_variance, share, dtype)
     ratio = ops.clip(ops.sqrt(own_variance + layer.epsilon) / spread, 1 / _MOST_RATIO, _MOST_RATIO)
     shift = ops.clip((own_mean - centre) / spread, -_MOST_SHIFT, _MOST_SHIFT)
     by_batch = ratio * ops.rsqrt(variance + layer.epsilon)
-    factor = _THROUGH_THE_BATCH * by_batch + (1 - _THROUGH_THE_BATCH) / spread
-    offset = _THROUGH_THE_BATCH * (shift - mean * by_batch) - (1 - _THROUGH_THE_BATCH) * centre / spread
+    factor = through * by_batch + (1 - through) / spread
+    offset = through * (shift - mean * by_batch) - (1 - through) * centre / spread
     if layer.scale:
         factor, offset = factor * ops.cast(layer.gamma, dtype), offset * ops.cast(layer.gamma, dtype)
     if layer.center:

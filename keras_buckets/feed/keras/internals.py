@@ -201,9 +201,15 @@ def _has_own_step(model: Any) -> bool:
     return type(model).train_step is not keras.Model.train_step
 
 
-def steps_taken(model: Any) -> Any:
-    """Within a step of `Steps`, how many the optimizer has taken. It is `None` if the user's step may use another."""
-    return None if _has_own_step(model) else getattr(model.optimizer, "inner_optimizer", model.optimizer).iterations
+def stepping_optimizer(model: Any) -> Any:
+    """The optimizer, whose `iterations` and `learning_rate` a step can read; or `None` if the step is the user's."""
+    return None if _has_own_step(model) else getattr(model.optimizer, "inner_optimizer", model.optimizer)
+
+
+def schedule_of(optimizer: Any) -> Any:
+    """The optimizer's schedule of learning rates, or `None`."""
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
 
 
 def batch_norm_layers(model: Any) -> tuple[Any, ...]:
