@@ -9,7 +9,7 @@ from types import FrameType
 
 _LISTED = 20
 _LONGEST_LINE, _LONGEST_MESSAGE = 700, 4000
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:(?!\d+[?#])[^/\s]*@")
 
 
 def without_passwords(text: str) -> str:

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
@@ -61,13 +61,15 @@ class Face:
         super().__init_subclass__(**keywords)
         subclasses.remember_construction(cls)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self._left_behind:
-            raise InputError(
-                f"like() did not copy {type(self).__name__}'s attribute {name!r}, because it seems to hold a value for "
-                f"each row of the old table. Set {name} on the result of like, or derive it in the constructor."
-            )
-        return object.__getattribute__(self, name)
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in self._left_behind:
+                raise InputError(
+                    f"like() did not copy {type(self).__name__}'s attribute {name!r}, because it seems to hold a value "
+                    f"for each row of the old table. Set {name} on the result of like, or derive it in the constructor."
+                )
+            return object.__getattribute__(self, name)
 
     def _find_engine(self) -> Engine:
         raise NotImplementedError
@@ -189,7 +191,6 @@ class Face:
             batch_size=plan.batch_size,
             shapes=plan.chosen,
             max_shapes=None,
-            pad_value=resolved.sample.pad_value,
             images_per_row=plan.slots if isinstance(plan, PatchPlan) else None,
             interpolation=resolved.pixels.filter,
             color_mode=resolved.pixels.color_mode,

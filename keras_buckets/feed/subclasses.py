@@ -17,7 +17,7 @@ _RECORD = "_construction"
 _OURS = frozenset(
     """
     _construction _options _bucket_loader _plan _engine _table_copy _from_config _labels_optional
-    _left_behind _imposed _clock _cursor _agreed _chosen _framework data_map batch_size
+    _left_behind _has_cure_callback _imposed _clock _cursor _agreed _chosen _framework data_map batch_size
     """.split()
 )
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, without_passwords
 from keras_buckets.index.classes import class_name, encode, label_column
 from keras_buckets.index.columns import RESERVED
 from keras_buckets.index.lists import as_list, is_empty
@@ -47,7 +47,7 @@ def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels
                     ordered = encode(table, column, None)[1] if kind == "classes" else ordered
                 remembered.setdefault(str(column), {})[kind] = ordered
     for part in parts if remembered else ():
-        part.attrs = {**part.attrs, KEY: json.dumps(remembered)}
+        part.attrs = {**part.attrs, KEY: without_passwords(json.dumps(remembered))}
 
 
 def _contents(cells: "pd.Series[Any]", most: int) -> dict[str, set[Any]]:

@@ -65,7 +65,7 @@ def keywords_from(
         keywords.update(dict.fromkeys(MEASURES))
     if overrides.get("label_mode") not in (None, keywords.get("label_mode")):
         keywords.update(label_separator=None, ignore_class=None, text_stride=None)
-    inherited = ("interpolation", "data_format", "pad_value", "exif", "dpi")  # For these, None leaves the choice open.
+    inherited = ("interpolation", "data_format", "exif", "dpi")  # For these, None leaves the choice open.
     return keywords | {name: value for name, value in overrides.items() if value is not None or name not in inherited}
 
 

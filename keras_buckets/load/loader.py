@@ -19,6 +19,7 @@ from keras_buckets.load.fields.base import Moves
 from keras_buckets.load.fields.columns import Columns
 from keras_buckets.load.fields.targets import Targets
 from keras_buckets.load.options import Options
+from keras_buckets.load.pixels.padding import BACKGROUND
 from keras_buckets.load.prefetch import Prefetcher
 from keras_buckets.load.rows import Rows
 from keras_buckets.load.store.match import match
@@ -201,7 +202,7 @@ class Loader:
 
     def _marks(self, plan: BucketPlan) -> tuple[str, ...]:
         options, found = self.options, []
-        padding = 0 if options.sample.padding == options.fields.default_padding() else options.sample.padding
+        padding = 0 if options.sample.padding == BACKGROUND else options.sample.padding
         parts = (*plan.identity(), self._rows.identity(), *self.targets.identity())
         own = options.pixels.filter.replace("fast", "bilinear")
         for name in dict.fromkeys([own, "bilinear"] if options.store.pack is not None else [own]):

@@ -133,10 +133,9 @@ class Options:
         return ImagePixels(pixels.channels, pixels.dtype, pixels.filter, sample.padding, rescale, planar, only_capped)
 
     def for_targets(self) -> "Options":
-        """These options with the defaults that depend on the kind of target filled in."""
-        pad_value = self.fields.default_padding() if self.sample.pad_value is None else self.sample.pad_value
+        """These options with exact sizes in place of automatic shapes, if the targets call for that."""
         exact = self.plan.max_shapes == AUTO and not self.fields.pads_unasked()
-        return self.override(pad_value=pad_value, max_shapes=None if exact else self.plan.max_shapes)
+        return self.override(max_shapes=None) if exact else self
 
     def check_pixel_values(self) -> None:
         """Refuse what does not suit the images' channels and dtype, once those are known."""

@@ -65,7 +65,7 @@ class Preprocessor:
         if unusable := [name for name in ("max_shapes", "scales", "pack") if overrides.get(name) is not None]:
             raise InputError(f"{unusable[0]} needs a whole table, but a Preprocessor sees one image. Leave it out.")
         self._construction = config, exif, dpi, overrides
-        options = Options.from_keywords(**keywords_from(config, {**overrides, "exif": exif, "dpi": dpi})).for_targets()
+        options = Options.from_keywords(**keywords_from(config, {**overrides, "exif": exif, "dpi": dpi}))
         reading = chosen_reading({}, exif=options.table.exif, dpi=options.table.dpi)
         self._options = options = replace(options, pixels=options.pixels.for_arrays(None))
         options.check_pixel_values()

@@ -17,7 +17,7 @@ from keras_buckets.load.patch_layout import write_patches
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.decode import Decoder
 from keras_buckets.load.pixels.geometry import write
-from keras_buckets.load.pixels.padding import FILLS
+from keras_buckets.load.pixels.padding import BACKGROUND, FILLS
 from keras_buckets.load.pixels.reader import Offer, Reader, Store
 from keras_buckets.load.pool.job import Buffer, Place
 from keras_buckets.load.store.pack import Pack
@@ -35,7 +35,7 @@ class SampleOptions:
 
     transform: Any = None
     output_size: Size | None = option(None, saved=True)
-    pad_value: Any = option(None, saved=True)
+    pad_value: Any = option(BACKGROUND, saved=True)
     rescale: float | None = option(None, saved=True)
     on_error: str = "raise"
 
@@ -43,7 +43,7 @@ class SampleOptions:
         one_of("on_error", self.on_error, ("raise", "skip"))
         if isinstance(self.pad_value, str):
             one_of("pad_value, if it is no number,", self.pad_value, FILLS)
-        elif self.pad_value is not None:
+        else:
             finite_number("pad_value", self.padding)
         if self.rescale is not None and finite_number("rescale", self.rescale) <= 0:
             raise InputError(f"rescale is a factor above 0, such as 1 / 255, not {self.rescale!r}.")
@@ -60,12 +60,12 @@ class SampleOptions:
     @property
     def padding(self) -> Any:
         """`pad_value` as a number or the name of a fill."""
-        return self.pad_value.get(AFTER_TRANSFORM) if isinstance(self.pad_value, Mapping) else self.pad_value or 0
+        return self.pad_value.get(AFTER_TRANSFORM) if isinstance(self.pad_value, Mapping) else self.pad_value
 
     @property
     def pads_in_file_units(self) -> bool:
         """Whether `pad_value` is a number that means a shade of the files."""
-        return not isinstance(self.pad_value, str | Mapping | None)
+        return not isinstance(self.pad_value, str | Mapping)
 
 
 class Fill(NamedTuple):
@@ -127,6 +127,7 @@ class SampleJob:
     ) -> None:
         self._decoder, self._store, self._patch_size = decoder, store, patch_size
         self._spatials, self._options = spatials, options
+        self._padded_alone: list[Spatial] = []
         keywords = [spatial.keyword for spatial in spatials if spatial.keyword is not None]
         self._transform = None if options.transform is None else SampleTransform(options.transform, keywords)
 
@@ -181,7 +182,7 @@ class SampleJob:
             sample, warp = _Sample(ref, [pixels], warps, seed), warps.after
             (pixels,) = self._transformed(ref, sample.values, warps.before, warp.size, seed, place)
             if warp.target.rounded_size() != warp.canvas:
-                (image,) = self._with_transformed_padding(sample, [pixels])
+                (image,) = self._padded_alone = self._padded_alone or self._with_transformed_padding(sample, [pixels])
         if isinstance(image, ImagePixels) and image.rescale is not None:
             return image.warp(pixels, warp, np.empty((*warp.canvas, pixels.shape[2]), np.float32))
         return image.warp(pixels, warp)

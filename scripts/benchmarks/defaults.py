@@ -108,7 +108,7 @@ TASKS = {
         train_pages,
         {
             "the defaults": {},
-            **default_shapes("background", "black"),
+            **default_shapes("repeats", "black"),
             **squares(PAGE_SIDE),
             "the defaults, as in your own loop": {"batch_norm": "as_is"},
         },
@@ -116,7 +116,7 @@ TASKS = {
     "photos": Task(
         "Photos, with ResNet-18 in a PyTorch loop",
         train_photos,
-        {"the defaults": {}, **squares(PHOTO_SIDE), "exact sizes": {"max_shapes": None}},
+        {"the defaults": {}, **default_shapes("repeats"), **squares(PHOTO_SIDE), "exact sizes": {"max_shapes": None}},
     ),
     "lines": Task(
         "Characters of text lines, under fit",

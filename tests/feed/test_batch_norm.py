@@ -24,10 +24,9 @@ def papers(rows=512, batch_size=32, **options):
 
 def classifier():
     keras.utils.set_random_seed(0)
+    hidden = layers.Dense(64, "relu", bias_initializer=keras.initializers.RandomNormal(stddev=0.2))
     nested = keras.Sequential([layers.BatchNormalization(momentum=0.9), layers.GlobalAveragePooling2D()])
-    model = keras.Sequential(
-        [keras.Input((None, None, 1)), nested, layers.Dense(64, "relu"), layers.Dense(2, "softmax")]
-    )
+    model = keras.Sequential([keras.Input((None, None, 1)), nested, hidden, layers.Dense(2, "softmax")])
     model.compile(keras.optimizers.Adam(0.03), "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
 
@@ -123,6 +122,20 @@ def test_the_statistics_come_to_rest_with_the_learning_rate(tmp_path):
     assert seen[0][1] > 3 and seen[0] != seen[1] == pytest.approx(seen[2])
 
 
+def test_a_layer_that_a_callback_unfreezes_is_cured_from_then_on(tmp_path):
+    (model, norm), seq = normaliser(trainable=False), sequence(painted(tmp_path))
+    model.add(layers.Dense(1))
+    model.compile(keras.optimizers.SGD(0.0), "mae", jit_compile=keras.backend.backend() != "torch")
+
+    def unfreeze(epoch, logs):
+        norm.trainable = True
+        norm.gamma.trainable = norm.beta.trainable = False
+        model.make_train_function(force=True)
+
+    model.fit(seq, epochs=2, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=unfreeze)])
+    assert statistics(norm)[0] > 1  # With its own momentum, the layer would still be near 0.
+
+
 def test_random_samples_and_frozen_layers_are_left_alone(tmp_path, capsys):
     model, norm = normaliser(momentum=0.5)
     model.fit(sequence(painted(tmp_path, [(4, 4)] * 4)), verbose=0)
@@ -168,6 +181,6 @@ def test_a_keras_that_is_not_understood_is_refused(tmp_path, monkeypatch):
     (model, norm), table = normaliser(), painted(tmp_path)
     with pytest.raises(kb.InputError, match=r"callbacks=\[seq.batch_norm_callback\(\)\]"):
         model.fit(sequence(table), verbose=0)
-    seq = sequence(table, batch_norm="as_is")
+    seq = sequence(table)
     model.fit(seq, verbose=0, callbacks=[seq.batch_norm_callback()])
     assert statistics(norm)[0] > 1  # With its own momentum, the layer would still be near 0.

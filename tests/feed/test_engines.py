@@ -173,7 +173,7 @@ def test_a_job_killed_in_its_third_epoch_ends_as_an_unbroken_one(tmp_path, index
     assert killed == ["0", "1", "2"] and resumed == unbroken[2:]
 
 
-def test_return_mask_and_every_dtype_under_mirrored_strategy(tmp_path, index):
+def test_return_mask_every_dtype_and_batch_norm_under_mirrored_strategy(tmp_path, index):
     program = """
         import sys, tensorflow as tf
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
@@ -182,11 +182,14 @@ def test_return_mask_and_every_dtype_under_mirrored_strategy(tmp_path, index):
 
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         for dtype in ("uint8", "uint16"):
-            seq = kb.BucketSequence(sys.argv[1], batch_size=4, return_mask=True, max_shapes=1, dtype=dtype)
+            seq = kb.BucketSequence(sys.argv[1], batch_size=4, return_mask=True, max_shapes=2, dtype=dtype)
             with strategy.scope():
                 inputs = [keras.Input((None, None, 3)), keras.Input((None, None, 1))]
-                model = keras.Model(inputs, keras.layers.Dense(3)(kb.layers.MaskedGlobalAveragePooling2D()(inputs)))
-                model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+                features = keras.layers.BatchNormalization()(inputs[0])
+                pooled = kb.layers.MaskedGlobalAveragePooling2D()([features, inputs[1]])
+                rates = keras.optimizers.schedules.CosineDecay(0.01, 9)
+                model = keras.Model(inputs, keras.layers.Dense(3)(pooled))
+                model.compile(keras.optimizers.Adam(rates), keras.losses.SparseCategoricalCrossentropy(True))
             print(model.fit(seq, verbose=0).history["loss"][0] > 0, seq[0][0][1].dtype, seq.predict(model).shape)
     """
     done = python(script(tmp_path, program), index, KERAS_BACKEND="tensorflow")

@@ -20,9 +20,14 @@ def padded(image, shape=(16, 16), **options):
 
 
 @given(SIDES, SIDES, SIDES, SIDES, st.sampled_from(["center", "top_left"]), st.booleans())
-def test_classes_are_padded_with_repeats_of_the_image(height, width, down, across, align, planar):
+def test_padding_with_repeats_of_the_image(height, width, down, across, align, planar):
     image, spare = noise(height, width, 3), (3 * down - 3, 3 * across - 3)
-    options = {"align": align, "data_format": "channels_first" if planar else None, "rescale": 0.5}
+    options = {
+        "align": align,
+        "data_format": "channels_first" if planar else None,
+        "rescale": 0.5,
+        "pad_value": "repeat",
+    }
     x, _ = padded(image, (height + spare[0], width + spare[1]), **options)[0]
     before = [each // 2 * (align == "center") for each in spare]
     expected = np.pad(image, [*((b, s - b) for b, s in zip(before, spare, strict=True)), (0, 0)], "wrap")
@@ -30,16 +35,16 @@ def test_classes_are_padded_with_repeats_of_the_image(height, width, down, acros
 
 
 @pytest.mark.parametrize(
-    "options", [{"label_mode": "text"}, {"label_mode": "boxes"}, {"label_mode": "raw", "y_col": "number"}]
+    "options", [{}, {"label_mode": "text"}, {"label_mode": "boxes"}, {"label_mode": "raw", "y_col": "number"}]
 )
-def test_other_targets_get_the_images_own_background(options):
+def test_the_default_is_the_images_own_background(options):
     image = np.full((8, 8, 3), (250, 240, 200), np.uint8)
     image[2:6, :5] = 0  # Ink that touches an edge.
     x, _ = padded(image, **options)[0]
     assert (x[0, :4] == (250, 240, 200)).all() and (x[0] == 0).all(axis=2).sum() == 20
 
 
-@pytest.mark.parametrize("fill", [None, "background", 200])
+@pytest.mark.parametrize("fill", ["repeat", "background", 200])
 @pytest.mark.parametrize("transform", [None, A.Normalize()])
 def test_like_predict_and_the_preprocessor_pad_as_training_did(fill, transform):
     image = noise(5, 7, 3)

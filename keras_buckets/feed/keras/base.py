@@ -28,7 +28,7 @@ class EpochSequence(keras.utils.Sequence):
     _plan: BucketPlan
     _engine: Engine
     _clock: EpochClock
-    _agreed = False
+    _agreed = _has_cure_callback = False
 
     def _batch_at(self, reader: Reader, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
         raise NotImplementedError
@@ -124,10 +124,14 @@ class EpochSequence(keras.utils.Sequence):
             self._agree()
         if call.kind == "fit":
             self._check_fit(call.validation if isinstance(call.validation, EpochSequence) else None)
-        if call.kind in ("fit", "evaluate"):
+        reader = self._clock.keras_starts(call)
+        if call.kind == "predict":
+            reader.ordered = self._in_table_order(call.model)
+        elif call.kind is not None:
             self._refuse_faults()
-            Supervision(call, self._engine, self._reports(), misleading=self._misleads_batch_norm()).begin()
-        self._clock.keras_starts(call, self._in_table_order(call.model) if call.kind == "predict" else None)
+            reader.supervision = Supervision(
+                call, self._engine, self._reports(), misleading=self._misleads_batch_norm()
+            )
 
     def _check_fit(self, validation: "EpochSequence | None") -> None:
         """Keras first looks at the validation data after a whole epoch, which is too late for an error."""
@@ -158,10 +162,13 @@ class EpochSequence(keras.utils.Sequence):
 
     def on_epoch_begin(self) -> None:
         """Keras calls this before each pass. Your own loop need not call it."""
-        recognised = self._clock.pass_begins().is_keras or self._clock.fit_is_running()
-        model = None if recognised or not self._misleads_batch_norm() else internals.calling_model()
-        if model is not None and internals.batch_norm_layers(model):
-            raise unknown_keras()
+        reader = self._clock.pass_begins()
+        if reader.supervision is not None:
+            reader.supervision.begin()
+        elif self._misleads_batch_norm() and not (self._has_cure_callback or self._clock.fit_is_running()):
+            model = internals.calling_model()
+            if model is not None and internals.batch_norm_layers(model) and reader.ordered is None:
+                raise unknown_keras()
 
     def on_epoch_end(self) -> None:
         """Go on to the next epoch, if every batch of this one has been read. After a `for` loop it does nothing."""

@@ -70,9 +70,8 @@ class BucketSequence(Face, EpochSequence):
             `"auto"` pads many rare sizes to a few shapes for training, and `None` keeps every size exact.
         shapes: The shapes to use, each as (height, width), if you want to choose them yourself.
         shape_mode: How an image is fitted into its shape: `"pad"`, `"crop"` or `"resize"`.
-        pad_value: What the padding holds: a number in the files' units, `"repeat"` for repeats of the image, or
-            `"background"` for the shade of its edges. The default is `"repeat"` for classes, and `"background"`
-            otherwise.
+        pad_value: What the padding holds: `"background"` for the shade of each image's edges, `"repeat"` for repeats of
+            the image, or a number in the files' units.
         multiple_of: Both sides of every shape are multiples of this number.
         pixels_per_batch: The most pixels in a batch. Large shapes then get fewer images.
         remainder: What happens to the short last batch of each shape. `"keep"` leaves it short, `"drop"` leaves it out,
@@ -143,7 +142,7 @@ class BucketSequence(Face, EpochSequence):
         max_shapes: int | str | None = "auto",
         shapes: Sequence[tuple[int, int]] | IntArray | None = None,
         shape_mode: str = "pad",
-        pad_value: float | str | None = None,
+        pad_value: float | str = "background",
         multiple_of: int = 1,
         pixels_per_batch: int | None = None,
         remainder: str = "keep",
@@ -226,7 +225,7 @@ class BucketSequence(Face, EpochSequence):
         return str(keras.config.image_data_format())
 
     def _begin_at_epoch(self, epoch: int) -> None:
-        self._clock, self._agreed = EpochClock(len(self._plan), epoch), False
+        self._clock, self._agreed, self._has_cure_callback = EpochClock(len(self._plan), epoch), False, False
 
     def _advise(self) -> None:
         advise(self._plan, compiling=compiles_each_shape())
@@ -315,6 +314,7 @@ class BucketSequence(Face, EpochSequence):
             after: The share of the steps after which the layers keep their statistics. Freeze them only if the learning
                 rate has fallen by then.
         """
+        self._has_cure_callback = True
         return CureCallback(after, random_samples=self._plan.mixes_rows)
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:

@@ -23,6 +23,7 @@ from typing import Any
 
 from keras_buckets.feed.keras import internals
 from keras_buckets.feed.keras.order import OrderGuess
+from keras_buckets.feed.keras.supervision import Supervision
 from keras_buckets.load.cursor import Cursor, ExactSizes
 
 # The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
@@ -40,6 +41,7 @@ class Reader:
         is_keras: Keras is reading, and not the user's code.
         trains: The reader is `fit`.
         ordered: For `model.predict`, what gives the batches in the table's order.
+        supervision: What takes part in the steps of its call.
     """
 
     def __init__(self, batches: int, *, epoch: int | None = None, guest: bool = False, is_keras: bool = False) -> None:
@@ -47,6 +49,7 @@ class Reader:
         self.epoch, self.guest, self.is_keras, self.probing = epoch, guest, is_keras, is_keras
         self.in_pass = self.has_read = self.trains = False
         self.ordered: Any = None
+        self.supervision: Supervision | None = None
         self.first_of_fit: int | None = None
         self.latest_pass = -1
 
@@ -107,15 +110,16 @@ class EpochClock:
             self._training = None
         return self._training is not None
 
-    def keras_starts(self, call: internals.Call, ordered: Any = None) -> None:
+    def keras_starts(self, call: internals.Call) -> Reader:
         """Note that a Keras call begins. Unless it is a guest, it ends any epoch that an earlier one left half read."""
         with _lock:
             guest = self.fit_is_running() or call.kind == "predict"
             reader = self._keras_readers[call.adapter] = Reader(self._batches, guest=guest, is_keras=True)
-            reader.trains, reader.ordered = call.kind == "fit", ordered
+            reader.trains = call.kind == "fit"
             if not guest:
                 self.cursor.resuming = self._just_set = False
                 self._move_to(self.cursor.epoch + self._half_read)
+            return reader
 
     def pass_begins(self) -> Reader:
         with _lock:

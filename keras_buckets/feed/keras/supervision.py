@@ -29,24 +29,22 @@ class Supervision:
     def __init__(self, call: internals.Call, engine: Engine, reports: TrueReports | None, *, misleading: bool) -> None:
         self._model, self._reports, self._steps_done = call.model, reports, 0
         self._announced = bool(engine.ranks.rank)  # The first rank speaks for all.
+        self._layers: tuple[Any, ...] | None = None
         self._adapter, self._trains = weakref.ref(call.adapter), call.kind == "fit"
         self._cures = self._trains and misleading and not any(isinstance(each, CureCallback) for each in call.callbacks)
         self._joins_ranks = self._trains and engine.name == "torch" and engine.gather is not None
 
     def begin(self) -> None:
-        """Take part, unless there is nothing to do. A model that is not built yet may still get layers."""
+        """Take part in a pass, unless there is nothing to do. A callback may have compiled the model anew."""
+        self._layers = None
         cures = self._cures and (not self._model.built or internals.batch_norm_layers(self._model))
         if cures or self._reports is not None or self._joins_ranks:
             internals.Steps.of(self._model, "train" if self._trains else "test").serve(self._adapter(), self._step)
 
-    @property
-    def _layers(self) -> tuple[Any, ...]:
-        if self._steps_done < 2:  # On TensorFlow, a model may be built during its first step.
-            self._found = internals.batch_norm_layers(self._model)
-        return self._found
-
     @contextlib.contextmanager
     def _step(self) -> Iterator[list[internals.Change]]:
+        if self._layers is None or self._steps_done == 1:  # On TensorFlow, a model may be built during its first step.
+            self._layers = internals.batch_norm_layers(self._model)
         changes: list[internals.Change] = [] if self._reports is None else [self._reports]
         if self._cures and self._layers:
             if not self._announced:
@@ -65,7 +63,7 @@ class Supervision:
 def unknown_keras() -> InputError:
     """The error for a `fit` whose BatchNormalization needs the cure, but which the sequence cannot follow."""
     return InputError(
-        "These batches would mislead BatchNormalization, and the sequence cannot follow fit in Keras "
-        f"{keras.__version__}. Pass callbacks=[seq.batch_norm_callback()] to fit, and "
-        'batch_norm="as_is" to the sequence.'
+        "These batches would mislead BatchNormalization, and the sequence cannot take part in this fit: it is wrapped "
+        f"in another dataset, or Keras {keras.__version__} is unknown to it. Pass "
+        'callbacks=[seq.batch_norm_callback()] to fit, or batch_norm="as_is" to the sequence.'
     )

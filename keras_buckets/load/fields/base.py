@@ -104,7 +104,6 @@ class Field:
         per_pixel: Whether `y` lies on the pixels, so that padding must get no weight.
         needs_weights: Whether batches must carry weights, whatever the plan.
         mixable: Whether a weighted mean of two rows' `y` is a `y`, as MixUp needs.
-        repeatable: Whether `y` still holds for an image that is padded with repeats of itself.
         pads_unasked: Whether padding is known to leave `y` true and to need no weights.
         fault: Why `y` cannot be given, if the field can serve only for predicting.
     """
@@ -118,7 +117,6 @@ class Field:
     per_pixel = False
     needs_weights = False
     mixable = False
-    repeatable = False
     pads_unasked = True
     fault: str | None = None
 

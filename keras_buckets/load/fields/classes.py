@@ -31,7 +31,7 @@ def combination_in(class_names: list[Any]) -> tuple[str, str] | None:
 class ClassNumbers(Field):
     """`label_mode="int"`."""
 
-    holds_class_numbers = repeatable = True
+    holds_class_numbers = True
     class_names: list[Any]
 
     def __init__(self, given: Given) -> None:

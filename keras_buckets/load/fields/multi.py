@@ -13,7 +13,7 @@ from keras_buckets.load.fields.classes import combination_in
 class MultiHot(Field):
     """`label_mode="multi"`."""
 
-    verbatim = mixable = repeatable = True
+    verbatim = mixable = True
     class_names: list[Any]
 
     def __init__(self, given: Given) -> None:

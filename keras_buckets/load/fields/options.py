@@ -6,9 +6,7 @@ from typing import Any
 
 from keras_buckets.checks import column_names, one_of, option, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.load.fields.base import Field
 from keras_buckets.load.fields.registry import LABEL_MODES
-from keras_buckets.load.pixels.padding import BACKGROUND, REPEAT
 from keras_buckets.plan.box_formats import BOX_FORMATS
 
 # The options that mean something under one label_mode only.
@@ -82,16 +80,9 @@ class FieldOptions:
     def has_targets(self) -> bool:
         return any(mode is not None for _, mode, _ in self.outputs().values())
 
-    def _kinds(self) -> list[type[Field]]:
-        return [LABEL_MODES[mode] for _, mode, _ in self.outputs().values() if mode is not None]
-
     def pads_unasked(self) -> bool:
         """Whether `max_shapes="auto"` may pad the images."""
-        return self.has_targets() and all(kind.pads_unasked for kind in self._kinds())
-
-    def default_padding(self) -> str:
-        """The fill that suits all targets."""
-        return REPEAT if self.has_targets() and all(kind.repeatable for kind in self._kinds()) else BACKGROUND
+        return all(mode is not None and LABEL_MODES[mode].pads_unasked for _, mode, _ in self.outputs().values())
 
     def columns(self, *, verbatim_only: bool = False) -> list[Any]:
         """The label columns that a table may have, or only those that must be read from a file as text."""

@@ -103,7 +103,7 @@ def _candidates(directory: Directory, names: list[str], pages: list[int]) -> lis
 
     The files may have moved since the pack was built, so each folder above the first image is tried.
     """
-    keys: Any = zip(directory.names, directory.entries["page"].tolist(), strict=True)
+    keys: Any = zip(map(without_passwords, directory.names), directory.entries["page"].tolist(), strict=True)
     numbers = {key: number for number, key in enumerate(keys)}
     cuts = [0, *(position + 1 for position, letter in enumerate(names[0]) if letter == "/")]
     candidates = []
