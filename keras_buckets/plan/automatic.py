@@ -14,6 +14,7 @@ from keras_buckets.plan.step import PlanOptions
 
 _FEW_SIZES, _SOME_SIZES, _FULL_ENOUGH = 8, 32, 0.85
 _MOST_SHAPES, _MOST_WASTE = 16, 0.1
+_MOST_GAIN = 1.2  # The quick search seldom wastes more than this many times what the thorough one does.
 
 
 def automatic_shapes(sizes: IntArray, counts: IntArray, options: PlanOptions, batch_size: int) -> IntArray | None:
@@ -29,18 +30,18 @@ def automatic_shapes(sizes: IntArray, counts: IntArray, options: PlanOptions, ba
         return None
 
     @functools.cache
-    def shapes(number: int, thorough: bool) -> IntArray:
-        return best_shapes(sizes, counts, number, mode, multiple_of, thorough=thorough)
-
-    def enough(number: int, thorough: bool = False) -> bool:
-        fitted = assign_shapes(sizes, shapes(number, thorough), mode, multiple_of)
-        return _waste(sizes, fitted, counts, mode) <= _MOST_WASTE
+    def search(number: int, *, thorough: bool) -> tuple[float, IntArray]:
+        shapes = best_shapes(sizes, counts, number, mode, multiple_of, thorough=thorough)
+        return _waste(sizes, assign_shapes(sizes, shapes, mode, multiple_of), counts, mode), shapes
 
     # A quick search finds about the right number. The thorough one may then do with fewer.
-    number = bisect.bisect_left(range(1, _MOST_SHAPES), True, key=enough) + 1
-    while number > 1 and enough(number, True) and enough(number - 1, True):
+    numbers = range(1, _MOST_SHAPES)
+    number = 1 + bisect.bisect_left(numbers, True, key=lambda each: search(each, thorough=False)[0] <= _MOST_WASTE)
+    while number > 1 and search(number - 1, thorough=False)[0] <= _MOST_WASTE * _MOST_GAIN:
+        if search(number - 1, thorough=True)[0] > _MOST_WASTE:
+            break
         number -= 1
-    return shapes(number, enough(number, True) or not enough(number))
+    return min(search(number, thorough=True), search(number, thorough=False), key=lambda found: found[0])[1]
 
 
 def _waste(sizes: IntArray, fitted: IntArray, counts: IntArray, shape_mode: str) -> float:

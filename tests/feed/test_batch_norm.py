@@ -150,6 +150,18 @@ def test_random_samples_and_frozen_layers_are_left_alone(tmp_path, capsys):
     assert statistics(norm) == [0, 1] and NOTICE not in capsys.readouterr().err
 
 
+def test_a_subclass_of_the_layer_keeps_its_own_call(tmp_path):
+    class Doubling(layers.BatchNormalization):
+        def call(self, inputs, training=None):
+            return super().call(2 * inputs, training=training)
+
+    original, norm = layers.BatchNormalization.call, Doubling()
+    model = keras.Sequential([keras.Input((None, None, 1)), norm, layers.GlobalAveragePooling2D()])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    model.fit(sequence(painted(tmp_path)), epochs=5, verbose=0)
+    assert statistics(norm)[0] == pytest.approx(10, abs=2) and layers.BatchNormalization.call is original
+
+
 def test_a_layer_that_is_made_in_build_and_called_twice(tmp_path, capsys):
     class Twins(keras.Model):
         def build(self, shape):

@@ -21,13 +21,14 @@ from keras_buckets.errors import InputError, warn
 from keras_buckets.feed.keras import internals
 from keras_buckets.load.nested import to_numpy
 
-# At the full learning rate, the statistics span half of the steps so far and at most this many. They
-# must cover many shapes, and yet keep up with the weights.
+# At the full learning rate, the statistics span half of the steps so far, and at most this many. They must cover many
+# shapes, and yet keep up with the weights.
 _MOST_STEPS = 100
 # With the whole gradient, a model cannot learn from what the images of one batch have in common, and it overfits. Below
 # a half it learns slowly.
 _THROUGH_THE_BATCH = 0.6
 _MOST_RATIO, _MOST_SHIFT = 3.0, 5.0  # The paper's limits, for statistics that lag far behind the weights.
+_KERAS_CALL = keras.layers.BatchNormalization.call
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,16 @@ class Cure:
         if self.frozen:
             return [(layer, "call", functools.partial(_as_at_inference, layer)) for layer in self.layers]
         pace = _Pace(internals.stepping_optimizer(model))
-        plain = (layer for layer in self.layers if type(layer).call is keras.layers.BatchNormalization.call)
-        return [
-            (layer, "call", functools.partial(_renormalised, pace, layer))
-            for layer in plain
-            if not getattr(layer, "renorm", False)
-        ]
+        cured = [layer for layer in self.layers if not getattr(layer, "renorm", False)]
+
+        def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+            if training and layer.trainable and layer in cured:
+                return _renormalised(pace, layer, inputs, mask)
+            return _KERAS_CALL(layer, inputs, training=training, mask=mask)
+
+        if any(type(layer).call is not _KERAS_CALL for layer in cured):  # A subclass reaches Keras's call by super().
+            return [(keras.layers.BatchNormalization, "call", call)]
+        return [(layer, "call", functools.partial(call, layer)) for layer in cured]
 
 
 class _Pace:
@@ -77,9 +82,7 @@ def _as_at_inference(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     return type(layer).call(layer, *arguments, **{**keywords, "training": False})
 
 
-def _renormalised(pace: _Pace, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-    if not (training and layer.trainable):
-        return type(layer).call(layer, inputs, training=training, mask=mask)
+def _renormalised(pace: _Pace, layer: Any, inputs: Any, mask: Any) -> Any:
     dtype = keras.backend.result_type(inputs.dtype, "float32")
     inputs = ops.cast(inputs, dtype)
     mean, variance = internals.batch_moments(layer, inputs, mask)

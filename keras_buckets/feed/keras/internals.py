@@ -185,16 +185,23 @@ class Steps:
 @contextlib.contextmanager
 def patched(patches: Sequence[Patch]) -> Iterator[None]:
     """Within this, the attributes have other values. Keras's tracking of attributes does not see them."""
-    before = [(owner.__dict__, name, owner.__dict__.get(name, _MISSING)) for owner, name, _ in patches]
+    before = [(owner, name, vars(owner).get(name, _MISSING)) for owner, name, _ in patches]
     try:
-        for owner, name, value in patches:
-            owner.__dict__[name] = value
+        for patch in patches:
+            _set(*patch)
         yield
     finally:
-        for attributes, name, value in before:
-            attributes.pop(name, None)
-            if value is not _MISSING:
-                attributes[name] = value
+        for patch in before:
+            _set(*patch)
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    elif value is _MISSING:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = value
 
 
 def _has_own_step(model: Any) -> bool:
