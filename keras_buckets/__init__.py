@@ -6,20 +6,14 @@ Names resolve on first use, so that indexing never starts a framework and a work
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from keras_buckets.errors import (
-    BucketsWarning,
-    ImageChangedError,
-    ImageError,
-    InputError,
-    PackError,
-    WorkerError,
-)
+from keras_buckets.errors import BucketsWarning, ImageChangedError, ImageError, InputError, PackError, WorkerError
 
 if TYPE_CHECKING:
     from keras_buckets import datasets as datasets
     from keras_buckets import jax as jax
     from keras_buckets import layers as layers
     from keras_buckets import plot as plot
+    from keras_buckets import rotation as rotation
     from keras_buckets.feed.iterable import BucketLoader
     from keras_buckets.feed.keras.arrays import ArraySequence
     from keras_buckets.feed.keras.buckets import BucketSequence
@@ -63,7 +57,7 @@ __all__ = [
     "write_index",
 ]
 
-_MODULES = ("datasets", "jax", "layers", "plot")
+_MODULES = ("datasets", "jax", "layers", "plot", "rotation")
 _HOMES = {
     "ArrayDataset": "load.items.arrays",
     "ArraySequence": "feed.keras.arrays",

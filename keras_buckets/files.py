@@ -90,19 +90,20 @@ def reason(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def atomic_write(name: PathLike) -> Iterator[IO[bytes]]:
-    """A local file that takes the place of `name` only once it is whole and on the disk."""
+def atomic_write(name: PathLike, *, mode: int | None = None) -> Iterator[IO[bytes]]:
+    """A local file that takes the place of `name` only once it is whole and on the disk. It has the permissions
+    `mode` from the start, or else those of the file that it replaces."""
     target = os.path.realpath(name)
     folder, base = os.path.split(target)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, f".{base[:100]}.{secrets.token_hex(4)}.tmp")
     try:
-        with open(temporary, "x+b") as file:
+        with open(temporary, "x+b", opener=lambda path, flags: os.open(path, flags, mode or 0o666)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            os.chmod(temporary, os.stat(target).st_mode)
+            os.chmod(temporary, os.stat(temporary if mode else target).st_mode)
         os.replace(temporary, target)
     except BaseException as error:
         with contextlib.suppress(OSError):

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+from forms import font, render_form
 from PIL import Image, ImageDraw
 
 import keras_buckets as kb
-from keras_buckets.rotation.forms import font, render_form
 
 SIZES = [(640, 900), (900, 620), (380, 900), (620, 440)]  # Each is (width, height).
 COLOURS = ["#1f77b4", "#d95f02", "#1b9e77", "#7570b3"]

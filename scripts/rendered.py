@@ -4,9 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from forms import WORDS, font, render_form
 from PIL import Image, ImageDraw
-
-from keras_buckets.rotation.forms import WORDS, font, render_form
 
 
 def text_lines(folder: Path, count: int) -> Path:

@@ -57,7 +57,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.pages is None:
-            from keras_buckets.rotation.forms import render_forms
+            from forms import render_forms
 
             arguments.pages = render_forms(Path(scratch) / "forms", arguments.forms)[0].parent
         main(arguments.pages, Path(scratch), arguments.epochs, arguments.seed)

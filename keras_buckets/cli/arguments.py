@@ -130,27 +130,24 @@ def _add_rotation(commands: Any) -> None:
         dest="step", required=True
     )
 
-    summary = "Train a rotation model on upright pages, test it and save it."
+    summary = "Teach the included model your upright pages, test it and save it."
     add = _command(steps, "train", summary, "--on-error", urls=False)
     add(
         "--pages",
         type=Path,
-        help="A folder of upright pages. Without it, forms are rendered. A fifth of the pages is held out for the "
-        "test, unless a pages.csv in the folder has the columns filename and split (train or test).",
+        help="A folder of upright pages. A fifth is held out for the test, unless a pages.csv in the folder has the "
+        "columns filename and split (train or test). Without pages, the included model is saved as it is.",
     )
     add("--out", type=Path, default=Path("rotation.keras"), help="The model to write. The default is rotation.keras.")
-    add("--work", type=Path, default=Path("work"), help="A folder for decoded and rendered pages. The default is work.")
-    add("--whole-pages", action="store_true", help="Train on whole pages alone. That is slower and less accurate.")
+    add("--work", type=Path, default=Path("work"), help="A folder for the decoded pages. The default is work.")
     add("--crop-epochs", type=int, help="The epochs on random crops. By default they suit the number of pages.")
-    add("--page-epochs", type=int, help="The epochs on whole pages. The default is 0, or 30 with --whole-pages.")
-    add("--max-side", type=int, help="Shrink pages to this long side. The default is 1200, or 512 with --whole-pages.")
-    add("--forms", type=int, default=400, help="The number of forms to render without --pages. The default is 400.")
+    add("--max-side", type=int, help="Shrink pages to this long side. The default is 1600.")
     add("--validate", action="store_true", help="Score a fifth of the training pages, and leave the test pages unseen.")
     add("--seed", type=int, default=0, help="The seed of all random choices. The default is 0.")
 
     summary = "Write upright copies of pages, with a CSV and an HTML report. The input is never changed."
     add = _command(steps, "fix", summary, urls=False)
-    add("model", type=Path, help="The model, as a .keras file with its .buckets.json beside it.")
+    add("model", type=Path, nargs="?", help="Your own model, as a .keras file with its .buckets.json beside it.")
     add("source", type=Path, metavar="IN", help="A folder of pages, or one file.")
     add("out", type=Path, metavar="OUT", help="The folder for the copies. A second run goes on where the first ended.")
     add(

@@ -16,10 +16,7 @@ _LISTED = 10
 def run(options: Namespace) -> Result:
     table = open_source(options.index, options)
     planned = Rows(table).make_plan(PlanOptions(max_shapes=None))
-    figures, (column, codes, names) = (
-        summarise(planned, None, bytes_per_pixel=1),
-        classes_of(table, options.y_col),
-    )
+    figures, (column, codes, names) = (summarise(planned, None, bytes_per_pixel=1), classes_of(table, options.y_col))
     counts = np.bincount(planned.size_ids)
     common = {
         "{1}x{0}".format(*planned.sizes[size]): int(counts[size])

@@ -41,6 +41,5 @@ def run(options: Namespace) -> Result:
         return Result(text, {"rows": len(result), "predictions": json.loads(result.to_json(orient="records"))})
     tables.write_table(result, files.absolute(options.output), storage_options=options.storage_options)
     return Result(
-        f"Wrote {options.output}: {counted(len(result), 'row')}.",
-        {"output": options.output, "rows": len(result)},
+        f"Wrote {options.output}: {counted(len(result), 'row')}.", {"output": options.output, "rows": len(result)}
     )

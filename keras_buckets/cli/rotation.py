@@ -11,13 +11,14 @@ import keras_buckets as kb
 from keras_buckets.checks import whole_number
 from keras_buckets.cli.common import Result
 from keras_buckets.errors import InputError, listing, shortened
+from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import THRESHOLD, report
-from keras_buckets.rotation.fix import Fixer
-from keras_buckets.rotation.forms import render_forms
-from keras_buckets.rotation.journal import FAILED, TURNED, UNSURE, UPRIGHT
+from keras_buckets.rotation.folder import Fixer
 from keras_buckets.rotation.judge import Judge
 from keras_buckets.rotation.pages import shape_baseline, split_pages
 from keras_buckets.rotation.process import tune_process
+from keras_buckets.rotation.verdict import ACTIONS, FAILED, TURNED, UNSURE, as_table
+from keras_buckets.rotation.weights import Weights
 
 
 def run(options: Namespace) -> Result:
@@ -33,7 +34,7 @@ def _check_training_options(options: Namespace) -> None:
     """Training takes minutes, so whatever can be refused is refused before it."""
     if options.out.suffix != ".keras" or options.out.is_dir():
         raise InputError(f"--out must be a file that ends in .keras, not {options.out}.")
-    for name, least in {"crop_epochs": 0, "page_epochs": 0, "max_side": 1, "forms": 3, "seed": 0}.items():
+    for name, least in {"crop_epochs": 0, "max_side": 1, "seed": 0}.items():
         if getattr(options, name) is not None:
             whole_number(f"--{name.replace('_', '-')}", getattr(options, name), minimum=least)
     if options.pages is not None and options.work.resolve().is_relative_to(options.pages.resolve()):
@@ -44,23 +45,21 @@ def _check_training_options(options: Namespace) -> None:
 def _train(options: Namespace) -> Result:
     start = time.perf_counter()
     _check_training_options(options)
-    folder = options.pages or render_forms(options.work / f"forms_{options.forms}", options.forms)[0].parent
-    training, held_out = split_pages(folder, validate=options.validate, on_error=options.on_error)
+    if options.pages is None:
+        from keras_buckets.rotation.train import save
+
+        save(Weights.read(), options.out)
+        return Result(f"saved the included model as {options.out}", {"output": str(options.out)})
+    training, held_out = split_pages(options.pages, validate=options.validate, on_error=options.on_error)
     test = kb.add_rotations(held_out)
 
-    from keras_buckets.rotation.train import Recipe, for_predicting, save, train_model
+    from keras_buckets.rotation.train import Recipe, save, trained_weights
 
-    given = {name: getattr(options, name) for name in ("max_side", "crop_epochs", "page_epochs")}
-    given = {name: value for name, value in given.items() if value is not None}
-    defaults = {} if options.pages else {"crop_epochs": 25}  # Rendered forms are easy, and only a demonstration.
-    if options.whole_pages:
-        defaults = {"max_side": 512, "crop_epochs": 0, "page_epochs": 30}
-    recipe = Recipe(options.work, seed=options.seed, **{**defaults, **given})
-    model = train_model(training, recipe, _say)
-    with for_predicting(test, recipe.max_side) as seq:
-        save(model, seq, options.out)
-        result = seq.predict_table(model)
-    right, sure = result["predicted"] == result["rotation"], result["confidence"] >= THRESHOLD
+    recipe = Recipe(options.work, options.max_side or Recipe.max_side, options.crop_epochs, options.seed)
+    save(trained_weights(training, recipe, _say), options.out)
+    result = as_table(zip(test["filename"], Judge(options.out, THRESHOLD).verdicts(test), strict=True))
+    result["rotation"] = test["rotation"].to_numpy()
+    right, sure = result["angle"] == result["rotation"], result["confidence"] >= THRESHOLD
     values = {
         "output": str(options.out),
         "accuracy": float(right.mean()),
@@ -70,7 +69,7 @@ def _train(options: Namespace) -> Result:
     }
     lines = [
         f"{len(training)} pages to train on and {len(held_out)} held out, each at four angles",
-        str(pd.crosstab(result["rotation"], result["predicted"]).reindex(columns=seq.class_names, fill_value=0)),
+        str(pd.crosstab(result["rotation"], result["angle"]).reindex(columns=ANGLES, fill_value=0)),
         f"shape-only baseline: {values['shape_baseline']:.1%}",
         f"{'validation' if options.validate else 'test'} accuracy: {right.mean():.1%}",
         f"{sure.mean():.1%} of the answers reach a confidence of {THRESHOLD}, and {values['sure_and_wrong']} are wrong",
@@ -92,7 +91,7 @@ def _fix(options: Namespace) -> Result:
     table = Fixer(Judge(options.model, options.threshold), options.source, options.out, dry_run=options.dry_run).run()
     failed = table[table["action"] == FAILED].drop_duplicates("filename")
     for name, error in zip(failed["filename"], failed["error"], strict=True):
-        _say(shortened(f"error: {name} is left as it is: {error}"))
+        _say(shortened(f"error: {name} was not fixed: {error}"))
     unsure = table.loc[table["action"] == UNSURE, "filename"].unique().tolist()
     lines = []
     if options.list or options.dry_run:
@@ -101,5 +100,5 @@ def _fix(options: Namespace) -> Result:
         lines = [f"The model is unsure of pages in these files, so those pages were not turned:{listing(unsure)}"]
     if not options.dry_run:
         lines.append(f"The reports are {options.out / report.TABLE} and {options.out / report.SHEET}.")
-    counts = {action: int((table["action"] == action).sum()) for action in (TURNED, UPRIGHT, UNSURE, FAILED)}
+    counts = {action: int((table["action"] == action).sum()) for action in ACTIONS}
     return Result("\n".join([*lines, report.summary(table, dry_run=options.dry_run)]), counts, int(len(failed) > 0))

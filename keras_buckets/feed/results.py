@@ -35,10 +35,7 @@ class Request(NamedTuple):
 
 
 def as_table(
-    table: pd.DataFrame,
-    outputs: Mapping[Any, Output],
-    predict_all: Callable[[], Any],
-    request: Request,
+    table: pd.DataFrame, outputs: Mapping[Any, Output], predict_all: Callable[[], Any], request: Request
 ) -> pd.DataFrame:
     """See `Face.predict_table`."""
     top_k = whole_number("top_k", request.top_k)

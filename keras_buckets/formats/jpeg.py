@@ -11,7 +11,7 @@ from keras_buckets.formats.header import Header, is_oblong, read_at, xmp_orienta
 
 _SCAN, _END, _JFIF, _EXIF, _ADOBE = 0xDA, 0xD9, 0xE0, 0xE1, 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_LOSSLESS, _PROGRESSIVE = (0xC3, 0xCB), (0xC2, 0xCA)
+_LOSSLESS, PROGRESSIVE = (0xC3, 0xCB), (0xC2, 0xCA)
 _UNREAD_FRAMES = frozenset({0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE, 0xF7})
 _BARE_MARKERS = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xD9)})  # Fill bytes, and markers without a length.
 _METADATA = frozenset({*range(0xE0, 0xF0), 0xFE}) - {_JFIF, _ADOBE}  # These two segments state the colour space.
@@ -65,7 +65,7 @@ def with_height(data: bytes, found: Header) -> bytes:
     return data[: found.height_at] + found.height.to_bytes(2) + data[found.height_at + 2 :]
 
 
-def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """The marker, start and end of each segment, up to the end marker. The coded pixels lie between segments."""
     end = 2
     while found := _MARKER.search(data, end):
@@ -81,7 +81,7 @@ def repaired(data: bytes) -> bytes:
     parts: list[bytes] = []
     unfinished: set[tuple[int, int]] = set()  # The (component, coefficient) pairs that no scan has completed.
     kept_from, progressive = 0, False
-    for marker, start, end in _segments(data):
+    for marker, start, end in segments(data):
         body = data[start + 4 : end]
         if marker == _END:
             return b"".join([*parts, data[kept_from:end]])
@@ -92,7 +92,7 @@ def repaired(data: bytes) -> bytes:
             kept_from = end
         elif marker in _FRAMES:
             unfinished = {(component, number) for component in body[6::3] for number in range(64)}
-            progressive = marker in _PROGRESSIVE
+            progressive = marker in PROGRESSIVE
         elif marker == _SCAN and len(body) >= 6:
             first, last, precision = body[-3:] if progressive else (0, 63, 0)
             if not precision & 15:

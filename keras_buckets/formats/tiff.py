@@ -9,9 +9,11 @@ from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats.header import Header, RawPhotoError, is_oblong
 
-_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, _ORIENTATION = 254, 256, 257, 262, 274
+_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, ORIENTATION = 254, 256, 257, 262, 274
 _X_RESOLUTION, _Y_RESOLUTION, _SUB_DIRECTORIES = 282, 283, 330
-_WANTED = {_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, _ORIENTATION, _X_RESOLUTION, _Y_RESOLUTION, _SUB_DIRECTORIES}
+_WANTED = {_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, ORIENTATION, _X_RESOLUTION, _Y_RESOLUTION, _SUB_DIRECTORIES}
+EXIF, THUMBNAIL, THUMBNAIL_LENGTH = 34665, 513, 514
+_WANTED |= {EXIF, THUMBNAIL, THUMBNAIL_LENGTH}
 _SENSOR_DATA = (32803, 34892)  # Values of the photometric tag.
 _RATIONAL = 5
 _RAW = "a camera's raw file, which holds no picture but a preview. Export it as TIFF, PNG or JPEG"
@@ -26,7 +28,7 @@ class Page(NamedTuple):
     offset: int
 
 
-class _Directories:
+class Directories:
     def __init__(self, file: IO[bytes], *, resolutions: bool = False) -> None:
         self._file, self._resolutions = file, resolutions
         self._size = file.seek(0, 2)
@@ -60,6 +62,21 @@ class _Directories:
             self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0,
         )
 
+    def entries(self, offset: int) -> dict[int, tuple[int, int, bytes]]:
+        """The type, the count and the value or its place, for each tag of a directory."""
+        self._file.seek(min(offset, self._size))
+        entries = self._file.read(self._count.unpack(self._file.read(self._count.size))[0] % 2**16 * self._entry.size)
+        return {tag: (kind, count, value) for tag, kind, count, value in self._entry.iter_unpack(entries)}
+
+    def put(self, offset: int, changes: dict[int, tuple[int, int, bytes] | int]) -> None:
+        """Replace entries of a directory, by other entries or by numbers."""
+        entries = self.entries(offset)
+        for tag, new in changes.items():
+            kind = entries[tag][0]
+            entry = (kind, 1, struct.pack(self._order + _INTEGER_TYPES[kind], new)) if isinstance(new, int) else new
+            self._file.seek(offset + self._count.size + list(entries).index(tag) * self._entry.size)
+            self._file.write(self._entry.pack(tag, *entry))
+
     def _fraction(self, value: bytes) -> float:
         """A rational, which BigTIFF holds in the entry and TIFF elsewhere. A broken one is 0."""
         if len(value) < 8:
@@ -70,14 +87,14 @@ class _Directories:
 
 
 def _orientation(tags: dict[int, int]) -> int:
-    value = tags.get(_ORIENTATION, 0)
+    value = tags.get(ORIENTATION, 0)
     return value if 1 <= value <= 8 else 0
 
 
 def exif_orientation(block: bytes) -> int:
     """The orientation in an EXIF block, or 0. A damaged block has none, as in every viewer."""
     try:
-        directories = _Directories(io.BytesIO(block.removeprefix(b"Exif\0\0")))
+        directories = Directories(io.BytesIO(block.removeprefix(b"Exif\0\0")))
         return _orientation(directories.read(directories.first)[0])
     except struct.error:
         return 0
@@ -90,7 +107,7 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
     seen = {0}
     hidden = False  # Whether there are images in sub-directories.
     try:
-        directories = _Directories(file, resolutions=True)
+        directories = Directories(file, resolutions=True)
         offset, allowed = directories.first, limit("MAX_PAGES")
         while offset not in seen and len(found) != most:
             if len(seen) > allowed:
@@ -114,7 +131,7 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
 
 def from_page(file: IO[bytes], page: Page) -> IO[bytes]:
     """Return a view of the file in which `page` is the first. A reader would otherwise parse all pages before it."""
-    directories = _Directories(file)
+    directories = Directories(file)
     if directories.first == page.offset:
         return file
     file.seek(0)

@@ -32,9 +32,6 @@ def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
     turns = np.tile(ANGLES, len(table))
     heights, widths = columns.integers(result, "height"), columns.integers(result, "width")
     sideways = turns % 180 != 0
-    result["width"], result["height"] = (
-        np.where(sideways, heights, widths),
-        np.where(sideways, widths, heights),
-    )
+    result["width"], result["height"] = (np.where(sideways, heights, widths), np.where(sideways, widths, heights))
     result["rotation"] = result["turn"] = turns
     return columns.assign_batches(result, batch_size=batch_size)

@@ -11,10 +11,7 @@ import pandas as pd
 from keras_buckets.errors import InputError, warn
 from keras_buckets.index import whole
 
-_NUMPY = {
-    "multiarray": "_reconstruct scalar",
-    "numeric": "_frombuffer",
-}
+_NUMPY = {"multiarray": "_reconstruct scalar", "numeric": "_frombuffer"}
 _ALLOWED = {
     "builtins": "slice complex set frozenset bytearray range",
     "_codecs": "encode",

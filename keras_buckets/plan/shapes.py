@@ -18,12 +18,7 @@ _ASPECT_FIRST = np.array([1, 1e-6])
 
 
 def choose_shapes(
-    heights: ArrayLike,
-    widths: ArrayLike,
-    *,
-    max_shapes: int = 16,
-    multiple_of: int = 1,
-    shape_mode: str = "pad",
+    heights: ArrayLike, widths: ArrayLike, *, max_shapes: int = 16, multiple_of: int = 1, shape_mode: str = "pad"
 ) -> IntArray:
     """Return the shapes that waste least on images of these sizes, as an array of (height, width).
 
@@ -152,10 +147,7 @@ def _centres(sizes: IntArray, counts: IntArray, number: int) -> NDArray[np.float
         centres, distance = points[:0], np.full(len(points), 1e6)
         while len(centres) < number and distance.any():
             drawn = points[[rng.choice(len(points), p=weights * distance / (weights * distance).sum())]]
-            centres, distance = (
-                np.concatenate([centres, drawn]),
-                np.minimum(distance, _nearest(points, drawn)[1]),
-            )
+            centres, distance = (np.concatenate([centres, drawn]), np.minimum(distance, _nearest(points, drawn)[1]))
         for _ in range(_ITERATIONS):
             centres = _means(points, weights, _nearest(points, centres)[0])[0]
         results.append((float((_nearest(points, centres)[1] * weights).sum()), centres))

@@ -1,4 +1,45 @@
-"""Finding and fixing the rotation of scanned pages. Its public face is the command `keras-buckets rotation`."""
+"""Finding and fixing the rotation of scanned pages, as `keras-buckets rotation` does."""
 
-# A model's confidence is calibrated so that fewer than 1% of the answers at or above this threshold are wrong.
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from keras_buckets.files import PathLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+__all__ = ["detect", "fix"]
+
 THRESHOLD = 0.9
+
+
+def detect(source: Any, model: PathLike | None = None, *, threshold: float = THRESHOLD) -> "pd.DataFrame":
+    """Find how far each page is turned. Nothing is written, and the included model needs no Keras.
+
+    Args:
+        source: Anything that `build_index` takes.
+        model: A `.keras` file with its config beside it, in place of the model that comes with the package.
+        threshold: Below this confidence, the action is `unsure` or `blank`.
+
+    Returns:
+        A row for each page, with `filename`, `page`, `action`, `angle`, `confidence`, `error` and `note`. The page is
+        turned anticlockwise by `angle`. A file that cannot be read has the action `failed`.
+    """
+    from keras_buckets.rotation.judge import Judge
+
+    return Judge(model, threshold).table(source)
+
+
+def fix(
+    source: PathLike, out: PathLike, model: PathLike | None = None, *, threshold: float = THRESHOLD
+) -> "pd.DataFrame":
+    """Write an upright copy of a folder, or of one file, into the folder `out`, with two reports.
+
+    Returns:
+        The table of `detect`, with the names relative to `out`. A file that could not be turned without harm has the
+        action `failed`, and was copied as it is.
+    """
+    from keras_buckets.rotation.folder import Fixer
+    from keras_buckets.rotation.judge import Judge
+
+    return Fixer(Judge(model, threshold), Path(source), Path(out), dry_run=False).run()

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_buckets.rotation import THRESHOLD
 from keras_buckets.rotation.augment import worn
+from keras_buckets.rotation.scoring import softmax
 
 MOST_WRONG = 0.01
 
@@ -25,22 +26,10 @@ def harder_copies(page: np.ndarray, rng: np.random.Generator) -> Iterator[np.nda
     yield worn(cv2.resize(page, size.tolist(), interpolation=cv2.INTER_AREA), rng)
 
 
-def best_sharpness(own: np.ndarray, rendered: np.ndarray) -> float:
-    """The factor on a model's scores that best fits its probabilities for the user's `own` and for `rendered` pages.
-
-    All those pages are upright. The factor is lowered, if need be, until fewer than `MOST_WRONG` of the answers that
-    reach `THRESHOLD` are wrong on the user's pages.
-
-    >>> sometimes_wrong = np.array([[0.7, 0.1, 0.1, 0.1]] * 9 + [[0.1, 0.7, 0.1, 0.1]])
-    >>> right = sometimes_wrong[:9]
-    >>> best_sharpness(sometimes_wrong, right) < 1.7 < best_sharpness(right, right)
-    True
-    """
-    factors, probabilities = np.geomspace(0.02, 20, 200), np.concatenate([own, rendered])
-    scores = factors[:, None, None] * np.log(np.maximum(probabilities, 1e-12, dtype=float))
-    logs = scores - np.logaddexp.reduce(scores, axis=2, keepdims=True)
-    doubt = 1 / (len(probabilities) + 2)  # A few pages without a mistake do not prove that there never is one.
-    losses = -((1 - doubt) * logs[..., 0] + doubt * logs[..., 1:].mean(axis=2)).mean(axis=1)
-    sure = logs[:, : len(own)].max(axis=2) >= np.log(THRESHOLD)
-    wrong = (sure & (own.argmax(axis=1) != 0)).sum(axis=1) / np.maximum(sure.sum(axis=1), 1)
-    return float(factors[np.where(wrong < MOST_WRONG, losses, np.inf).argmin()])
+def best_sharpness(scores: np.ndarray, *, most: float) -> float:
+    """The greatest factor on the `scores` of upright pages, up to `most`, with which fewer than `MOST_WRONG` of the
+    answers that reach `THRESHOLD` are wrong. A few easy pages thus never make a model surer than it came."""
+    factors = np.linspace(most, 0, 50)
+    sure = softmax(factors[:, None, None] * scores).max(axis=2) >= THRESHOLD
+    wrong = (sure & (scores.argmax(axis=1) != 0)).sum(axis=1) / np.maximum(sure.sum(axis=1), 1)
+    return float(factors[np.argmax(wrong < MOST_WRONG)])

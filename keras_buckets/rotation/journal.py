@@ -1,53 +1,45 @@
-"""What `fix` has done with each file, kept on disk so that a run which was killed can go on."""
+"""What `fix` has done with each file. A run that was killed goes on from it, and it tells which files are its own."""
 
 import contextlib
 import json
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_buckets.files import write_bytes
+from keras_buckets.files import atomic_write
+from keras_buckets.rotation.verdict import Verdict
 
-TURNED, UPRIGHT, UNSURE, FAILED = "turned", "upright", "unsure", "failed"
 
+class Entry(NamedTuple):
+    """A copy. Its `stamp` changes whenever the input, the model or the threshold does."""
 
-class Verdict(NamedTuple):
-    """What became of one page. `angle` is how far the model finds it turned anticlockwise."""
-
-    page: int | None
-    action: str
-    angle: int | None = None
-    confidence: float | None = None
-    error: str = ""
+    source: str
+    stamp: str
+    source_digest: str
+    digest: str
+    verdicts: list[Verdict]
 
 
 class Journal:
-    """A line of JSON for each finished file. A line that cannot be read only means that its file is done again.
-
-    A file's `stamp` is text that changes whenever the file, the model or the threshold does.
-    """
+    """A line of JSON for each copy. One that a kill cut short is passed over."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._done: dict[str, tuple[str, list[Verdict]]] = {}
+        self.entries: dict[str, Entry] = {}
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with contextlib.suppress(ValueError, TypeError):
-                name, stamp, verdicts = json.loads(line)
-                self._done[name] = stamp, [Verdict(*each) for each in verdicts]
+                name, source, stamp, source_digest, digest, verdicts = json.loads(line)
+                self.entries[name] = Entry(source, stamp, source_digest, digest, [Verdict(*each) for each in verdicts])
 
-    def verdicts(self, name: str, stamp: str) -> list[Verdict] | None:
-        """The verdicts on this file, if it was finished and nothing has changed since."""
-        known, verdicts = self._done.get(name, (None, None))
-        return verdicts if known == stamp else None
+    def tidy(self) -> None:
+        """Write the file anew, with one whole line for each copy."""
+        with atomic_write(self._path, mode=0o600) as file:
+            file.writelines(_line(*each) for each in self.entries.items())
 
-    def keep_only(self, names: list[str]) -> None:
-        """Start the file anew with these entries. That drops stale ones, and a line that a kill cut short."""
-        write_bytes(str(self._path), b"".join(_line(name, *self._done[name]) for name in names))
-
-    def add(self, name: str, stamp: str, verdicts: list[Verdict]) -> None:
-        """Record a file whose copy is on the disk."""
+    def add(self, name: str, entry: Entry) -> None:
+        """Record a copy that is on the disk."""
         with self._path.open("ab") as file:
-            file.write(_line(name, stamp, verdicts))
+            file.write(_line(name, entry))
 
 
-def _line(name: str, stamp: str, verdicts: list[Verdict]) -> bytes:
-    return json.dumps([name, stamp, verdicts]).encode() + b"\n"
+def _line(name: str, entry: Entry) -> bytes:
+    return json.dumps([name, *entry]).encode() + b"\n"

@@ -1,32 +1,80 @@
-"""Asking a saved model how far pages are turned."""
+"""Asking a model how far pages are turned."""
 
+import contextlib
 import functools
 import warnings
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import cv2
+import numpy as np
 import pandas as pd
 import xxhash
+from threadpoolctl import threadpool_limits
 
 import keras_buckets as kb
+from keras_buckets import files
+from keras_buckets.cores import available_cores
+from keras_buckets.index.build import build
 from keras_buckets.index.derive import ANGLES
-from keras_buckets.rotation.journal import FAILED, TURNED, UNSURE, UPRIGHT, Verdict
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.rotation.scoring import Scorer
+from keras_buckets.rotation.verdict import BLANK, FAILED, TURNED, UNCALIBRATED, UNSURE, UPRIGHT, Verdict, as_table
+from keras_buckets.rotation.weights import MAX_SIDE, SHIPPED, TURNS, Weights
+
+Result = TypeVar("Result")
+# A page is blank if, at this size and without its margins, so few pixels differ so much from its paper.
+_BLANK_SIDE, _MARGIN, _SPECKS, _FAINTEST_MARK = 800, 0.04, 1e-4, 20
+
+
+def for_each_page(pages: pd.DataFrame, work: Callable[[int, np.ndarray], Result], **options: Any) -> list[Result | str]:
+    """Call `work` in threads with the number and the pixels of each row. An unreadable row gives the reason instead."""
+    images: Any = [] if pages.empty else kb.ImageDataset(pages, label_mode=None, verify=False, **options)
+
+    def one(row: int) -> Result | str:
+        try:
+            pixels = images[row]
+        except kb.InputError as error:
+            return str(error.__cause__ or error)
+        return work(row, pixels) if pixels.dtype == np.uint8 else "it is an array of numbers, and no picture"
+
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(available_cores()) as threads:
+        return list(threads.map(one, range(len(pages))))
+
+
+def _is_blank(page: np.ndarray) -> bool:
+    size = np.ceil(np.array(page.shape[1::-1]) * min(_BLANK_SIDE / max(page.shape), 1)).astype(int)
+    left, top = (size * _MARGIN).astype(int)
+    inner = cv2.resize(page, size.tolist(), interpolation=cv2.INTER_AREA)[top : size[1] - top, left : size[0] - left]
+    return bool(np.mean(np.abs(inner - np.median(inner)) > _FAINTEST_MARK) <= _SPECKS)
 
 
 class Judge:
-    """A model, its config and a threshold. The model is loaded only when there is a page to judge."""
+    """A model and a threshold. Keras is started only for a model whose file lacks the package's plain weights."""
 
-    def __init__(self, model: Path, threshold: float) -> None:
-        self._path, self._config, self._threshold = model, model.with_suffix(".buckets.json"), threshold
+    def __init__(self, model: files.PathLike | None, threshold: float) -> None:
         if not 0 <= threshold <= 1:
-            raise kb.InputError(f"--threshold is a confidence from 0 to 1, not {threshold}.")
-        for kind, path in (("model", model), ("config", self._config)):
+            raise kb.InputError(f"The threshold is a confidence from 0 to 1, not {threshold}.")
+        self._path, self._threshold = SHIPPED if model is None else Path(model), threshold
+        self._config = self._path.with_suffix(".buckets.json")
+        weights = Weights.read() if model is None else self._own_weights()
+        self._scorer, self._max_side = weights and Scorer(weights), weights.max_side if weights else MAX_SIDE
+        settings = b"" if model is None else self._config.read_bytes()
+        self.stamp = f"{xxhash.xxh3_64_hexdigest(self._path.read_bytes() + settings)} {threshold}"
+
+    def _own_weights(self) -> Weights | None:
+        for kind, path in (("model", self._path), ("config", self._config)):
             if not path.is_file():
                 raise kb.InputError(f"There is no {kind} {path}. `keras-buckets rotation train` writes both files.")
         classes = kb.Preprocessor(self._config).class_names
         if not isinstance(classes, list) or not set(classes) <= set(ANGLES):
             raise kb.InputError(f"The classes in {self._config} are {classes}, not the angles 0, 90, 180 and 270.")
-        self.stamp = f"{xxhash.xxh3_64_hexdigest(model.read_bytes() + self._config.read_bytes())} {threshold}"
+        with contextlib.suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(self._path) as archive:
+            return Weights.read(archive.open(SHIPPED.name))
+        return None
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -34,29 +82,44 @@ class Judge:
 
         return load_model(self._path)
 
-    def verdicts(self, pages: pd.DataFrame) -> list[Verdict]:
-        """A verdict for each row of an index."""
+    def _keras_answers(self, pages: pd.DataFrame) -> tuple[list[tuple[Any, Any]], str]:
+        """Each page's angle and confidence, and a note on the model. Calibration ends a model with one factor."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", kb.BucketsWarning)  # Unreadable pages are reported in their verdicts.
             with kb.BucketSequence.from_config(self._config, pages, on_error="skip") as seq:
                 result = seq.predict_table(self._model)
         if (result["predicted"].notna() & result["confidence"].isna()).any():
             raise kb.InputError(f"{self._path} gives no confidence. Let its last layer be a softmax or a plain Dense.")
+        last = self._model.layers[-1].get_weights()
+        calibrated = len(last) == 1 and np.array_equal(last[0], last[0].flat[0] * np.eye(TURNS))
+        return list(zip(result["predicted"], result["confidence"], strict=True)), "" if calibrated else UNCALIBRATED
+
+    def verdicts(self, pages: pd.DataFrame) -> list[Verdict]:
+        """A verdict for each row of an index."""
         numbers = pages["page"].tolist() if "page" in pages.columns else [0] * len(pages)
-        answers = zip(numbers, result["predicted"], result["confidence"], strict=True)
-        return [
-            Verdict(page, FAILED, error=self._why_unreadable(pages.iloc[[row]]))
-            if pd.isna(confidence)
-            else Verdict(page, self._action(angle, confidence), int(angle), round(float(confidence), 4))
-            for row, (page, angle, confidence) in enumerate(answers)
-        ]
+        answers, note = ([], "") if self._scorer or pages.empty else self._keras_answers(pages)
 
-    def _action(self, angle: int, confidence: float) -> str:
-        return UNSURE if confidence < self._threshold else TURNED if angle else UPRIGHT
+        def verdict(row: int, pixels: np.ndarray) -> Verdict:
+            angle, confidence = self._scorer.answer(pixels[:, :, 0]) if self._scorer else answers[row]
+            if pd.isna(confidence):
+                return Verdict(numbers[row], FAILED, error="the model gave no answer for it")
+            action = TURNED if angle else UPRIGHT
+            if confidence < self._threshold:
+                action = BLANK if _is_blank(pixels) else UNSURE
+            return Verdict(numbers[row], action, int(angle), round(float(confidence), 4), note=note)
 
-    def _why_unreadable(self, page: pd.DataFrame) -> str:
-        try:
-            kb.BucketLoader.from_config(self._config, page, workers=0)[0]
-        except kb.InputError as error:
-            return str(error.__cause__ or error)
-        return "the model gave no answer for it"
+        results = zip(
+            numbers, for_each_page(pages, verdict, color_mode="grayscale", max_side=self._max_side), strict=True
+        )
+        return [each if isinstance(each, Verdict) else Verdict(page, FAILED, error=each) for page, each in results]
+
+    def table(self, source: Any) -> pd.DataFrame:
+        """The verdicts on whatever `build_index` takes. Files whose headers cannot be read come last."""
+        unreadable: list[tuple[str, Verdict]] = []
+
+        def note(name: str, error: Exception) -> bool:
+            unreadable.append((name, Verdict(None, FAILED, error=files.reason(error))))
+            return True
+
+        pages = build(source, None, ScanOptions(ignore_error=note), batch_size=None)
+        return as_table([*zip(pages["filename"], self.verdicts(pages), strict=True), *unreadable])

@@ -3,20 +3,21 @@
 import base64
 import html
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from PIL import Image
 
-import keras_buckets as kb
 from keras_buckets.errors import counted
-from keras_buckets.files import write_bytes
-from keras_buckets.index.tables import write_table
-from keras_buckets.rotation.journal import FAILED, TURNED, UNSURE, Verdict
+from keras_buckets.files import atomic_write
+from keras_buckets.index.tables import as_csv
+from keras_buckets.rotation.judge import for_each_page
+from keras_buckets.rotation.verdict import BLANK, FAILED, TURNED, UNCALIBRATED, UNSURE
 
-TABLE, SHEET = "rotation.csv", "rotation.html"
+NAMES = TABLE, SHEET = "rotation.csv", "rotation.html"
 _MOST_IN_A_SECTION, _THUMBNAIL = 300, 260
 _SECTIONS = {
     FAILED: ("Failed", "These could not be read or turned. They were copied as they are, where that was possible."),
@@ -34,55 +35,58 @@ img { border: 1px solid #999 }
 <h1>Turned and doubtful pages</h1>
 """
 
-RowOfPage = Callable[[str, int], pd.DataFrame]  # The index's row for a file's name and the number of a page.
+_STARTS = {TABLE: b"filename,page,action,angle,confidence", SHEET: _HEAD[:90].encode()}
+
+RowsOfPages = Callable[[list[tuple[str, int]]], pd.DataFrame]  # The index's rows for names of files and their pages.
 
 
-def as_table(verdicts: Mapping[str, list[Verdict]]) -> pd.DataFrame:
-    """A row for each page. A file whose pages cannot be counted has one row."""
-    rows = [(name, *verdict) for name, each in verdicts.items() for verdict in each]
-    table = pd.DataFrame(rows, columns=["filename", *Verdict._fields], dtype=object)
-    return table.astype({"page": "Int64", "angle": "Int64", "confidence": float})
-
-
-def summary(table: pd.DataFrame, *, dry_run: bool) -> str:
-    """One sentence with the counts."""
-    actions, failed = table["action"], table.loc[table["action"] == FAILED, "filename"].nunique()
+def is_report(path: Path, folder: Path) -> bool:
+    """Whether this file is one of the reports of an earlier run into `folder`."""
     return (
-        f"{'Would turn' if dry_run else 'Turned'} {(actions == TURNED).sum()} of {table['page'].count()} pages; "
-        f"{(actions == UNSURE).sum()} unsure; {failed} files failed."
+        path.name in NAMES and path.parent == folder and path.is_file() and _STARTS[path.name] in path.read_bytes()[:99]
     )
 
 
-def _thumbnail(row: pd.DataFrame, clockwise: int) -> str:
-    try:
-        pixels = kb.ImageDataset(row, label_mode=None, max_side=_THUMBNAIL)[0]
-    except kb.InputError:
-        return "<p>The file can no longer be read.</p>"
-    data = io.BytesIO()
-    Image.fromarray(pixels).rotate(-clockwise, expand=True).save(data, "JPEG", quality=70)
-    return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
+def summary(table: pd.DataFrame, *, dry_run: bool) -> str:
+    """The counts, and a warning if the confidences cannot be trusted."""
+    actions, failed = table["action"], table.loc[table["action"] == FAILED, "filename"].nunique()
+    doubt = any(UNCALIBRATED in note for note in table["note"])
+    return "The model was never calibrated, so its confidence may be far too high. " * doubt + (
+        f"{'Would turn' if dry_run else 'Turned'} {(actions == TURNED).sum()} of {table['page'].count()} pages; "
+        f"{(actions == UNSURE).sum()} unsure; {(actions == BLANK).sum()} blank; {failed} files failed."
+    )
 
 
-def _figure(page: Any, row_of: RowOfPage) -> str:
-    if page.action == FAILED:
-        picture, words = "", page.error
-    else:
-        picture = _thumbnail(row_of(page.filename, page.page), page.angle if page.action == TURNED else 0)
-        what = "turned clockwise by" if page.action == TURNED else "the best guess is"
-        words = f"page {page.page + 1}: {what} {page.angle}°, confidence {page.confidence:.2f}"
-    caption = f"<b>{html.escape(page.filename)}</b><br>{html.escape(words)}"
-    return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+def _figures(pages: list[Any], rows_of: RowsOfPages) -> list[str]:
+    def figure(row: int, pixels: np.ndarray | None = None) -> str:
+        page, picture, words = pages[row], "", pages[row].error
+        if pixels is not None:
+            data, turned = io.BytesIO(), page.action == TURNED
+            Image.fromarray(pixels).rotate(-page.angle * turned, expand=True).save(data, "JPEG", quality=70)
+            picture = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
+            what = "turned clockwise by" if turned else "the best guess is"
+            words = f"page {page.page + 1}: {what} {page.angle}°, confidence {page.confidence:.2f}. {page.note}"
+        caption = f"<b>{html.escape(page.filename)}</b><br>{html.escape(words)}"
+        return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+
+    if pages[0].action == FAILED:
+        return list(map(figure, range(len(pages))))
+    rows = rows_of([(page.filename, page.page) for page in pages])
+    figures = for_each_page(rows, lambda row, pixels: [figure(row, pixels)], max_side=_THUMBNAIL)
+    return [figure(row) if isinstance(each, str) else each[0] for row, each in enumerate(figures)]
 
 
-def write(table: pd.DataFrame, out: Path, row_of: RowOfPage) -> None:
-    """Write both reports. The sheet holds its own pictures, so it can be sent on alone."""
-    write_table(table, str(out / TABLE))
+def write(table: pd.DataFrame, out: Path, mode: int, rows_of: RowsOfPages) -> None:
+    """Write both reports with the permissions `mode`. The sheet holds its own pictures, so it can be sent on alone."""
+    with atomic_write(out / TABLE, mode=mode) as file:
+        file.write(as_csv(table).encode(errors="surrogateescape"))
     parts = [_HEAD, f"<p>{summary(table, dry_run=False)}</p>"]
     for action, (title, explanation) in _SECTIONS.items():
         pages = table[table["action"] == action].sort_values("confidence", ascending=action == TURNED, kind="stable")
         if len(pages):
             parts.append(f"<h2>{title}</h2><p>{explanation}</p>")
-            parts += [_figure(page, row_of) for page in pages.head(_MOST_IN_A_SECTION).itertuples()]
+            parts += _figures(list(pages.head(_MOST_IN_A_SECTION).itertuples()), rows_of)
         if len(pages) > _MOST_IN_A_SECTION:
             parts.append(f"<p>{TABLE} lists {counted(len(pages) - _MOST_IN_A_SECTION, 'more page')}.</p>")
-    write_bytes(str(out / SHEET), "\n".join(parts).encode(errors="backslashreplace"))
+    with atomic_write(out / SHEET, mode=mode) as file:
+        file.write("\n".join(parts).encode(errors="backslashreplace"))

@@ -34,7 +34,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def pages_or_forms(pages: Path | None, work: Path, forms: int) -> Path:
-    from keras_buckets.rotation.forms import render_forms
+    from forms import render_forms
 
     return pages or render_forms(work / f"forms_{forms}", forms)[0].parent
 

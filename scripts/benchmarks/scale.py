@@ -145,7 +145,7 @@ def main() -> None:
         print(json.dumps(steps[arguments.child[0]](arguments.child[1])))
         return
 
-    from keras_buckets.rotation.forms import render_forms
+    from forms import render_forms
 
     work, rows = arguments.work, arguments.rows
     forms = render_forms(work / "forms_in_352_sizes", arguments.forms, sizes=352)

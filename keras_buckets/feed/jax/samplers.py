@@ -89,11 +89,7 @@ class BatchSampler:
     """
 
     def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool = False) -> None:
-        self.sampler, self.batch_size, self.drop_last = (
-            sampler,
-            whole_number("batch_size", batch_size),
-            drop_last,
-        )
+        self.sampler, self.batch_size, self.drop_last = (sampler, whole_number("batch_size", batch_size), drop_last)
 
     def __len__(self) -> int:
         rows = len(self.sampler)  # type: ignore[arg-type]

@@ -145,9 +145,7 @@ def brightness_contrast(*, brightness_limit: float = 0.2, contrast_limit: float 
 
 
 def normalize(
-    *,
-    mean: float | Sequence[float] = (0.485, 0.456, 0.406),
-    std: float | Sequence[float] = (0.229, 0.224, 0.225),
+    *, mean: float | Sequence[float] = (0.485, 0.456, 0.406), std: float | Sequence[float] = (0.229, 0.224, 0.225)
 ) -> Transform:
     """Return a transform that computes `(images / 255 - mean) / std` as float32.
 

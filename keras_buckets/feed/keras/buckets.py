@@ -20,14 +20,9 @@ from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.fields.options import FieldOptions
 from keras_buckets.load.loader import Loader
-from keras_buckets.load.options import BatchOptions, Options, RankOptions, StoreOptions, TableOptions
-from keras_buckets.load.pixels.options import PixelOptions
-from keras_buckets.load.pool.pool import WorkerOptions
-from keras_buckets.load.sample import SampleOptions
+from keras_buckets.load.options import Options, is_option
 from keras_buckets.plan.advice import advise
-from keras_buckets.plan.step import PlanOptions
 
 
 class BucketSequence(Face, EpochSequence):
@@ -176,47 +171,9 @@ class BucketSequence(Face, EpochSequence):
         exif: str | None = None,
         dpi: float | None = None,
     ) -> None:
+        keywords = {name: value for name, value in locals().items() if is_option(name)}
         super().__init__()
-        options = Options(
-            TableOptions(directory, x_col, storage_options, exif, dpi),
-            FieldOptions(
-                y_col,
-                weight_col,
-                class_weight,
-                label_mode,
-                class_names,
-                label_separator,
-                bounding_box_format,
-                ignore_class,
-                text_stride,
-                inputs,
-            ),
-            PixelOptions(color_mode, max_side, interpolation, dtype, height, min_side, area),
-            SampleOptions(transform, output_size, pad_value, rescale, on_error),
-            BatchOptions(batch_transform, return_mask, data_format, map_batch, batch_norm),
-            PlanOptions(
-                batch_size,
-                shuffle,
-                seed,
-                max_shapes,
-                shapes,
-                shape_mode,
-                multiple_of,
-                pixels_per_batch,
-                remainder,
-                balance,
-                scales,
-                crop,
-                align,
-                patch_size,
-                tokens_per_row,
-                images_per_row,
-            ),
-            StoreOptions(cache, pack),
-            WorkerOptions(workers, use_multiprocessing, max_queue_size),
-            RankOptions(rank, world_size),
-        )
-        self._open(index, options)
+        self._open(index, Options.from_keywords(**keywords))
 
     def _find_engine(self) -> Engine:
         return keras_engine()

@@ -40,14 +40,14 @@ def decode(file: IO[bytes], header: Header, dtype: str) -> Pixels:
             )
         if page.photometric not in _COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
             raise ImageError(f"its colour model, {_name(page.photometric)}, is not read. Convert it to grey or RGB")
-        return _as_colours(_samples(page), page, dtype)
+        return _as_colours(samples_of(page), page, dtype)
 
 
 def stored_values(file: IO[bytes], header: Header) -> Pixels:
     """The first page's numbers, for a mask. Those of a palette image are its indices."""
     with _opened(file) as opened:
         page = _first_page(opened, header)
-        values = _samples(page)
+        values = samples_of(page)
         inverted = page.photometric == _WHITE_IS_ZERO and values.itemsize == 1
         return 2**page.bitspersample - 1 - values.view(np.uint8) if inverted else values
 
@@ -85,7 +85,7 @@ def _name(value: Any) -> str:
     return str(getattr(value, "name", f"number {value}"))
 
 
-def _samples(page: Any) -> Pixels:
+def samples_of(page: Any) -> Pixels:
     """The page's numbers, as (height, width, samples)."""
     if page.compression in fax.COMPRESSIONS and page.bitspersample == page.samplesperpixel == 1:
         return _fax(page)

@@ -21,7 +21,7 @@ from keras_buckets.load.pixels.options import PixelOptions
 from keras_buckets.load.store import codec
 
 MAGIC = b"KBPACK\r\n"
-_VERSIONS = (1, 2)
+VERSION = 2  # Version 1 is the same without size rules and arrays.
 # Magic, version, number of images, offset of the directory, size of the file, checksum of the directory.
 HEADER = struct.Struct("<8sqqqqq")
 ENTRY = np.dtype(
@@ -59,11 +59,6 @@ def stored_options(options: PixelOptions) -> dict[str, Any]:
         "dtype": options.dtype,
         **options.measures(),
     }
-
-
-def version_for(options: PixelOptions) -> int:
-    """The lowest format version that can express the options. Version 2 adds size rules and arrays."""
-    return 2 if options.measures() or options.keeps_values else 1
 
 
 def folder_digest(folder: str) -> int:
@@ -127,7 +122,7 @@ class Pack:
         if len(start) < HEADER.size:
             raise self._damaged("it is cut short")
         _, version, count, directory, declared, checksum = HEADER.unpack(start)
-        if version not in _VERSIONS:
+        if version not in (1, VERSION):
             raise PackError(
                 f"The pack {self.path} has format version {version}, but this keras_buckets reads 1 and 2. "
                 "Upgrade the package, or build the pack again."

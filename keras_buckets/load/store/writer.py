@@ -28,11 +28,11 @@ from keras_buckets.load.store.pack import (
     ENTRY,
     HEADER,
     MAGIC,
+    VERSION,
     Directory,
     folder_digest,
     local_pack_path,
     stored_options,
-    version_for,
 )
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.sources import source_for
@@ -97,8 +97,7 @@ def build_pack(
             pool = Pool(job, worker_options, prefer_processes=table_rows.worth_processes())
             try:
                 with open(
-                    os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666),
-                    "r+b",
+                    os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b"
                 ) as file:
                     _Writer(file, target, table_rows, entries, options, pool).write()
             finally:
@@ -158,8 +157,8 @@ class _Writer:
         self._pixels = entries["out_height"] * entries["out_width"]
 
     def write(self) -> None:
-        file, entries, version = self._file, self._entries, version_for(self._options)
-        file.write(HEADER.pack(MAGIC, version, 0, 0, 0, 0))
+        file, entries = self._file, self._entries
+        file.write(HEADER.pack(MAGIC, VERSION, 0, 0, 0, 0))
         done = self._resume()
         file.truncate()
         todo = np.arange(done, len(entries))
@@ -177,7 +176,7 @@ class _Writer:
         directory = Directory(entries, names, self._options, folder_digest(self._names[0][:root])).to_bytes()
         file.write(directory)
         file.seek(0)
-        file.write(HEADER.pack(MAGIC, version, len(entries), start, start + len(directory), codec.checksum(directory)))
+        file.write(HEADER.pack(MAGIC, VERSION, len(entries), start, start + len(directory), codec.checksum(directory)))
         file.flush()
         os.fsync(file.fileno())
 

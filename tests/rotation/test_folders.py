@@ -1,96 +1,30 @@
-"""`keras-buckets rotation`, and the two scripts that wrap it."""
+"""What `rotation fix` does with a folder: the copies, the reports, and the files that are not its own."""
 
 import html.parser
-import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 
-import keras
 import numpy as np
 import pandas as pd
 import pypdfium2
 import pytest
-from helpers import ROOT, eventually, load, noise, noisy, painted, python, sequence
-from PIL import Image, ImageDraw, ImageFont, ImageSequence
+from helpers import ROOT, eventually, load, noise, python
+from PIL import Image, ImageSequence
 
 import keras_buckets as kb
 from keras_buckets.cli import main
-from keras_buckets.rotation import THRESHOLD, network, writing
-from keras_buckets.rotation.calibrate import best_sharpness
-from keras_buckets.rotation.page_model import page_model, set_sharpness
+from keras_buckets.rotation import turning
 
-TRAIN, FIX = (ROOT / "scripts" / f"{name}_rotation.py" for name in ("train", "fix"))
+FIX = ROOT / "scripts" / "fix_rotation.py"
 PAGE = Image.new("L", (80, 120), 255)
 PAGE.paste(0, (0, 0, 40, 56))
 
 
 def fix(*arguments):
     return main(["rotation", "fix", "model.keras", *arguments])
-
-
-def test_a_model_trained_on_rendered_forms_serves_predict_and_fix(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    assert main(["rotation", "train", "--forms", "20", "--crop-epochs", "90", "--out", "model.keras", "--json"]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert result["shape_baseline"] <= 0.5 and result["accuracy"] > 0.9 and result["sure_and_wrong"] == 0
-
-    form = Image.open(next((tmp_path / "work" / "forms_20").glob("*.png")))
-    (tmp_path / "in").mkdir()
-    for angle in (0, 90, 180, 270):
-        form.rotate(angle, expand=True).save(f"in/{angle}.png")
-    Image.new("L", (700, 900), 240).save("in/blank.png")
-    Image.new("L", (1, 1)).save("in/dot.png")
-    Image.fromarray(noise(9, 12, 3)).resize((640, 480), Image.BICUBIC).save("in/clouds.jpg")
-    assert fix("in", "out", "--threshold", "0.4") == 0  # So short a training does not make the model very sure.
-    done = pd.read_csv("out/rotation.csv", index_col="filename")
-    assert done["action"].tolist() == ["upright", "turned", "turned", "turned", "unsure", "unsure", "unsure"]
-    assert all(np.array_equal(Image.open(f"out/{angle}.png"), form) for angle in (0, 90, 180, 270))
-
-    # The model was trained on TensorFlow, and holds no layer of this package.
-    predicted = python("-m", "keras_buckets", "predict", "model.keras", "in", "--json", KERAS_BACKEND="torch")
-    confidences = [row["confidence"] for row in json.loads(predicted.stdout)["predictions"]]
-    np.testing.assert_allclose(confidences, done["confidence"], atol=0.01)
-    assert "keras_buckets" not in keras.saving.load_model("model.keras").to_json()
-
-
-@pytest.mark.backend
-def test_the_saved_model_finds_print_anywhere_doubts_a_texture_and_keeps_pages_apart(tmp_path):
-    keras.utils.set_random_seed(0)
-    model = page_model(network.place_scorer(network.new_network()))
-    set_sharpness(model, 4e6)  # An untrained network gives tiny scores.
-    model.save(tmp_path / "model.keras")
-    model, pages = keras.saving.load_model(tmp_path / "model.keras"), np.full((4, 700, 500, 1), 255, np.uint8)
-    pages[1, :60, :60] = pages[2, -60:, -60:] = noise(60, 60, 1)
-    pages[3] = noise(700, 500, 1)
-    together = model.predict_on_batch(pages)
-    alone = np.concatenate([model.predict_on_batch(page[None]) for page in pages])
-    np.testing.assert_allclose(together, alone, atol=0.005)
-    assert np.allclose(together[0], 0.25) and (together[1:3].max(axis=1) > 0.26).all() and together[3].max() < 0.26
-
-
-def test_whole_pages_with_a_given_split_and_two_bad_files(tmp_path):
-    table = noisy(tmp_path / "pages", [(32, 40), (40, 32)] * 6)[["filename"]]
-    table.assign(Split=["Train"] * 9 + ["test "] * 3).to_csv(tmp_path / "pages" / "pages.csv", index=False)
-    for name, size in zip(table["filename"], (0, 2000), strict=False):
-        os.truncate(name, size)
-    flags = ["--pages", "pages", "--whole-pages", "--page-epochs", 1, "--on-error", "skip"]
-    out = python(TRAIN, *flags, cwd=tmp_path, KERAS_BACKEND="torch").stdout
-    assert "7 pages to train on and 3 held out" in out and "test accuracy" in out
-
-
-@pytest.fixture
-def corner_model(tmp_path, monkeypatch):
-    """Finds the dark corner of a page, which is the top left one when it is upright."""
-    monkeypatch.chdir(tmp_path)
-    images = keras.Input((None, None, 1))
-    corners = keras.layers.Flatten()(keras.layers.AveragePooling2D(20)(keras.layers.Resizing(40, 40)(images)))
-    model = keras.Model(images, keras.layers.Dense(4, "softmax", use_bias=False)(corners))
-    model.set_weights([-0.1 * np.eye(4)[:, [0, 2, 3, 1]]])
-    model.save(tmp_path / "model.keras")
-    config = sequence(painted(tmp_path / "old", [(8, 8)]), label_mode="int", class_names=[0, 90, 180, 270]).get_config()
-    (tmp_path / "model.buckets.json").write_text(json.dumps(config))
 
 
 @pytest.mark.filterwarnings("ignore:The pixels of 2 files are not square")  # It shows that each dpi is turned too.
@@ -100,7 +34,7 @@ def test_fixing_rotation(tmp_path, corner_model):
     (source / "sub").mkdir(parents=True)
     tags[274] = 3
     PAGE.save(source / "upright.jpg", quality=30)
-    Image.new("L", (9, 9), 255).save(source / "unsure.png")
+    Image.new("L", (9, 9), 255).save(source / "blank.png")
     turns[1].save(source / "sub" / "a.png", dpi=(200, 100))
     turns[3].convert("RGB").save(source / "b.jpg", quality=40, dpi=(300, 300), exif=tags)
     bilevel = [turn.convert("1") for turn in turns]
@@ -109,7 +43,7 @@ def test_fixing_rotation(tmp_path, corner_model):
     before = {path: path.read_bytes() for path in source.rglob("*.*")}
 
     said = python(FIX, "model.keras", "in", "out", "--dry-run", "--threshold", 0.5).stdout
-    assert "sub/a.png: 90 (1.00)" in said and "Would turn 8 of 12 pages; 1 unsure" in said and not out.exists()
+    assert "sub/a.png: 90 (1.00)" in said and "Would turn 8 of 12 pages; 0 unsure; 1 blank" in said and not out.exists()
     assert fix("in", "out") == 0
     assert pd.read_csv(out / "rotation.csv").query("filename == 'd.pdf'")[["page", "angle"]].values.tolist() == [
         [0, 0],
@@ -117,8 +51,9 @@ def test_fixing_rotation(tmp_path, corner_model):
         [2, 180],
         [3, 270],
     ]
+    assert "never calibrated" in said and "never calibrated" in (out / "rotation.html").read_text()
     assert before == {path: path.read_bytes() for path in source.rglob("*.*")}
-    assert all((out / name).read_bytes() == before[source / name] for name in ("upright.jpg", "unsure.png"))
+    assert all((out / name).read_bytes() == before[source / name] for name in ("upright.jpg", "blank.png"))
     table = kb.build_index(out, dpi=72)
     for image in load(table[table["width"] > 9], color_mode="grayscale"):
         np.testing.assert_array_equal(image[:, :, 0] > 127, np.asarray(PAGE) > 127)
@@ -198,8 +133,8 @@ def test_a_killed_run_goes_on_where_it_ended(tmp_path, corner_model):
 
 def test_another_threshold_does_the_files_again(tmp_path, corner_model):
     (tmp_path / "in").mkdir()
-    PAGE.point(lambda value: max(value, 235)).rotate(180).save("in/faint.png")
-    for flags, action, corner in (((), "unsure", 255), (("--threshold", "0.5"), "turned", 235)):
+    PAGE.point(lambda value: max(value, 230)).rotate(180).save("in/faint.png")
+    for flags, action, corner in (((), "unsure", 255), (("--threshold", "0.5"), "turned", 230)):
         assert fix("in", "out", *flags) == 0
         assert pd.read_csv("out/rotation.csv")["action"][0] == action
         assert Image.open("out/faint.png").getpixel((0, 0)) == corner
@@ -243,37 +178,125 @@ def test_no_way_leads_back_into_the_input(tmp_path, corner_model, capsys):
         ("train --out model.h5", "ends in .keras"),
         ("train --crop-epochs -1", "--crop-epochs must be a whole number"),
         ("train --pages .", "would count as pages"),
-        ("train --pages old", "at least two files"),
+        ("train --pages old", "at least two different files"),
+        ("fix old model.keras", "OUT is a folder"),
+        ("fix model.buckets.json out", "There is no image"),
     ],
 )
 def test_bad_arguments(corner_model, capsys, command, message):
+    turned_pages(corner_model.parent / "old", ["a.png"])
     assert main(["rotation", *command.split()]) == 2 and message in capsys.readouterr().err
 
 
-def test_calibration_keeps_wrong_answers_below_one_in_a_hundred():
-    """The scores are far too sure: a margin of 8 is wrong more than once in ten."""
-    rng = np.random.default_rng(0)
-
-    def probabilities(scores):
-        return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
-
-    validation, test = rng.normal([9, 0, 0, 0], 5, (2, 4000, 4))
-    sharpness = best_sharpness(probabilities(validation), np.empty((0, 4)))
-    raw, calibrated = probabilities(test), probabilities(sharpness * test)
-    wrong = [np.mean(each[each.max(axis=1) >= THRESHOLD].argmax(axis=1) != 0) for each in (raw, calibrated)]
-    assert wrong[0] > 0.1 and wrong[1] < 0.02 and np.mean(calibrated.max(axis=1) >= THRESHOLD) > 0.1
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", writing.SCRIPTS)
-def test_the_fonts_have_the_letters_of_their_scripts(name):
-    """A missing letter is drawn as a box, which would teach nothing."""
+def test_the_output_is_a_whole_folder(tmp_path, corner_model):
+    source = turned_pages(tmp_path / "in", ["a.png", ".hidden.png", "no ending"])
+    (source / "empty").mkdir()
+    (source / "notes").mkdir()
+    for name in ("notes/read me.txt", "labels.csv", "pages.zip", "nothing.txt"):
+        (source / name).write_text(name.replace("nothing.txt", ""))
+    np.save(source / "0 embedding.npy", np.ones((4, 4, 7), np.float32))
+    (source / "notes" / "circle").symlink_to(source)
+    os.mkfifo(source / "pipe")
+    table = kb.rotation.fix(source, "out", corner_model)
+    assert dict(zip(table["filename"], table["action"], strict=True)) == {
+        "a.png": "turned",
+        "no ending": "turned",
+        "pipe": "failed",
+    }
+    before, after = files_in(source), files_in(tmp_path / "out")
+    assert {name for name in before if before[name] != after[name]} == {"a.png", "no ending"}
+    assert (tmp_path / "out" / "empty").is_dir()
 
-    def drawn(letter, font):
-        image = Image.new("L", (60, 60))
-        ImageDraw.Draw(image).text((25, 15), letter, 255, font)
-        return image.tobytes()
+    # Fixing the output again passes over its reports and its journal.
+    assert kb.rotation.fix("out", "again", corner_model)["action"].tolist() == ["upright", "upright"]
 
-    letters = set("".join(writing.made_up_words(name, 60, np.random.default_rng(0))))
-    for path in set(writing.font_files(writing.SCRIPTS[name].fonts)):
-        font = ImageFont.truetype(path, 20, layout_engine=ImageFont.Layout.BASIC)
-        assert [letter for letter in letters if drawn(letter, font) == drawn("\U0010fffd", font)] == [], path
+
+def test_only_its_own_copies_are_replaced(tmp_path, corner_model):
+    source, out = turned_pages(tmp_path / "in", ["a.png", "edited.png", "link.png", "theirs.png"]), tmp_path / "out"
+    (source / "theirs.txt").write_text("new")
+    out.mkdir()
+    for name in ("theirs.png", "theirs.txt", "unrelated.png"):
+        (out / name).write_text("another file")
+    (out / "link.png").symlink_to(out / "unrelated.png")
+    assert fix("in", "out") == 1
+    (out / "edited.png").write_text("edited by hand")
+    before = files_in(out)
+
+    assert fix("in", "out", "--threshold", "1") == 1
+    done = pd.read_csv(out / "rotation.csv", index_col="filename")
+    assert done.index[done["action"] == "failed"].tolist() == ["edited.png", "link.png", "theirs.png", "theirs.txt"]
+    assert "is another file" in done["error"]["theirs.png"]
+
+    (other := tmp_path / "other").mkdir()
+    PAGE.rotate(180).point(lambda value: value + 1).save(other / "a.png")
+    first = (out / "a.png").read_bytes()
+    assert fix("other", "out") == 1 and (out / "a.png").read_bytes() == first
+    assert pd.read_csv(out / "rotation.csv")["filename"].tolist() == ["a.png"]  # The reports are of the latest run.
+    after = files_in(out)
+    assert all(after[name] == before[name] for name in ("edited.png", "link.png", "theirs.png", "theirs.txt"))
+
+
+def test_a_new_scan_with_an_old_name_does_not_destroy_the_old_copy(tmp_path, corner_model):
+    source = turned_pages(tmp_path / "in", ["scan.png"])
+    kb.rotation.fix(source, "out", corner_model)
+    first = (tmp_path / "out" / "scan.png").read_bytes()
+    PAGE.rotate(180).point(lambda value: value + 1).save(source / "scan.png")
+    (note,) = kb.rotation.fix(source, "out", corner_model)["note"]
+    (kept,) = (tmp_path / "out" / ".rotation.earlier").rglob("scan.png")
+    assert kept.read_bytes() == first and kept.parent.name in note and Image.open("out/scan.png").getpixel((0, 0)) == 1
+
+
+@pytest.mark.parametrize("place", ["in", "out"])
+def test_a_report_takes_the_place_of_no_other_file(tmp_path, corner_model, place):
+    turned_pages(tmp_path / "in", ["a.png"])
+    (tmp_path / place).mkdir(exist_ok=True)
+    (tmp_path / place / "rotation.csv").write_text("filename,rotation\na.png,90\n")
+    with pytest.raises(kb.InputError, match="Rename that file"):
+        kb.rotation.fix("in", "out", corner_model)
+
+
+def test_copies_keep_their_permissions_and_times_and_open_nothing(tmp_path, corner_model):
+    def mode(name):
+        return stat.S_IMODE((tmp_path / name).stat().st_mode)
+
+    source = turned_pages(tmp_path / "in", ["open.png", "private.png", "read only.png"])
+    turned_pages(source / "closed", ["a.png"])
+    modes = {".": 0o755, "open.png": 0o664, "private.png": 0o600, "read only.png": 0o440, "closed": 0o700}
+    for name, each in {**modes, "closed/a.png": 0o644}.items():
+        (source / name).chmod(each)
+    os.utime(source / "open.png", (1e9, 1e9))
+    assert fix("in", "out") == 0
+    assert {name: mode(f"out/{name}") for name in modes} == modes and mode("out/closed/a.png") == 0o644
+    assert mode("out/rotation.csv") == mode("out/rotation.html") == mode("out/.rotation.journal") == 0o600
+    assert (tmp_path / "out" / "open.png").stat().st_mtime == 1e9
+
+    (tmp_path / "public").mkdir()
+    (tmp_path / "public").chmod(0o755)
+    assert fix("in/open.png", "public") == 0 and mode("public/rotation.html") & 0o044
+    assert fix("in/closed", "public") == 0 and mode("public/a.png") == mode("public/rotation.html") == 0o600
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "pdf"])
+def test_a_copy_that_shows_something_else_never_gets_its_name(tmp_path, corner_model, monkeypatch, suffix):
+    (tmp_path / "in").mkdir()
+    PAGE.rotate(90, expand=True).save(page := tmp_path / "in" / f"a.{suffix}")
+    right = turning.turned
+    monkeypatch.setattr(turning, "turned", lambda data, angles: right(data, [270]))
+    (row,) = kb.rotation.fix("in", "out", corner_model).itertuples()
+    assert row.action == "failed" and "same picture" in row.error
+    assert (tmp_path / "out" / page.name).read_bytes() == page.read_bytes()
+
+
+def test_a_full_disk_ends_the_run(tmp_path, corner_model, monkeypatch, capsys):
+    def full(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").count("a.png"):
+            raise OSError(28, "No space left on device")
+
+    turned_pages(tmp_path / "in", ["a.png"])
+    monkeypatch.setattr(os, "fsync", full)
+    assert fix("in", "out") == 2 and "No space left" in capsys.readouterr().err
+    assert not list((tmp_path / "out").glob("*a.png*"))

@@ -1,0 +1,180 @@
+"""Making an upright copy of a folder of pages."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+
+from keras_buckets import files
+from keras_buckets.cores import available_cores
+from keras_buckets.errors import InputError
+from keras_buckets.formats import npy
+from keras_buckets.index.build import finish
+from keras_buckets.index.measure import measure
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
+from keras_buckets.progress import progress_bar
+from keras_buckets.rotation import report, turning
+from keras_buckets.rotation.copies import OWN_FILES, Copies
+from keras_buckets.rotation.journal import Entry
+from keras_buckets.rotation.judge import Judge
+from keras_buckets.rotation.verdict import FAILED, TURNED, Verdict, as_table
+
+_FILES_AT_A_TIME = 256  # A kill loses at most the judging of so many.
+
+
+def _everything(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The folder and all under it, hidden files too. Links are followed, but not in circles."""
+    yield folder
+    above |= {folder.resolve()}
+    for path in sorted(folder.iterdir()):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above:
+            yield from _everything(path, above)
+
+
+def _holds_numbers(path: Path) -> bool:
+    """Whether this is a NumPy file that is no picture."""
+    if path.suffix.lower() == ".npy":
+        with contextlib.suppress(OSError, InputError), path.open("rb") as file:
+            return not npy.stored(file).is_picture()
+    return False
+
+
+def _failed(verdicts: list[Verdict], reason: str) -> list[Verdict]:
+    return [each._replace(action=FAILED, error=reason) for each in verdicts or [Verdict(None, FAILED)]]
+
+
+class Fixer:
+    """One run over the folder or file `source`. Names of files are relative to its folder."""
+
+    def __init__(self, judge: Judge, source: Path, out: Path, *, dry_run: bool) -> None:
+        self._judge, self._dry_run = judge, dry_run
+        source, self._out = Path(files.absolute(source)), Path(files.absolute(out))
+        self._folder = source if source.is_dir() else source.parent
+        if not source.exists():
+            raise InputError(f"There is no folder or file {source}.")
+        if self._out.resolve() == self._folder.resolve() or self._out.resolve().is_relative_to(source.resolve()):
+            raise InputError(f"OUT must lie outside IN, since the input is never written. {out} does not.")
+        if self._out.exists() and not self._out.is_dir():
+            raise InputError(f"OUT is a folder, also for a single page, but {out} is a file.")
+        paths = _everything(source) if source.is_dir() else (self._folder, source)
+        found = {self._relative(path): path.is_dir() for path in paths if not report.is_report(path, self._folder)}
+        self._folders = [name for name, is_folder in found.items() if is_folder]
+        self._stamps = {name: self._stamp(name) for name in sorted(found) if not found[name] and name not in OWN_FILES}
+        self._check_out(source.resolve())
+        self._faults = {name: "it is no readable file" for name, stamp in self._stamps.items() if not stamp}
+        self._pages = self._index(walk(str(source), None) if source.is_dir() else [source.name])
+        self._rows: dict[str, list[int]] = {}
+        for row, name in enumerate(self._pages["filename"]):
+            self._rows.setdefault(self._relative(name), []).append(row)
+        if not self._rows and not self._faults:
+            raise InputError(f"There is no image in {source}. IN must be a folder of pages, or one such file.")
+        self._copies = Copies(self._folder, self._out)
+
+    def _relative(self, path: files.PathLike) -> str:
+        return Path(path).relative_to(self._folder).as_posix()
+
+    def _stamp(self, name: str) -> str:
+        status = (path := self._folder / name).is_file() and path.stat()
+        return f"{status.st_size} {status.st_mtime_ns} {self._judge.stamp}" if status else ""
+
+    def _index(self, names: list[str]) -> pd.DataFrame:
+        """The pages. A file that cannot be read as an image is at fault only if its name says that it is one."""
+
+        def note(name: str, error: Exception) -> bool:
+            if files.suffix(name) in IMAGE_SUFFIXES:
+                self._faults[self._relative(name)] = files.reason(error)
+            return True
+
+        paths = (self._folder / name for name in names if self._stamps.get(name))
+        table = pd.DataFrame({"filename": [str(path) for path in paths if not _holds_numbers(path)]}, dtype=object)
+        return table if table.empty else finish(measure(table, "filename", ScanOptions(ignore_error=note)), None)
+
+    def _check_out(self, source: Path) -> None:
+        """Links, or an IN that lies inside OUT, could lead a copy back into the input."""
+        inputs = {os.path.realpath(self._folder / name) for name in self._stamps}
+        for name in (*self._stamps, *report.NAMES, *OWN_FILES):
+            target = os.path.realpath(self._out / name)
+            if target in inputs or Path(target).is_relative_to(source):
+                raise InputError(f"Writing {self._out / name} would change the input {target}. Choose another OUT.")
+        for path in (folder / name for folder in {self._out, source} for name in report.NAMES):
+            if os.path.lexists(path) and not report.is_report(path, path.parent):
+                raise InputError(f"A report would take the place of {path}, which is none. Rename that file.")
+
+    def _copy(self, name: str, verdicts: list[Verdict], *, turn: bool) -> Entry:
+        angles = [each.angle or 0 if turn and each.action == TURNED else 0 for each in verdicts]
+        original, data, notes = b"", None, [""] * len(verdicts)
+        if any(angles):
+            original = (self._folder / name).read_bytes()
+            if self._stamp(name) != self._stamps[name]:
+                raise ValueError("it changed during the run")
+            data, notes = turning.turned(original, angles)
+        *digests, kept = self._copies.write(
+            name, data, lambda copy: turning.compare(original, copy, angles, notes), dry_run=self._dry_run
+        )
+        verdicts = [
+            each._replace(note="; ".join(filter(None, (note, kept, each.note))))
+            for each, note in zip(verdicts, notes, strict=True)
+        ]
+        return Entry(str(self._folder / name), self._stamps[name], digests[0], digests[1], verdicts)
+
+    def _fix_one(self, name: str, verdicts: list[Verdict]) -> Entry | list[Verdict]:
+        """A file that cannot be turned is copied as it is. One that cannot be copied gives only its verdicts."""
+        fault = self._faults.get(name) or next((each.error for each in verdicts if each.action == FAILED), None)
+        try:
+            try:
+                if fault is None:
+                    return self._copy(name, verdicts, turn=True)
+            except Exception as error:  # The libraries raise many kinds.
+                if isinstance(error, FileExistsError) or getattr(error, "errno", None):
+                    raise
+                fault = f"it cannot be turned: {files.reason(error)}"
+            verdicts = _failed(verdicts, fault)
+            return self._copy(name, verdicts, turn=False) if self._stamps[name] else verdicts
+        except OSError as error:
+            if not isinstance(error, FileExistsError) and error.filename != str(self._folder / name):
+                raise  # A fault in writing, such as a full disk, ends the run.
+            return _failed(verdicts, f"it was not copied: {files.reason(error)}")
+
+    def _is_done(self, name: str) -> bool:
+        entry = self._copies.journal.entries.get(name)
+        if entry is None or entry[:2] != (str(self._folder / name), self._stamps[name]):
+            return False
+        return (self._out / name).exists() and all(each.action != FAILED for each in entry.verdicts)
+
+    def _fix_all(self) -> pd.DataFrame:
+        journal = self._copies.journal
+        done = {name: journal.entries[name].verdicts for name in filter(self._is_done, self._stamps)}
+        to_do = [name for name in self._stamps if name not in done]
+        with progress_bar(len(to_do), "Fixing") as bar, ThreadPoolExecutor(available_cores()) as threads:
+            for start in range(0, len(to_do), _FILES_AT_A_TIME):
+                names = to_do[start : start + _FILES_AT_A_TIME]
+                rows = [self._rows.get(name, []) for name in names]
+                judged = iter(self._judge.verdicts(self._pages.iloc[list(itertools.chain(*rows))]))
+                verdicts = [list(itertools.islice(judged, len(each))) for each in rows]
+                for name, result in zip(names, threads.map(self._fix_one, names, verdicts), strict=True):
+                    done[name] = result.verdicts if isinstance(result, Entry) else result
+                    if isinstance(result, Entry) and not self._dry_run:
+                        journal.add(name, result)
+                    bar.update()
+        return as_table((name, each) for name in self._stamps for each in done[name])
+
+    def run(self) -> pd.DataFrame:
+        """Write the copies and the reports, and return a table with a row for each page."""
+        with contextlib.nullcontext() if self._dry_run else self._copies.writing(self._folders):
+            table = self._fix_all()
+            if not self._dry_run:
+                mode = self._copies.report_mode([*self._rows, *self._faults])
+                report.write(
+                    table,
+                    self._out,
+                    mode,
+                    lambda pages: self._pages.iloc[[self._rows[name][page] for name, page in pages]],
+                )
+        return table

@@ -1,0 +1,81 @@
+"""Judging a page with NumPy alone, by the tiles that hold the most print. `page_model` does the same in Keras."""
+
+import cv2
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from keras_buckets.rotation.weights import FAINTEST, TILE, TURNS, Weights
+
+TILES = (32, 24, 12, 4)  # So many tiles are read at the page's size, at half of it, and so on.
+STEP = 96  # A tile is a square of a grid, with some more pixels on each side.
+SAMPLED = 4  # To find the print, one pixel in so many is looked at, across and down.
+CLEAR_EDGE = 40  # A greater difference between neighbouring pixels counts for no more than this one.
+POWER = 3  # The weight of a place is this power of how far its likeliest angle is above chance.
+DOUBT = 2.0  # This much weight is given to no answer at all, so that a few specks cannot decide a page.
+_FIRST_TILES, _CERTAIN = (4, 4, 2, 1), 0.999  # If so few tiles give this confidence, the others are not read.
+
+
+def _busiest_tiles(page: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` tiles of a grey page, beginning with the one in which most pixels differ from their neighbours."""
+    differences = page[:-1:SAMPLED, :-1:SAMPLED] - page[1::SAMPLED, 1::SAMPLED]
+    edges = np.pad(np.minimum(np.square(differences), CLEAR_EDGE**2), (0, side := STEP // SAMPLED))
+    rows, columns = (each // side for each in edges.shape)
+    amounts = edges[: rows * side, : columns * side].reshape(rows, side, columns, side).sum((1, 3)).ravel()
+    squares = np.argsort(-amounts, kind="stable")[: min(count, np.count_nonzero(amounts))]
+    if min(page.shape) < TILE:
+        page = np.pad(page, [(0, max(TILE - each, 0)) for each in page.shape], "edge")
+    corners = np.stack(np.divmod(squares, columns), 1) * STEP - (TILE - STEP) // 2
+    return np.asarray(sliding_window_view(page, (TILE, TILE))[*np.clip(corners, 0, np.array(page.shape) - TILE).T])
+
+
+def tiles_of(page: np.ndarray) -> list[np.ndarray]:
+    """The busiest tiles of a grey page at each of its scales."""
+    tiles, page = [], page.astype(np.float32)
+    for count in TILES:
+        tiles.append(_busiest_tiles(page, count))
+        even = cv2.copyMakeBorder(page, 0, len(page) % 2, 0, page.shape[1] % 2, cv2.BORDER_REPLICATE)
+        page = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+    return tiles
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    return np.asarray(np.exp(scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True)))
+
+
+def _mean_of_the_surest(places: np.ndarray) -> np.ndarray:
+    chances = softmax(places)
+    weights = (chances.max(axis=1) - 1 / TURNS) ** POWER
+    return np.asarray(weights @ chances / (weights.sum() + DOUBT))
+
+
+class Scorer:
+    """The network with its `weights`. Several threads may use it."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._layers, self._sharpness = weights.layers(), weights.sharpness
+
+    def places(self, tiles: np.ndarray) -> np.ndarray:
+        """The four scores of each place of each tile."""
+        offsets = (tiles - tiles.mean((1, 2), keepdims=True))[..., None]
+        squares = np.square(offsets)
+        side = np.sign((squares * offsets).mean((1, 2), keepdims=True))
+        x = offsets * (side / (np.square(squares).mean((1, 2), keepdims=True) ** 0.25 + FAINTEST))
+        for number, (kernel, bias, stride) in enumerate(self._layers):
+            x = np.maximum(x, 0, out=x) if number else x
+            views = sliding_window_view(x, kernel.shape[:3], (1, 2, 3))[:, ::stride, ::stride]
+            x = views.reshape(-1, kernel[..., 0].size) @ kernel.reshape(-1, len(bias))
+            x = np.add(x, bias, out=x).reshape(*views.shape[:3], len(bias))
+        return np.asarray(x.reshape(-1, TURNS))
+
+    def scores(self, page: np.ndarray) -> np.ndarray:
+        """The score of each angle, from 0 to 1, before the sharpness is applied."""
+        return _mean_of_the_surest(self.places(np.concatenate(tiles_of(page))))
+
+    def answer(self, page: np.ndarray) -> tuple[int, float]:
+        """The angle by which a grey page is turned anticlockwise, and the confidence."""
+        scales = list(zip(tiles_of(page), _FIRST_TILES, strict=True))
+        places = self.places(np.concatenate([tiles[:first] for tiles, first in scales]))
+        if (chances := softmax(self._sharpness * _mean_of_the_surest(places))).max() < _CERTAIN:
+            places = np.concatenate([places, *(self.places(tiles[first:]) for tiles, first in scales)])
+            chances = softmax(self._sharpness * _mean_of_the_surest(places))
+        return 90 * int(chances.argmax()), float(chances.max())
