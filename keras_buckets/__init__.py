@@ -6,7 +6,12 @@ Names resolve on first use, so that indexing never starts a framework and a work
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from keras_buckets.errors import BucketsWarning, ImageChangedError, ImageError, InputError, PackError, WorkerError
+from keras_buckets.errors import BucketsWarning as BucketsWarning
+from keras_buckets.errors import ImageChangedError as ImageChangedError
+from keras_buckets.errors import ImageError as ImageError
+from keras_buckets.errors import InputError as InputError
+from keras_buckets.errors import PackError as PackError
+from keras_buckets.errors import WorkerError as WorkerError
 
 if TYPE_CHECKING:
     from keras_buckets import datasets as datasets
@@ -14,48 +19,24 @@ if TYPE_CHECKING:
     from keras_buckets import layers as layers
     from keras_buckets import plot as plot
     from keras_buckets import rotation as rotation
-    from keras_buckets.feed.iterable import BucketLoader
-    from keras_buckets.feed.keras.arrays import ArraySequence
-    from keras_buckets.feed.keras.buckets import BucketSequence
-    from keras_buckets.feed.keras.preset import TrainingDataGenerator
-    from keras_buckets.feed.torch.sampler import BucketBatchSampler
-    from keras_buckets.index.build import build_index
-    from keras_buckets.index.columns import assign_batches
-    from keras_buckets.index.derive import add_rotations
-    from keras_buckets.index.split import split_index
-    from keras_buckets.index.store import read_index, write_index
-    from keras_buckets.load.items.arrays import ArrayDataset
-    from keras_buckets.load.items.images import ImageDataset
-    from keras_buckets.load.preprocessor import Preprocessor
-    from keras_buckets.load.store.writer import build_pack
-    from keras_buckets.plan.shapes import choose_shapes
+    from keras_buckets.feed.iterable import BucketLoader as BucketLoader
+    from keras_buckets.feed.keras.arrays import ArraySequence as ArraySequence
+    from keras_buckets.feed.keras.buckets import BucketSequence as BucketSequence
+    from keras_buckets.feed.keras.preset import TrainingDataGenerator as TrainingDataGenerator
+    from keras_buckets.feed.torch.sampler import BucketBatchSampler as BucketBatchSampler
+    from keras_buckets.index.build import build_index as build_index
+    from keras_buckets.index.columns import assign_batches as assign_batches
+    from keras_buckets.index.derive import add_rotations as add_rotations
+    from keras_buckets.index.split import split_index as split_index
+    from keras_buckets.index.store import read_index as read_index
+    from keras_buckets.index.store import write_index as write_index
+    from keras_buckets.load.items.arrays import ArrayDataset as ArrayDataset
+    from keras_buckets.load.items.images import ImageDataset as ImageDataset
+    from keras_buckets.load.preprocessor import Preprocessor as Preprocessor
+    from keras_buckets.load.store.writer import build_pack as build_pack
+    from keras_buckets.plan.shapes import choose_shapes as choose_shapes
 
 __version__ = "0.2.0"
-
-__all__ = [
-    "ArrayDataset",
-    "ArraySequence",
-    "BucketBatchSampler",
-    "BucketLoader",
-    "BucketSequence",
-    "BucketsWarning",
-    "ImageChangedError",
-    "ImageDataset",
-    "ImageError",
-    "InputError",
-    "PackError",
-    "Preprocessor",
-    "TrainingDataGenerator",
-    "WorkerError",
-    "add_rotations",
-    "assign_batches",
-    "build_index",
-    "build_pack",
-    "choose_shapes",
-    "read_index",
-    "split_index",
-    "write_index",
-]
 
 _MODULES = ("datasets", "jax", "layers", "plot", "rotation")
 _HOMES = {
@@ -76,6 +57,8 @@ _HOMES = {
     "split_index": "index.split",
     "write_index": "index.store",
 }
+_ERRORS = ("BucketsWarning", "ImageChangedError", "ImageError", "InputError", "PackError", "WorkerError")
+__all__ = sorted([*_HOMES, *_ERRORS])
 
 
 def __getattr__(name: str) -> Any:

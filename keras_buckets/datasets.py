@@ -56,11 +56,8 @@ def download(url: str, path: files.PathLike, sha256: str | None = None) -> Path:
 
 def _fetch(url: str, target: Path) -> str:
     """Write what the URL gives, and return its SHA-256."""
-    address, request, digest = (
-        urllib.parse.urlsplit(url),
-        urllib.request.Request(without_passwords(url)),
-        hashlib.sha256(),
-    )
+    address, request = urllib.parse.urlsplit(url), urllib.request.Request(without_passwords(url))
+    digest = hashlib.sha256()
     if address.password is not None:
         credentials = urllib.parse.unquote_to_bytes(f"{address.username}:{address.password}")
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(credentials).decode()}")

@@ -50,11 +50,8 @@ def classes_of(table: pd.DataFrame, y_col: str | None) -> tuple[Any, IntArray | 
 
 
 def plan_for(table: pd.DataFrame, options: Namespace, max_shapes: int | str | None) -> BucketPlan:
-    given = {
-        name: getattr(options, name)
-        for name in ("batch_size", "pixels_per_batch", "remainder", "scales", "crop", "patch_size", "tokens_per_row")
-        if name in options
-    }
+    names = ("batch_size", "pixels_per_batch", "remainder", "scales", "crop", "patch_size", "tokens_per_row")
+    given = {name: getattr(options, name) for name in names if name in options}
     if given.get("batch_size") is None:
         given["batch_size"] = columns.stored_batch_size(table)
     pixels = PixelOptions(**{name: getattr(options, name) for name in ("max_side", *MEASURES)})

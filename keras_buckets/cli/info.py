@@ -24,12 +24,8 @@ def run(options: Namespace) -> Result:
     }
     classes = {} if codes is None else dict(zip(map(str, names), np.bincount(codes).tolist(), strict=True))
     values = {name: getattr(figures, name) for name in ("rows", "sizes", "batches", "batch_size", "fill")}
-    values.update(
-        files=table["filename"].nunique(),
-        columns=list(map(str, table.columns)),
-        commonest_sizes=common,
-        classes=classes,
-    )
+    values.update(files=table["filename"].nunique(), columns=list(map(str, table.columns)))
+    values.update(commonest_sizes=common, classes=classes)
     lines = [
         f"{counted(figures.rows, 'row')} from {counted(values['files'], 'file')}, in {counted(figures.sizes, 'size')}",
         f"{figures.batches:,} batches of up to {figures.batch_size}, {figures.fill:.0%} full",

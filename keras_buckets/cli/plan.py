@@ -20,11 +20,8 @@ def run(options: Namespace) -> Result:
     table = open_source(options.index, options)
     _, codes, _ = classes_of(table, options.y_col)
     sizes = len(group_sizes(columns.integers(table, "height"), columns.integers(table, "width"))[1])
-    choices = (
-        [None, AUTO, *(count for count in _SHAPE_COUNTS if count < sizes)]
-        if options.max_shapes is None
-        else [None, options.max_shapes]
-    )
+    usual = [AUTO, *(count for count in _SHAPE_COUNTS if count < sizes)]
+    choices = [None, *(usual if options.max_shapes is None else [options.max_shapes])]
     if options.patch_size is not None:  # All batches then have one shape, so there is nothing to compare.
         choices = [options.max_shapes]
     plans, shown = [], []

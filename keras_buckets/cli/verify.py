@@ -11,11 +11,8 @@ def run(options: Namespace) -> Result:
     lines = []
     for kind, faults in report.items():
         for fault in faults:
-            group = (
-                [f"{each['filename']} ({each['index']}, row {each['row']})" for each in fault]
-                if isinstance(fault, list)
-                else []
-            )
+            members = fault if isinstance(fault, list) else []
+            group = [f"{each['filename']} ({each['index']}, row {each['row']})" for each in members]
             lines.append(f"{kind}: {' = '.join(group) or fault['message']}")
     lines.append(", ".join(f"{len(faults):,} {kind}" for kind, faults in report.items()))
     return Result("\n".join(lines), report, int(any(report.values())))

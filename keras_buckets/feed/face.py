@@ -262,12 +262,8 @@ def open_table(index: IndexLike, options: Options) -> tuple[pd.DataFrame, str]:
     """The index with absolute names, and the folder that the names in its other columns resolve against."""
     given, x_col = {"exif": options.table.exif, "dpi": options.table.dpi}, options.table.x_col
     is_indexed = isinstance(index, pd.DataFrame) and is_index(index)
-    scan = ScanOptions(
-        options.sample.on_error,
-        storage_options=options.table.storage_options,
-        keep_rows=True,
-        **({} if is_indexed else chosen_reading({}, **given)),
-    )
+    reading, storage = {} if is_indexed else chosen_reading({}, **given), options.table.storage_options
+    scan = ScanOptions(options.sample.on_error, storage_options=storage, keep_rows=True, **reading)
     text_cols = options.fields.columns(verbatim_only=True)
     table, folder = open_index(index, x_col=x_col, directory=options.table.directory, options=scan, text_cols=text_cols)
     check_reading(table, x_col, **given)

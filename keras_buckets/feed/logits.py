@@ -82,7 +82,7 @@ def _hooked(model: Any, kinds: Kinds) -> Iterator[None]:
 
     def after_a_layer(layer: Any, inputs: Any, output: Any) -> None:
         kind = _by_name(type(layer).__name__.lower())
-        base = output if output._base is None else output._base
+        base: Any = output if output._base is None else output._base
         made.append((weakref.ref(base), base._version, kind is not False))
 
     def after_the_model(layer: Any, inputs: Any, outputs: Any) -> None:
@@ -92,11 +92,8 @@ def _hooked(model: Any, kinds: Kinds) -> Iterator[None]:
             kinds[position] = kinds[name or ""] = next(found, None)
         made.clear()
 
-    known = (
-        each
-        for each in model.modules()
-        if (name := type(each).__name__) in _LINEAR or _by_name(name.lower()) is not None
-    )
+    named = ((each, type(each).__name__) for each in model.modules())
+    known = (each for each, name in named if name in _LINEAR or _by_name(name.lower()) is not None)
     hooks = [
         *(each.register_forward_hook(after_a_layer) for each in known),
         model.register_forward_hook(after_the_model),

@@ -116,11 +116,8 @@ def construct_again(
         is_path = isinstance(index, str | os.PathLike) and not record.index_was_table
         given = {**record.arguments, **arguments, record.index_at: index if is_path else table.copy()}
         try:
-            type(face).__init__(
-                face,
-                *(value for key, value in given.items() if isinstance(key, int)),
-                **{key: value for key, value in given.items() if isinstance(key, str)},
-            )
+            by_position = [value for key, value in given.items() if isinstance(key, int)]
+            type(face).__init__(face, *by_position, **{key: given[key] for key in given if isinstance(key, str)})
         except Exception:  # It may need a column that the new table lacks.
             if arguments:
                 raise

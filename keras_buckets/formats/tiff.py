@@ -56,11 +56,8 @@ class Directories:
             elif tag in _WANTED and kind == _RATIONAL and self._resolutions:
                 fractions[tag] = self._fraction(value)
         across, down = ((tags | fractions).get(tag, 0) for tag in (_X_RESOLUTION, _Y_RESOLUTION))
-        return (
-            tags,
-            is_oblong(across, down),
-            self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0,
-        )
+        next_offset = self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0
+        return tags, is_oblong(across, down), next_offset
 
     def entries(self, offset: int) -> dict[int, tuple[int, int, bytes]]:
         """The type, the count and the value or its place, for each tag of a directory."""

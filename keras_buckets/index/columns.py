@@ -175,11 +175,8 @@ def _with_images_held(table: pd.DataFrame, column: Any, cells: list[Any]) -> lis
 
 def member_columns(table: pd.DataFrame) -> list[Any]:
     """The columns that name images in containers or in memory, judged by their first cell with anything in it."""
-    firsts = {
-        name: next((cell for cell in cells if isinstance(cell, str) or not is_empty(cell)), None)
-        for name, cells in table.items()
-        if cells.dtype.kind == "O"
-    }
+    objects = ((name, cells) for name, cells in table.items() if cells.dtype.kind == "O")
+    firsts = {name: next((x for x in cells if isinstance(x, str) or not is_empty(x)), None) for name, cells in objects}
     return [name for name, cell in firsts.items() if isinstance(cell, str) and is_member(cell)]
 
 

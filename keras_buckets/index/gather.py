@@ -97,11 +97,8 @@ def _is_stranger(name: str, result: Scanned | Exception) -> bool:
 
 
 def _pass_over(names: list[str], scanned: Mapping[str, Scanned | Exception]) -> None:
-    strangers = [
-        f"{name}: {scanned[name]}" if isinstance(scanned[name], RawPhotoError) else name
-        for name in names
-        if not is_companion(name)
-    ]
+    others = ((name, scanned[name]) for name in names if not is_companion(name))
+    strangers = [f"{name}: {error}" if isinstance(error, RawPhotoError) else name for name, error in others]
     if strangers:
         warn(f"Passed over {counted(len(strangers), 'file')} of no known image format:{listing(strangers)}")
 

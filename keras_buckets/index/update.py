@@ -41,15 +41,10 @@ def update_index(
             "Give the labels that the index was made with, or write a new index without --update."
         )
     now, sizes_before, sizes_now = _stamps(table), _first_sizes(old), _first_sizes(table)
-    return table, {
-        "new": [name for name in now if name not in before],
-        "changed": [
-            name
-            for name in now
-            if name in before and (before[name], sizes_before[name]) != (now[name], sizes_now[name])
-        ],
-        "vanished": [name for name in before if name not in now],
-    }
+    new, vanished = [name for name in now if name not in before], [name for name in before if name not in now]
+    kept = (name for name in now if name in before)
+    changed = [name for name in kept if (before[name], sizes_before[name]) != (now[name], sizes_now[name])]
+    return table, {"new": new, "changed": changed, "vanished": vanished}
 
 
 def _stamps(table: pd.DataFrame) -> dict[str, tuple[int, float]]:

@@ -68,12 +68,7 @@ class Assembler:
             raise InputError("Patch packing takes no targets that lie on the pixels. Use max_shapes in its place.")
         self._transform = None
         if options.batch.batch_transform is not None:
-            self._transform = BatchTransform(
-                options.batch.batch_transform,
-                targets.fields,
-                channels_first=options.batch.channels_first,
-                moves_padding=options.plan.align != "center",
-            )
+            self._transform = BatchTransform(options, targets.fields)
         self.per_pixel = per_pixel = any(field.per_pixel for field in fields)
         asked = options.fields.weight_col is not None or options.fields.class_weight is not None
         needed = options.sample.on_error == "skip" or any(field.needs_weights for field in fields)

@@ -8,6 +8,7 @@ import numpy as np
 from keras_buckets.errors import InputError
 from keras_buckets.load.fields.base import Field
 from keras_buckets.load.nested import to_numpy
+from keras_buckets.load.options import Options
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.transforms import takes_rng
 from keras_buckets.plan.streams import Stream, generator
@@ -58,15 +59,14 @@ def _steps_of(transform: Any) -> list[Any]:
 class BatchTransform:
     """It sees images in the batch's data format, unless it is a Keras layer that states another.
 
-    With `moves_padding`, Keras's image layers also move the marks of padding where there is no dense target.
+    Unless the images are centred, Keras's image layers also move the marks of padding where there is no dense target.
     """
 
-    def __init__(
-        self, transform: Any, fields: Mapping[Any, Field], *, channels_first: bool, moves_padding: bool
-    ) -> None:
+    def __init__(self, options: Options, fields: Mapping[Any, Field]) -> None:
+        transform = options.batch.batch_transform
         self._transform, self._steps = transform, _steps_of(transform)
         self._takes_rng = takes_rng("batch_transform", transform)
-        self._axis, self._moves_padding = 1 if channels_first else -1, moves_padding
+        self._axis, self._moves_padding = 1 if options.batch.channels_first else -1, options.plan.align != "center"
         mixing = sorted({kind for step in self._steps for kind in _keras_kinds(step) & _MIXING})
         for field in fields.values():
             if field.spatial is not None and field.spatial.keyword != "mask":

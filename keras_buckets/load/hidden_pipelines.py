@@ -9,7 +9,7 @@ import functools
 import random
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,17 +32,16 @@ def seed_pipeline(pipeline: Any, rng: np.random.Generator) -> None:
 
 
 class HiddenPipelines:
-    """The pipelines that `holder` reaches through closures, globals, partials and attributes, except `known` ones."""
+    """The pipelines that `holder` reaches through closures, globals, partials and attributes."""
 
-    def __init__(self, holder: Any, known: Sequence[Any] = ()) -> None:
-        self.pipelines = [each for each in reachable(holder) if is_pipeline(each) and all(each is not k for k in known)]
-        self._first = len(known)
+    def __init__(self, holder: Any) -> None:
+        self.pipelines = list(filter(is_pipeline, reachable(holder)))
 
     @contextlib.contextmanager
     def seeded(self, seed: int, place: tuple[int, ...]) -> Iterator[None]:
         """Within this, each pipeline draws from a stream of its own for `place`."""
         with _turns if self.pipelines else contextlib.nullcontext():
-            for number, pipeline in enumerate(self.pipelines, self._first):
+            for number, pipeline in enumerate(self.pipelines):
                 seed_pipeline(pipeline, generator(seed, Stream.SAMPLE, *place, number))
             yield
 

@@ -158,13 +158,9 @@ class Prefetcher:
 
     def _job(self, sample: SampleOptions) -> SampleJob:
         options = self._options
-        return SampleJob(
-            Decoder(options.pixels, options.table.storage_options),
-            self.spatials,
-            sample,
-            store=self.cache.reader if self.cache else self._pack.pack if self._pack else None,
-            patch_size=options.plan.patch_size or 1,
-        )
+        decoder = Decoder(options.pixels, options.table.storage_options)
+        store = self.cache.reader if self.cache else self._pack.pack if self._pack else None
+        return SampleJob(decoder, self.spatials, sample, store=store, patch_size=options.plan.patch_size or 1)
 
     def _stored_bytes_per_pixel(self) -> int:
         return self._options.pixels.channels * np.dtype(self._options.pixels.dtype).itemsize

@@ -77,12 +77,7 @@ class Preprocessor:
         self._geometry = functools.lru_cache(_REMEMBERED_SIZES)(self._work_out_geometry)
         self._batch_transform = None
         if options.batch.batch_transform is not None:
-            self._batch_transform = BatchTransform(
-                options.batch.batch_transform,
-                {},
-                channels_first=options.batch.channels_first,
-                moves_padding=options.plan.align != "center",
-            )
+            self._batch_transform = BatchTransform(options, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         config, exif, dpi, overrides = self._construction

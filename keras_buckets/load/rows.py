@@ -20,8 +20,7 @@ from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.patches import PatchPlan
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.scales import scaled
-from keras_buckets.plan.sizing.base import Sizing
-from keras_buckets.plan.sizing.max_side import MaxSide
+from keras_buckets.plan.sizing import MaxSide, Sizing
 from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
 from keras_buckets.plan.warp import Size
 from keras_buckets.sources import source_for

@@ -43,11 +43,8 @@ def _add_changed_times(verdicts: list[tuple[str, str]], rows: Rows, index: str, 
     files_of = [place_of(name).container if is_member(name) else name for name in names]
     read = [image for image, (kind, _) in enumerate(verdicts) if kind == "ok" and indexed[image] > 0]
     one_of_each = {files_of[image]: image for image in reversed(read)}
-    times = map_files(
-        lambda name: source_for(name, storage).stat(name)[1],
-        [names[at] for at in one_of_each.values()],
-        "Checking times",
-    )
+    asked = [names[at] for at in one_of_each.values()]
+    times = map_files(lambda name: source_for(name, storage).stat(name)[1], asked, "Checking times")
     changed = [at for at, now in zip(one_of_each.values(), times, strict=True) if abs(now - indexed[at]) > SAME_TIME]
     if len(changed) * 2 > len(times):
         warn(
@@ -84,11 +81,8 @@ def find_faults(
         verdicts = decode_all(table_rows, workers=workers, storage_options=storage_options)
         _add_changed_times(verdicts, table_rows, index, storage_options)
         # Turned copies of a page are meant; the same page at the same turn is listed twice.
-        images, turns, pages = (
-            table_rows.images.tolist(),
-            table_rows.column("turn").tolist(),
-            table_rows.column("page").tolist(),
-        )
+        images = table_rows.images.tolist()
+        turns, pages = table_rows.column("turn").tolist(), table_rows.column("page").tolist()
         first_rows = rows.tolist()
         for row, image in enumerate(images):
             kind, detail = verdicts[image]

@@ -226,13 +226,8 @@ class BucketPlan:
     def identity(self) -> tuple[Any, ...]:
         """All that the batches depend on, but for the rank."""
         options = self.options
-        settings = (
-            int(options.seed),
-            bool(options.shuffle),
-            options.shape_mode,
-            options.remainder,
-            int(self.ranks.world_size),
-        )
+        seed, world_size = int(options.seed), int(self.ranks.world_size)
+        settings = seed, bool(options.shuffle), options.shape_mode, options.remainder, world_size
         structure = (self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows)
         placing = options.scales, options.crop, options.align
         later = [] if placing == (None, None, "center") else [placing]
@@ -244,11 +239,8 @@ class BucketPlan:
         if state is None or state.number != epoch:
             state = self._epoch = self._draw(epoch)
         number = state.order.item(index)
-        start, real, length = (
-            self._batch_start.item(number),
-            self.batch_real.item(number),
-            self.batch_length.item(number),
-        )
+        start, real = self._batch_start.item(number), self.batch_real.item(number)
+        length = self.batch_length.item(number)
         rank, world = self.ranks.rank, self.ranks.world_size
         step = state.draws[start : start + real]
         copies = None

@@ -90,11 +90,8 @@ class PatchPlan(BucketPlan):
         count, length = len(self._bins.counts), self.batch_size
         if count < length * ranks.world_size and not self.fill_rare:
             length = -(-count // (ranks.world_size * ranks.devices)) * ranks.devices
-        steps = (
-            count // (length * ranks.world_size)
-            if options.remainder == "drop"
-            else -(-count // (length * ranks.world_size))
-        )
+        in_a_step = length * ranks.world_size
+        steps = count // in_a_step if options.remainder == "drop" else -(-count // in_a_step)
         if not steps:
             raise InputError(
                 f'remainder="drop" leaves no batch: the images fill only {counted(count, "row")} of tokens.'
@@ -140,13 +137,8 @@ class PatchPlan(BucketPlan):
         items = np.repeat(state.starts[bins], counts) + slots
         rows, before = state.rows[items], starts_of(state.bins.lengths[items])
         firsts = before - before[np.arange(len(items)) - slots]
-        places = Slots(
-            (length, self.slots),
-            np.repeat(np.arange(len(bins)), counts),
-            slots,
-            firsts,
-            self.shapes[self.shape_ids[rows]],
-        )
+        token_rows = np.repeat(np.arange(len(bins)), counts)
+        places = Slots((length, self.slots), token_rows, slots, firsts, self.shapes[self.shape_ids[rows]])
         copies = None if self._balance is None else items
         return Step(epoch, rows, len(rows), copies, (self.tokens_per_row, 1), slots=places)
 

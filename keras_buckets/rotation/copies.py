@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import json
 import operator
 import os
 import re
@@ -11,14 +12,14 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import filelock
 import xxhash
 
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.files import atomic_write
-from keras_buckets.rotation.journal import Entry, Journal
+from keras_buckets.rotation.verdict import Verdict
 
 OWN_FILES = JOURNAL, LOCK, EARLIER = ".rotation.journal", ".rotation.lock", ".rotation.earlier"
 _UNFINISHED = re.compile(r"\..*\.[0-9a-f]{8}\.tmp")  # The names that `atomic_write` uses.
@@ -44,11 +45,33 @@ def _give_owner(path: str | Path, status: os.stat_result) -> int:
     return 0 if os.stat(path).st_gid == status.st_gid else _GROUP & ~(status.st_mode << 3)
 
 
+class Entry(NamedTuple):
+    """A copy. Its `stamp` changes whenever the input, the model or the threshold does."""
+
+    source: str
+    stamp: str
+    source_digest: str
+    digest: str
+    verdicts: list[Verdict]
+
+
 class Copies:
-    """The folder `out`, which gets copies of the files in `folder` under the same relative names."""
+    """The folder `out`, which gets copies of the files in `folder` under the same relative names.
+
+    Its journal has a line of JSON for each copy. That tells which files are its own, and lets a killed run go on.
+    """
 
     def __init__(self, folder: Path, out: Path) -> None:
-        self._folder, self._out, self.journal = folder, out, Journal(out / JOURNAL)
+        self._folder, self._out, self.entries = folder, out, dict[str, Entry]()
+        for line in (out / JOURNAL).read_bytes().splitlines() if (out / JOURNAL).exists() else ():
+            with contextlib.suppress(ValueError, TypeError):  # A kill may have cut it short.
+                name, source, stamp, source_digest, digest, verdicts = json.loads(line)
+                self.entries[name] = Entry(source, stamp, source_digest, digest, [Verdict(*each) for each in verdicts])
+
+    def record(self, name: str, entry: Entry) -> None:
+        """Add a copy that is on the disk to the journal."""
+        with (self._out / JOURNAL).open("a") as file:
+            file.write(json.dumps([name, *entry]) + "\n")
 
     @contextlib.contextmanager
     def writing(self, folders: list[str]) -> Iterator[None]:
@@ -66,7 +89,8 @@ class Copies:
             for path in (path for name in folders for path in (self._out / name).glob(".*.tmp")):
                 if _UNFINISHED.fullmatch(path.name):
                     path.unlink()
-            self.journal.tidy()
+            with atomic_write(self._out / JOURNAL, mode=0o600) as file:
+                file.writelines(json.dumps([name, *entry]).encode() + b"\n" for name, entry in self.entries.items())
             yield
 
     def report_mode(self, names: list[str]) -> int:
@@ -120,10 +144,10 @@ class Copies:
             return False
         if target.is_file():
             with target.open("rb") as file:
-                found, entry = _digest(file), self.journal.entries.get(name)
-            if found == digest:
-                return True
+                found, entry = _digest(file), self.entries.get(name)
             same_input = entry and (entry.source == str(self._folder / name) or entry.source_digest == source_digest)
             if entry and same_input and entry.digest == found and not target.is_symlink():
                 return entry
+            if found == digest:
+                return True
         raise FileExistsError(f"{target} is another file, or was changed since. Move it, or choose another OUT")

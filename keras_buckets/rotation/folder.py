@@ -19,8 +19,7 @@ from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
 from keras_buckets.progress import progress_bar
 from keras_buckets.rotation import report, turning
-from keras_buckets.rotation.copies import OWN_FILES, Copies
-from keras_buckets.rotation.journal import Entry
+from keras_buckets.rotation.copies import OWN_FILES, Copies, Entry
 from keras_buckets.rotation.judge import Judge
 from keras_buckets.rotation.verdict import FAILED, TURNED, Verdict, as_table
 
@@ -34,7 +33,7 @@ def _everything(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
     for path in sorted(folder.iterdir()):
         if not path.is_dir():
             yield path
-        elif path.resolve() not in above:
+        elif not any(each.is_relative_to(path.resolve()) for each in above):
             yield from _everything(path, above)
 
 
@@ -69,6 +68,7 @@ class Fixer:
         self._stamps = {name: self._stamp(name) for name in sorted(found) if not found[name] and name not in OWN_FILES}
         self._check_out(source.resolve())
         self._faults = {name: "it is no readable file" for name, stamp in self._stamps.items() if not stamp}
+        self._faults |= {name: "a report has its name. Rename it" for name in report.NAMES if name in self._stamps}
         self._pages = self._index(walk(str(source), None) if source.is_dir() else [source.name])
         self._rows: dict[str, list[int]] = {}
         for row, name in enumerate(self._pages["filename"]):
@@ -82,7 +82,7 @@ class Fixer:
 
     def _stamp(self, name: str) -> str:
         status = (path := self._folder / name).is_file() and path.stat()
-        return f"{status.st_size} {status.st_mtime_ns} {self._judge.stamp}" if status else ""
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_mode} {self._judge.stamp}" if status else ""
 
     def _index(self, names: list[str]) -> pd.DataFrame:
         """The pages. A file that cannot be read as an image is at fault only if its name says that it is one."""
@@ -103,8 +103,8 @@ class Fixer:
             target = os.path.realpath(self._out / name)
             if target in inputs or Path(target).is_relative_to(source):
                 raise InputError(f"Writing {self._out / name} would change the input {target}. Choose another OUT.")
-        for path in (folder / name for folder in {self._out, source} for name in report.NAMES):
-            if os.path.lexists(path) and not report.is_report(path, path.parent):
+        for path in (self._out / name for name in report.NAMES):
+            if os.path.lexists(path) and not report.is_report(path, self._out):
                 raise InputError(f"A report would take the place of {path}, which is none. Rename that file.")
 
     def _copy(self, name: str, verdicts: list[Verdict], *, turn: bool) -> Entry:
@@ -136,21 +136,21 @@ class Fixer:
                     raise
                 fault = f"it cannot be turned: {files.reason(error)}"
             verdicts = _failed(verdicts, fault)
-            return self._copy(name, verdicts, turn=False) if self._stamps[name] else verdicts
+            can_copy = self._stamps[name] and name not in report.NAMES
+            return self._copy(name, verdicts, turn=False) if can_copy else verdicts
         except OSError as error:
             if not isinstance(error, FileExistsError) and error.filename != str(self._folder / name):
                 raise  # A fault in writing, such as a full disk, ends the run.
             return _failed(verdicts, f"it was not copied: {files.reason(error)}")
 
     def _is_done(self, name: str) -> bool:
-        entry = self._copies.journal.entries.get(name)
+        entry = self._copies.entries.get(name)
         if entry is None or entry[:2] != (str(self._folder / name), self._stamps[name]):
             return False
         return (self._out / name).exists() and all(each.action != FAILED for each in entry.verdicts)
 
     def _fix_all(self) -> pd.DataFrame:
-        journal = self._copies.journal
-        done = {name: journal.entries[name].verdicts for name in filter(self._is_done, self._stamps)}
+        done = {name: self._copies.entries[name].verdicts for name in filter(self._is_done, self._stamps)}
         to_do = [name for name in self._stamps if name not in done]
         with progress_bar(len(to_do), "Fixing") as bar, ThreadPoolExecutor(available_cores()) as threads:
             for start in range(0, len(to_do), _FILES_AT_A_TIME):
@@ -161,7 +161,7 @@ class Fixer:
                 for name, result in zip(names, threads.map(self._fix_one, names, verdicts), strict=True):
                     done[name] = result.verdicts if isinstance(result, Entry) else result
                     if isinstance(result, Entry) and not self._dry_run:
-                        journal.add(name, result)
+                        self._copies.record(name, result)
                     bar.update()
         return as_table((name, each) for name in self._stamps for each in done[name])
 
@@ -171,10 +171,5 @@ class Fixer:
             table = self._fix_all()
             if not self._dry_run:
                 mode = self._copies.report_mode([*self._rows, *self._faults])
-                report.write(
-                    table,
-                    self._out,
-                    mode,
-                    lambda pages: self._pages.iloc[[self._rows[name][page] for name, page in pages]],
-                )
+                report.write(table, self._out, mode, self._pages, self._rows)
         return table

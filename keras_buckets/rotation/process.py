@@ -1,8 +1,6 @@
 """Settings that make a process faster at running the rotation model on a CPU."""
 
-import atexit
 import ctypes
-import gc
 import os
 import platform
 
@@ -14,9 +12,6 @@ def tune_process() -> None:
     """Call this before Keras is imported. It affects the whole process, so only a command may call it."""
     # TensorFlow uses its faster convolutions by itself only on recent processors, but older ones gain from them too.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # Keras and its backend make some 400,000 objects. Searching those for cycles slows the start and the exit.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     if platform.libc_ver()[0] == "glibc":
         # By default glibc returns every large tensor to the kernel, and the next step has to fault it in again.
         for setting, size in ((_M_MMAP_THRESHOLD, 32), (_M_TRIM_THRESHOLD, 512), (_M_TOP_PAD, 64)):

@@ -3,7 +3,6 @@
 import base64
 import html
 import io
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +36,6 @@ img { border: 1px solid #999 }
 
 _STARTS = {TABLE: b"filename,page,action,angle,confidence", SHEET: _HEAD[:90].encode()}
 
-RowsOfPages = Callable[[list[tuple[str, int]]], pd.DataFrame]  # The index's rows for names of files and their pages.
-
 
 def is_report(path: Path, folder: Path) -> bool:
     """Whether this file is one of the reports of an earlier run into `folder`."""
@@ -57,7 +54,7 @@ def summary(table: pd.DataFrame, *, dry_run: bool) -> str:
     )
 
 
-def _figures(pages: list[Any], rows_of: RowsOfPages) -> list[str]:
+def _figures(pages: list[Any], index: pd.DataFrame, rows: dict[str, list[int]]) -> list[str]:
     def figure(row: int, pixels: np.ndarray | None = None) -> str:
         page, picture, words = pages[row], "", pages[row].error
         if pixels is not None:
@@ -71,13 +68,14 @@ def _figures(pages: list[Any], rows_of: RowsOfPages) -> list[str]:
 
     if pages[0].action == FAILED:
         return list(map(figure, range(len(pages))))
-    rows = rows_of([(page.filename, page.page) for page in pages])
-    figures = for_each_page(rows, lambda row, pixels: [figure(row, pixels)], max_side=_THUMBNAIL)
+    shown = index.iloc[[rows[page.filename][page.page] for page in pages]]
+    figures = for_each_page(shown, lambda row, pixels: [figure(row, pixels)], max_side=_THUMBNAIL)
     return [figure(row) if isinstance(each, str) else each[0] for row, each in enumerate(figures)]
 
 
-def write(table: pd.DataFrame, out: Path, mode: int, rows_of: RowsOfPages) -> None:
-    """Write both reports with the permissions `mode`. The sheet holds its own pictures, so it can be sent on alone."""
+def write(table: pd.DataFrame, out: Path, mode: int, index: pd.DataFrame, rows: dict[str, list[int]]) -> None:
+    """Write both reports with the permissions `mode`. The sheet holds its own pictures, so it can be sent on alone.
+    They come from the `index`, in which each file has its `rows`."""
     with atomic_write(out / TABLE, mode=mode) as file:
         file.write(as_csv(table).encode(errors="surrogateescape"))
     parts = [_HEAD, f"<p>{summary(table, dry_run=False)}</p>"]
@@ -85,7 +83,7 @@ def write(table: pd.DataFrame, out: Path, mode: int, rows_of: RowsOfPages) -> No
         pages = table[table["action"] == action].sort_values("confidence", ascending=action == TURNED, kind="stable")
         if len(pages):
             parts.append(f"<h2>{title}</h2><p>{explanation}</p>")
-            parts += _figures(list(pages.head(_MOST_IN_A_SECTION).itertuples()), rows_of)
+            parts += _figures(list(pages.head(_MOST_IN_A_SECTION).itertuples()), index, rows)
         if len(pages) > _MOST_IN_A_SECTION:
             parts.append(f"<p>{TABLE} lists {counted(len(pages) - _MOST_IN_A_SECTION, 'more page')}.</p>")
     with atomic_write(out / SHEET, mode=mode) as file:

@@ -4,11 +4,12 @@ import functools
 import json
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import keras
 import numpy as np
 import pandas as pd
@@ -16,15 +17,14 @@ import pandas as pd
 import keras_buckets as kb
 from keras_buckets.files import write_bytes
 from keras_buckets.index.derive import ANGLES
-from keras_buckets.rotation import augment
-from keras_buckets.rotation.calibrate import best_sharpness, harder_copies
+from keras_buckets.rotation import THRESHOLD, augment
 from keras_buckets.rotation.network import new_network
 from keras_buckets.rotation.page_model import page_model
-from keras_buckets.rotation.scoring import Scorer
+from keras_buckets.rotation.scoring import Scorer, softmax
 from keras_buckets.rotation.weights import MAX_SIDE, SHIPPED, TILE, Weights
 
 _CROPS, _PAGES_IN_A_STEP = 40_000, 32  # The default number of epochs gives about this many crops.
-_MOST_DEFAULT_EPOCHS, _MOST_TO_CALIBRATE = 40, 100
+_MOST_DEFAULT_EPOCHS, _MOST_TO_CALIBRATE, _MOST_WRONG = 40, 100, 0.01
 _RATE = 3e-4  # A higher one makes the model forget the scripts that the user's pages lack.
 _PAGES: dict[str, Any] = {
     "y_col": "rotation",
@@ -81,6 +81,29 @@ def fit(network: keras.Model, crops: kb.BucketSequence, epochs: int, rate: float
         network.fit(crops, epochs=epochs, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=report)])
 
 
+def _harder_copies(page: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """A grey page, and three copies that are harder to judge: worn, a strip of a few lines, and shrunk.
+
+    Validation pages resemble the training pages, so on them alone a model would be made too sure of other collections.
+    """
+    yield page
+    yield augment.worn(page, rng)
+    height = max(int(len(page) * rng.uniform(0.05, 0.15)), 1)
+    top = rng.integers(len(page) - height + 1)
+    yield augment.worn(page[top : top + height], rng)
+    size = np.ceil(np.array(page.shape[::-1]) * rng.uniform(0.3, 0.6)).astype(int)
+    yield augment.worn(cv2.resize(page, size.tolist(), interpolation=cv2.INTER_AREA), rng)
+
+
+def best_sharpness(scores: np.ndarray, *, most: float) -> float:
+    """The greatest factor on the `scores` of upright pages, up to `most`, with which fewer than `_MOST_WRONG` of the
+    answers that reach `THRESHOLD` are wrong. A few easy pages thus never make a model surer than it came."""
+    factors = np.linspace(most, 0, 50)
+    sure = softmax(factors[:, None, None] * scores).max(axis=2) >= THRESHOLD
+    wrong = (sure & (scores.argmax(axis=1) != 0)).sum(axis=1) / np.maximum(sure.sum(axis=1), 1)
+    return float(factors[np.argmax(wrong < _MOST_WRONG)])
+
+
 def trained_weights(pages: pd.DataFrame, recipe: Recipe, say: Say) -> Weights:
     """A tenth of the pages, and at most a hundred, serve to calibrate the model and not to train it."""
     keras.utils.set_random_seed(recipe.seed)
@@ -98,7 +121,7 @@ def trained_weights(pages: pd.DataFrame, recipe: Recipe, say: Say) -> Weights:
         np.random.default_rng(recipe.seed),
     )
     images = kb.ImageDataset(validation, label_mode=None, color_mode="grayscale", max_side=recipe.max_side)
-    copies = (copy for row in range(len(images)) for copy in harder_copies(images[row][:, :, 0], rng))
+    copies = (copy for row in range(len(images)) for copy in _harder_copies(images[row][:, :, 0], rng))
     scores = np.array(list(map(Scorer(weights).scores, copies)))
     return weights._replace(sharpness=best_sharpness(scores, most=shipped.sharpness))
 

@@ -9,7 +9,6 @@
 """
 
 import bz2
-import collections
 import functools
 import io
 import lzma
@@ -21,6 +20,7 @@ from collections.abc import Callable, Hashable
 from typing import IO, Any, Protocol
 
 import cramjam
+from cachetools import LRUCache, cached
 
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageChangedError
@@ -101,30 +101,13 @@ class _Kept:
     def __init__(self) -> None:
         self.gzip = GzipStreams()
         self.reading = threading.Lock()  # For the open readers, which have a position.
-        self._lock = threading.Lock()
-        self._blocks: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        self._bytes = 0
-        self._readers: dict[Hashable, Any] = {}
+        # Both take a key, and a function that makes the value if it is not kept. A huge block is kept alone.
+        self.block = _remembering(LRUCache(_CACHE_BYTES, lambda block: min(len(block), _CACHE_BYTES)))
+        self.reader = _remembering(LRUCache(_OPEN_FILES))
 
-    def block(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        with self._lock:
-            if key in self._blocks:
-                self._blocks.move_to_end(key)
-                return self._blocks[key]
-        block = make()
-        with self._lock:
-            if self._blocks.setdefault(key, block) is block:
-                self._bytes += len(block)
-            while self._bytes > _CACHE_BYTES and len(self._blocks) > 1:
-                self._bytes -= len(self._blocks.popitem(last=False)[1])
-        return block
 
-    def reader(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """The caller holds `reading`."""
-        reader = self._readers[key] = self._readers.pop(key, None) or make()
-        if len(self._readers) > _OPEN_FILES:
-            del self._readers[next(iter(self._readers))]
-        return reader
+def _remembering(cache: "LRUCache[Hashable, Any]") -> Callable[[Hashable, Callable[[], Any]], Any]:
+    return cached(cache, lambda key, make: key, threading.Lock())(lambda key, make: make())
 
 
 @functools.lru_cache(maxsize=1)

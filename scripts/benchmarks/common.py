@@ -14,7 +14,7 @@ import pandas as pd
 import psutil
 
 import keras_buckets as kb
-from keras_buckets.plan.sizing.max_side import MaxSide
+from keras_buckets.plan.sizing import MaxSide
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")

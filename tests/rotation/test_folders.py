@@ -250,11 +250,10 @@ def test_a_new_scan_with_an_old_name_does_not_destroy_the_old_copy(tmp_path, cor
     assert kept.read_bytes() == first and kept.parent.name in note and Image.open("out/scan.png").getpixel((0, 0)) == 1
 
 
-@pytest.mark.parametrize("place", ["in", "out"])
-def test_a_report_takes_the_place_of_no_other_file(tmp_path, corner_model, place):
-    turned_pages(tmp_path / "in", ["a.png"])
-    (tmp_path / place).mkdir(exist_ok=True)
-    (tmp_path / place / "rotation.csv").write_text("filename,rotation\na.png,90\n")
+def test_a_report_takes_the_place_of_no_other_file(tmp_path, corner_model):
+    (turned_pages(tmp_path / "in", ["a.png"]) / "rotation.csv").write_text("filename,rotation\na.png,90\n")
+    assert kb.rotation.fix("in", "out", corner_model)["action"].tolist() == ["turned", "failed"]
+    (tmp_path / "out" / "rotation.csv").write_text("filename,rotation\na.png,90\n")
     with pytest.raises(kb.InputError, match="Rename that file"):
         kb.rotation.fix("in", "out", corner_model)
 
@@ -273,6 +272,8 @@ def test_copies_keep_their_permissions_and_times_and_open_nothing(tmp_path, corn
     assert {name: mode(f"out/{name}") for name in modes} == modes and mode("out/closed/a.png") == 0o644
     assert mode("out/rotation.csv") == mode("out/rotation.html") == mode("out/.rotation.journal") == 0o600
     assert (tmp_path / "out" / "open.png").stat().st_mtime == 1e9
+    (source / "private.png").chmod(0o400)
+    assert fix("in", "out") == 0 and mode("out/private.png") == 0o400
 
     (tmp_path / "public").mkdir()
     (tmp_path / "public").chmod(0o755)

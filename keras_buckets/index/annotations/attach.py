@@ -37,13 +37,8 @@ def annotated_table(
         matched = {name: matched.get(name, [Annotated([name], name)]) for name in finder.names}
     elif others:
         warn(f"Left out {counted(len(others), 'image')} that the annotations do not list:{listing(others)}")
-    table = measure(
-        pd.DataFrame({"filename": pd.Series(list(matched), dtype=object)}),
-        "filename",
-        options,
-        known=known,
-        scanned=scanned,
-    )
+    names = pd.DataFrame({"filename": pd.Series(list(matched), dtype=object)})
+    table = measure(names, "filename", options, known=known, scanned=scanned)
     if "page" in table.columns:
         name = table["filename"][table["page"] > 0].iloc[0]
         raise InputError(

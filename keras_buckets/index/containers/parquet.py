@@ -30,11 +30,8 @@ def _holds_bytes(kind: Any) -> bool:
 def _byte_columns(parquet: Any) -> dict[str, int]:
     """The columns of bytes or of `{bytes, path}`, each with the number of its leaf in the file."""
     leaves = {parquet.schema.column(number).path: number for number in range(len(parquet.schema))}
-    paths = {
-        field.name: field.name + (".bytes" if field.type.num_fields else "")
-        for field in parquet.schema_arrow
-        if _holds_bytes(field.type)
-    }
+    binary = (field for field in parquet.schema_arrow if _holds_bytes(field.type))
+    paths = {field.name: field.name + (".bytes" if field.type.num_fields else "") for field in binary}
     return {name: leaves[path] for name, path in paths.items() if path in leaves}
 
 
@@ -56,11 +53,8 @@ def holds_images(file: IO[bytes], x_col: str | None) -> bool:
 def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
     """Read the rows of a Parquet file. In a further column of images, such as masks, names replace the bytes."""
     parquet = _opened(file)
-    schema, of_bytes, features = (
-        parquet.schema_arrow,
-        _byte_columns(parquet),
-        hugging_face.features_of(parquet.schema_arrow),
-    )
+    schema, of_bytes = parquet.schema_arrow, _byte_columns(parquet)
+    features = hugging_face.features_of(schema)
     column = _input_column(list(of_bytes), features, container.x_col)
     nested = [field.name for field in schema if _holds_bytes(field.type) and field.name not in of_bytes]
     others = [name for name in schema.names if name not in (*of_bytes, *nested)]

@@ -19,10 +19,7 @@ from keras_buckets.plan.warp import Size, Warp
 
 @dataclass
 class ImagePixels:
-    """See `Spatial`. `channels` and `dtype` are those after the transform.
-
-    `only_capped` says that no option but `max_side` sizes the image before it is fitted to its shape.
-    """
+    """See `Spatial`. `channels` and `dtype` are those after the transform."""
 
     channels: int
     dtype: str
@@ -30,7 +27,6 @@ class ImagePixels:
     pad_value: Padding = 0
     rescale: float | None = None
     planar: bool = False
-    only_capped: bool = True
     keyword = "image"
 
     def spec(self, canvas: Size) -> ArraySpec:

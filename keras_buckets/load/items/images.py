@@ -132,12 +132,10 @@ class Images:
             raise ImageError(f"The sampler counts a file that the dataset cannot read:{names}\n{_WAY_OUT}")
         rows = np.array([range(len(self.rows))[operator.index(key)]])
         seed, (epoch, _, repeat) = self._draws.place(key, rows.item())
-        labels = {
-            name: field.take(rows).astype(np.int64)
-            if field.holds_class_numbers and not loader_is_reading()
-            else field.take(rows)
-            for name, field in self._targets.fields.items()
-        }  # PyTorch's losses take class numbers only as int64.
+        labels = {name: field.take(rows) for name, field in self._targets.fields.items()}
+        for name, field in self._targets.fields.items():
+            if field.holds_class_numbers and not loader_is_reading():  # PyTorch's losses take those only as int64.
+                labels[name] = labels[name].astype(np.int64)
         return self.fetcher.items(self.rows.take(rows), labels.get(None, labels or None), seed, epoch, repeat)[0]
 
     def renumbered(self, keys: Sequence[Any]) -> Sequence[int]:

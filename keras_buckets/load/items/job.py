@@ -1,23 +1,20 @@
 """The workers' part in loading any dataset: fetch, collate, and hand the arrays over outside the pickle."""
 
-import copy
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.load.hidden_pipelines import HiddenPipelines, is_pipeline, reseed_generators, seed_pipeline
+from keras_buckets.load.hidden_pipelines import HiddenPipelines, reseed_generators
 from keras_buckets.load.image_ref import RefBlock
 from keras_buckets.load.items.draws import reading_for
 from keras_buckets.load.nested import mapped, rebuilt
 from keras_buckets.load.pool.job import Buffer, Place
 from keras_buckets.load.pool.pool import ALIGNMENT
 from keras_buckets.load.sample import SampleJob
-from keras_buckets.load.transforms import PerThread
-from keras_buckets.plan.streams import Stream, generator
 
 
 def stack_collate(items: Sequence[Any]) -> Any:
@@ -52,49 +49,24 @@ def _as_array(value: Any) -> Any:
     return np.asarray(value) if hasattr(value, "__array__") else value
 
 
-def _attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """The pipelines that a dataset holds, and the dataset that it wraps, as PyTorch's `Subset` does."""
-    for name, value in getattr(dataset, "__dict__", {}).items():
-        if is_pipeline(value) or (name == "dataset" and any(_attributes(value))):
-            yield name, value
-
-
-def _with_own_pipelines(dataset: Any) -> tuple[Any, list[Any]]:
-    pipelines: list[Any] = []
-    found = dict(_attributes(dataset))
-    own = copy.copy(dataset) if found else dataset
-    for name, value in found.items():
-        vars(own)[name], inner = (copy.deepcopy(value), None) if is_pipeline(value) else _with_own_pipelines(value)
-        pipelines += [vars(own)[name]] if inner is None else inner
-    return own, pipelines
-
-
-def _prepared(dataset: Any) -> tuple[Any, list[Any], HiddenPipelines]:
-    own, pipelines = _with_own_pipelines(dataset)
-    return own, pipelines, HiddenPipelines(own, known=pipelines)
-
-
 class ItemFetcher:
     """Reads a user's dataset. Its albumentations pipelines are seeded for each item, because every worker's copy
     would otherwise draw the same numbers."""
 
     def __init__(self, dataset: Any) -> None:
-        self._copies = PerThread(dataset, _prepared)
+        self._dataset, self._hidden = dataset, HiddenPipelines(dataset)
 
     def start(self, place: Place) -> None:
         if place is Place.PROCESS:
-            reseed_generators(self._copies.original)
+            reseed_generators(self._dataset)
 
     def items(self, keys: Sequence[Any], rows: Sequence[int], seed: int, epoch: int) -> list[Any]:
         """`dataset[key]` for each key. `rows` names them in messages and random streams."""
-        dataset, pipelines, hidden = self._copies.get()
         items = []
         for key, row in zip(keys, rows, strict=True):
-            for number, pipeline in enumerate(pipelines):
-                seed_pipeline(pipeline, generator(seed, Stream.SAMPLE, epoch, row, number))
             try:
-                with reading_for(seed, epoch, row), hidden.seeded(seed, (epoch, row)):
-                    items.append(dataset[key])
+                with reading_for(seed, epoch, row), self._hidden.seeded(seed, (epoch, row)):
+                    items.append(self._dataset[key])
             except Exception as error:
                 where = f"row {key}" if np.ndim(key) == 0 else f"the batch that begins with row {row}"
                 raise WorkerError(f"{where}: the dataset raised {type(error).__name__}: {error}") from error

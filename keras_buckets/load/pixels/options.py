@@ -8,9 +8,7 @@ import numpy as np
 from keras_buckets.checks import limit, one_of, option, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.formats.npy import Stored
-from keras_buckets.plan.sizing.base import Sizing
-from keras_buckets.plan.sizing.max_side import MaxSide
-from keras_buckets.plan.sizing.measures import Measure
+from keras_buckets.plan.sizing import MaxSide, Measure, Sizing
 
 _CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
 _INTERPOLATIONS = ("fast", "nearest", "box", "bilinear", "bicubic", "lanczos")

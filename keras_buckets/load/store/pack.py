@@ -52,13 +52,8 @@ class Directory(NamedTuple):
 
 def stored_options(options: PixelOptions) -> dict[str, Any]:
     """The options as the format names them."""
-    return {
-        "color_mode": options.color_mode,
-        "max_side": options.max_side,
-        "interpolation": options.filter,
-        "dtype": options.dtype,
-        **options.measures(),
-    }
+    common = {"color_mode": options.color_mode, "max_side": options.max_side, "interpolation": options.filter}
+    return {**common, "dtype": options.dtype, **options.measures()}
 
 
 def folder_digest(folder: str) -> int:

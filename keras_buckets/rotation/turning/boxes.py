@@ -74,11 +74,8 @@ def heif(original: bytes, turn: Turn) -> Turned:
     insertions = [(listed.end, struct.pack(">I4sB", 9, b"irot", quarters), listed)]
     number, size, at = 4 if data[links.body] else 2, 1 + data[links.body + 3] % 2, links.body + 8
     while at < links.end:
-        item, count, at = (
-            int.from_bytes(data[at : at + number]),
-            at + number,
-            at + number + 1 + size * data[at + number],
-        )
+        item, count = int.from_bytes(data[at : at + number]), at + number
+        at = count + 1 + size * data[count]
         if item in items:
             data[count] += 1
             link = (1 << 8 * size - 1 | len(properties) + 1).to_bytes(size)

@@ -80,10 +80,8 @@ class Turn(NamedTuple):
                 self.directory(directories, second)
                 start, length = map(directories.read(second)[0].__getitem__, (THUMBNAIL, THUMBNAIL_LENGTH))
                 if self.angle:
-                    thumbnail: Any = cv2.imdecode(
-                        np.frombuffer(body[start : start + length], np.uint8), cv2.IMREAD_COLOR
-                    )
-                    data = cv2.imencode(".jpg", self.pixels(thumbnail), [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
+                    small: Any = cv2.imdecode(np.frombuffer(body[start : start + length], np.uint8), cv2.IMREAD_COLOR)
+                    data = cv2.imencode(".jpg", self.pixels(small), [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
                     start = start if len(data) <= length or start + length >= len(body) else len(body)
                     directories.put(second, {THUMBNAIL: start, THUMBNAIL_LENGTH: len(data)})
                     file.seek(start)

@@ -1,12 +1,47 @@
-"""Images scaled, up or down, to one height, one short side or one area."""
+"""The rules for how large images are loaded. Arrays of sizes are (rows, 2), with the height first."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.scales import scaled
+
+
+class Sizing(Protocol):
+    """A rule for how large images are loaded."""
+
+    @property
+    def by_aspect(self) -> bool:
+        """Whether `shape_mode="resize"` gives each image the shape of nearest aspect, whatever its area."""
+
+    def stored(self, sizes: IntArray) -> IntArray:
+        """The sizes at which images of these displayed `sizes` are decoded, cached and packed.
+
+        They must suit the image at any `turn`, because its turned copies share the stored pixels.
+        """
+
+    def planned(self, sizes: IntArray) -> IntArray:
+        """The sizes that the plan groups, for images that have these `sizes` after `turn`."""
+
+
+@dataclass(frozen=True)
+class MaxSide:
+    """Shrinks images to a long side of `max_side`, keeping their aspect. It never enlarges. See `Sizing`."""
+
+    max_side: int | None
+    by_aspect = False
+
+    def planned(self, sizes: IntArray) -> IntArray:
+        if self.max_side is None:
+            return sizes
+        long = np.maximum(np.maximum(sizes[:, :1], sizes[:, 1:]), self.max_side)
+        shrunk: IntArray = np.maximum((sizes * self.max_side + long // 2) // long, 1)
+        return shrunk
+
+    stored = planned
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""Rules that say how large each image is loaded."""
