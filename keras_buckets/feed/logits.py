@@ -82,13 +82,13 @@ def _hooked(model: Any, kinds: Kinds) -> Iterator[None]:
 
     def after_a_layer(layer: Any, inputs: Any, output: Any) -> None:
         kind = _by_name(type(layer).__name__.lower())
-        base: Any = output if output._base is None else output._base
+        base = output if output._base is None else output._base
         made.append((weakref.ref(base), base._version, kind is not False))
 
     def after_the_model(layer: Any, inputs: Any, outputs: Any) -> None:
         for position, (name, output) in enumerate(zip(leaf_keys(outputs), leaves(outputs), strict=True)):
             base: Any = output if getattr(output, "_base", None) is None else output._base
-            found = (kind for tensor, version, kind in made if tensor() is base and base._version == version)
+            found = (kind for tensor, version, kind in made if id(tensor()) == id(base) and base._version == version)
             kinds[position] = kinds[name or ""] = next(found, None)
         made.clear()
 
