@@ -12,6 +12,7 @@ from keras_buckets.cli.arguments import make_parser
 from keras_buckets.plan.summary import Summary
 
 MODULES = {"kb": kb, "kb.layers": kb.layers, "kb.plot": kb.plot, "kb.jax": kb.jax, "kb.datasets": kb.datasets}
+MODULES["kb.rotation"] = kb.rotation
 INTRODUCTION = """<!-- scripts/write_api_reference.py writes this page from the docstrings. -->
 # API reference
 

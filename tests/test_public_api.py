@@ -28,7 +28,7 @@ def signature(function):
 
 
 def surface():
-    for module in (kb, kb.datasets, kb.jax, kb.layers, kb.plot):
+    for module in (kb, kb.datasets, kb.jax, kb.layers, kb.plot, kb.rotation):
         for name in module.__all__:
             thing, prefix = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(thing) and issubclass(thing, Exception):
