@@ -157,12 +157,13 @@ class Steps:
         adapter = _adapter_in(frame)
         with self._served[adapter]() if adapter in self._served else contextlib.nullcontext([]) as served:
             if (changes := (*served, *once)) not in self._made:
-                self._made[changes] = self._new_function(), [p for each in changes for p in each.patches(self._model)]
+                patches = [patch for each in changes for patch in each.patches(self._model)]
+                self._made[changes] = self._new_function(arguments[0]), patches
             function, patches = self._made[changes]
             with patched(patches):
                 return function(*arguments)
 
-    def _new_function(self) -> Any:
+    def _new_function(self, state: Any) -> Any:
         """Make Keras trace anew. JAX would find an old trace by the step's method, so it gets a new one."""
         model, step, function = self._model, f"{self._phase}_step", f"{self._phase}_function"
         own = getattr(model, step)
@@ -174,8 +175,19 @@ class Steps:
             with patched([(variable, "_value", value) for variable, value in variables]):
                 return own(state, data)
 
+        patches: list[Patch] = []
+        if keras.backend.backend() == "jax":  # Keras has moved the values into the state, but asks for their sharding.
+            optimizer = model.optimizer.variables if step == "train_step" else []
+            variables = [
+                *model.trainable_variables,
+                *model.non_trainable_variables,
+                *optimizer,
+                *model.metrics_variables,
+            ]
+            values = zip(variables, (value for part in state for value in part), strict=True)
+            patches = [(model, step, on_jax), *((variable, "_value", value) for variable, value in values)]
         try:
-            with patched([(model, step, on_jax)] if keras.backend.backend() == "jax" else []):
+            with patched(patches):
                 getattr(model, f"make_{function}")(force=True)
             return getattr(model, function)
         finally:
