@@ -7,7 +7,7 @@ import numpy as np
 from keras import layers, ops
 
 from keras_buckets.rotation.network import ink_of
-from keras_buckets.rotation.scoring import CLEAR_EDGE, DOUBT, POWER, SAMPLED, STEP, TILES
+from keras_buckets.rotation.scoring import CLEAR_EDGE, CONTRAST, DOUBT, PICTURE, POWER, SAMPLED, SKEWNESS, STEP, TILES
 from keras_buckets.rotation.weights import PLACES, TILE, TURNS, Weights
 
 _LAST = {"data_format": "channels_last"}
@@ -38,6 +38,13 @@ def _busiest_tiles(pages: Any, count: int) -> Any:
     return tiles * ops.reshape(ops.cast(amounts > 0, "float32"), (-1, count, 1, 1))
 
 
+def _weight_of_pictures(samples: Any) -> Any:
+    offsets = samples - ops.mean(samples, axis=(2, 3), keepdims=True)
+    spreads = ops.sqrt(ops.mean(ops.square(offsets), axis=(2, 3)) + 1e-3)
+    skews = ops.abs(ops.mean(offsets * ops.square(offsets), axis=(2, 3))) / spreads**3
+    return PICTURE * ops.sum(ops.minimum(spreads / CONTRAST, 1.0) * ops.relu(1 - skews / SKEWNESS), 1, keepdims=True)
+
+
 def page_model(weights: Weights) -> keras.Model:
     """A model that takes grey pages of any size, and gives the probabilities of 0, 90, 180 and 270 degrees."""
     scaled = [keras.Input((None, None, 1))]
@@ -51,7 +58,8 @@ def page_model(weights: Weights) -> keras.Model:
         layer.set_weights([kernel, bias])
     chances = ops.reshape(x, (-1, sum(TILES) * PLACES, TURNS))
     shares = ops.power(ops.max(chances, axis=-1, keepdims=True) - 1 / TURNS, POWER)
-    mean = ops.sum(shares * chances, axis=1) / (ops.sum(shares, axis=1) + DOUBT)
+    total = ops.maximum(ops.sum(shares, axis=1) + DOUBT, _weight_of_pictures(tiles[:, :, ::3, ::3]))
+    mean = ops.sum(shares * chances, axis=1) / total
     model = keras.Model(scaled[0], layers.Dense(TURNS, "softmax", use_bias=False)(mean))
     model.layers[-1].set_weights([weights.sharpness * np.eye(TURNS)])
     return model

@@ -10,9 +10,11 @@ TILES = (32, 24, 12, 4)  # So many tiles are read at the page's size, at half of
 STEP = 96  # A tile is a square of a grid, with some more pixels on each side.
 SAMPLED = 4  # To find the print, one pixel in so many is looked at, across and down.
 CLEAR_EDGE = 40  # A greater difference between neighbouring pixels counts for no more than this one.
-POWER = 3  # The weight of a place is this power of how far its likeliest angle is above chance.
-DOUBT = 2.0  # This much weight is given to no answer at all, so that a few specks cannot decide a page.
-_FIRST_TILES, _CERTAIN = (4, 4, 2, 1), 0.999  # If so few tiles give this confidence, the others are not read.
+POWER = 6  # The weight of a place is this power of how far its likeliest angle is above chance.
+DOUBT = 0.5  # This much weight is given to no answer at all, so that a few specks cannot decide a page.
+# A tile of a picture has this weight, contrast and, at most, skewness. Print has a little ink on much paper.
+PICTURE, CONTRAST, SKEWNESS = 0.8, 20.0, 2.0
+_FIRST_TILES, _CERTAIN = (4, 3, 2, 1), 0.99  # If so few tiles give this confidence, the others are not read.
 
 
 def _busiest_tiles(page: np.ndarray, count: int) -> np.ndarray:
@@ -42,10 +44,19 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     return np.asarray(np.exp(scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True)))
 
 
-def _mean_of_the_surest(places: np.ndarray) -> np.ndarray:
+def _weight_of_pictures(tiles: list[np.ndarray]) -> float:
+    """The print must outweigh this, so that a date stamp or a caption does not turn a photo."""
+    samples = np.concatenate([each[:, ::3, ::3] for each in tiles])
+    offsets = samples - samples.mean((1, 2), keepdims=True)
+    spreads = np.sqrt(np.square(offsets).mean((1, 2)) + 1e-3)
+    skews = np.abs((offsets * np.square(offsets)).mean((1, 2))) / spreads**3
+    return float(PICTURE * np.minimum(spreads / CONTRAST, 1) @ np.maximum(1 - skews / SKEWNESS, 0))
+
+
+def _mean_of_the_surest(places: np.ndarray, pictures: float) -> np.ndarray:
     chances = softmax(places)
     weights = (chances.max(axis=1) - 1 / TURNS) ** POWER
-    return np.asarray(weights @ chances / (weights.sum() + DOUBT))
+    return np.asarray(weights @ chances / max(weights.sum() + DOUBT, pictures))
 
 
 class Scorer:
@@ -69,13 +80,16 @@ class Scorer:
 
     def scores(self, page: np.ndarray) -> np.ndarray:
         """The score of each angle, from 0 to 1, before the sharpness is applied."""
-        return _mean_of_the_surest(self.places(np.concatenate(tiles_of(page))))
+        return _mean_of_the_surest(self.places(np.concatenate(tiles := tiles_of(page))), _weight_of_pictures(tiles))
 
     def answer(self, page: np.ndarray) -> tuple[int, float]:
         """The angle by which a grey page is turned anticlockwise, and the confidence."""
-        scales = list(zip(tiles_of(page), _FIRST_TILES, strict=True))
-        places = self.places(np.concatenate([tiles[:first] for tiles, first in scales]))
-        if (chances := softmax(self._sharpness * _mean_of_the_surest(places))).max() < _CERTAIN:
-            places = np.concatenate([places, *(self.places(tiles[first:]) for tiles, first in scales)])
-            chances = softmax(self._sharpness * _mean_of_the_surest(places))
+        scales = list(zip(tiles := tiles_of(page), _FIRST_TILES, strict=True))
+        places, pictures = (
+            self.places(np.concatenate([each[:first] for each, first in scales])),
+            _weight_of_pictures(tiles),
+        )
+        if (chances := softmax(self._sharpness * _mean_of_the_surest(places, pictures))).max() < _CERTAIN:
+            places = np.concatenate([places, *(self.places(each[first:]) for each, first in scales)])
+            chances = softmax(self._sharpness * _mean_of_the_surest(places, pictures))
         return 90 * int(chances.argmax()), float(chances.max())

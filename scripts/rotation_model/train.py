@@ -21,7 +21,9 @@ from keras_buckets.rotation.weights import SHIPPED, Weights
 
 RATE, WEIGHT_DECAY = 0.006, 0.04
 SCALE = 0.6  # The pages are rendered larger than the model is to read them, as a scanner sees more than it keeps.
-SHARPNESS = 1.0
+# It sets the confidence alone, and changes no answer: a page is turned if one angle has 0.35 of the votes more than the
+# others. That was chosen on real pages and photos, as were the constants in keras_buckets/rotation/scoring.py.
+SHARPNESS = 9.5
 
 
 def main(options: argparse.Namespace) -> None:
