@@ -1,5 +1,8 @@
 """`keras-buckets rotation train` and `keras-buckets rotation fix`."""
 
+import ctypes
+import os
+import platform
 import sys
 import time
 from argparse import Namespace
@@ -14,15 +17,19 @@ from keras_buckets.errors import InputError, listing, shortened
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import THRESHOLD, report
 from keras_buckets.rotation.folder import Fixer
-from keras_buckets.rotation.judge import Judge
+from keras_buckets.rotation.judge import ACTIONS, FAILED, TURNED, UNSURE, Judge, as_table
 from keras_buckets.rotation.pages import shape_baseline, split_pages
-from keras_buckets.rotation.process import tune_process
-from keras_buckets.rotation.verdict import ACTIONS, FAILED, TURNED, UNSURE, as_table
 from keras_buckets.rotation.weights import Weights
+
+_MALLOC_MIB = {-1: 512, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD of glibc's malloc.h.
 
 
 def run(options: Namespace) -> Result:
-    tune_process()
+    # TensorFlow uses its faster convolutions by itself only on recent processors, but older ones gain from them too.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # By default glibc returns every large array to the kernel, and the next page has to fault it in again.
+    for setting, size in _MALLOC_MIB.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(setting, size * 2**20)
     return _train(options) if options.step == "train" else _fix(options)
 
 
@@ -45,16 +52,13 @@ def _check_training_options(options: Namespace) -> None:
 def _train(options: Namespace) -> Result:
     start = time.perf_counter()
     _check_training_options(options)
-    if options.pages is None:
-        from keras_buckets.rotation.train import save
+    from keras_buckets.rotation.train import Recipe, save, trained_weights  # It starts Keras, which takes seconds.
 
+    if options.pages is None:
         save(Weights.read(), options.out)
         return Result(f"saved the included model as {options.out}", {"output": str(options.out)})
     training, held_out = split_pages(options.pages, validate=options.validate, on_error=options.on_error)
     test = kb.add_rotations(held_out)
-
-    from keras_buckets.rotation.train import Recipe, save, trained_weights
-
     recipe = Recipe(options.work, options.max_side or Recipe.max_side, options.crop_epochs, options.seed)
     save(trained_weights(training, recipe, _say), options.out)
     result = as_table(zip(test["filename"], Judge(options.out, THRESHOLD).verdicts(test), strict=True))

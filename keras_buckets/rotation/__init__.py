@@ -35,6 +35,12 @@ def fix(
 ) -> "pd.DataFrame":
     """Write an upright copy of a folder, or of one file, into the folder `out`, with two reports.
 
+    Args:
+        source: A folder of pages, or one file. It is never changed.
+        out: The folder for the copies. A second call goes on where the first ended.
+        model: As in `detect`.
+        threshold: A page is turned only if the confidence reaches this.
+
     Returns:
         The table of `detect`, with the names relative to `out`. A file that could not be turned without harm has the
         action `failed`, and was copied as it is.

@@ -19,7 +19,7 @@ import xxhash
 
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.files import atomic_write
-from keras_buckets.rotation.verdict import Verdict
+from keras_buckets.rotation.judge import Verdict
 
 OWN_FILES = JOURNAL, LOCK, EARLIER = ".rotation.journal", ".rotation.lock", ".rotation.earlier"
 _UNFINISHED = re.compile(r"\..*\.[0-9a-f]{8}\.tmp")  # The names that `atomic_write` uses.

@@ -20,8 +20,7 @@ from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
 from keras_buckets.progress import progress_bar
 from keras_buckets.rotation import report, turning
 from keras_buckets.rotation.copies import OWN_FILES, Copies, Entry
-from keras_buckets.rotation.judge import Judge
-from keras_buckets.rotation.verdict import FAILED, TURNED, Verdict, as_table
+from keras_buckets.rotation.judge import FAILED, TURNED, Judge, Verdict, as_table
 
 _FILES_AT_A_TIME = 256  # A kill loses at most the judging of so many.
 

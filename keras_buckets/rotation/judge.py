@@ -4,10 +4,10 @@ import contextlib
 import functools
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
@@ -22,12 +22,32 @@ from keras_buckets.index.build import build
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.rotation.scoring import Scorer
-from keras_buckets.rotation.verdict import BLANK, FAILED, TURNED, UNCALIBRATED, UNSURE, UPRIGHT, Verdict, as_table
 from keras_buckets.rotation.weights import MAX_SIDE, SHIPPED, TURNS, Weights
 
+ACTIONS = TURNED, UPRIGHT, UNSURE, BLANK, FAILED = "turned", "upright", "unsure", "blank", "failed"
+UNCALIBRATED = "the model was never calibrated"
 Result = TypeVar("Result")
 # A page is blank if, at this size and without its margins, so few pixels differ so much from its paper.
 _BLANK_SIDE, _MARGIN, _SPECKS, _FAINTEST_MARK = 800, 0.04, 1e-4, 20
+
+
+class Verdict(NamedTuple):
+    """What became of a page. `angle` is how far the model finds it turned anticlockwise."""
+
+    page: int | None
+    action: str
+    angle: int | None = None
+    confidence: float | None = None
+    error: str = ""
+    note: str = ""
+
+
+def as_table(verdicts: Iterable[tuple[str, Verdict]]) -> pd.DataFrame:
+    """A row for each file's name and verdict."""
+    table = pd.DataFrame(
+        [(name, *each) for name, each in verdicts], columns=["filename", *Verdict._fields], dtype=object
+    )
+    return table.astype({"page": "Int64", "angle": "Int64", "confidence": float})
 
 
 def for_each_page(pages: pd.DataFrame, work: Callable[[int, np.ndarray], Result], **options: Any) -> list[Result | str]:
@@ -108,10 +128,8 @@ class Judge:
                 action = BLANK if _is_blank(pixels) else UNSURE
             return Verdict(numbers[row], action, int(angle), round(float(confidence), 4), note=note)
 
-        results = zip(
-            numbers, for_each_page(pages, verdict, color_mode="grayscale", max_side=self._max_side), strict=True
-        )
-        return [each if isinstance(each, Verdict) else Verdict(page, FAILED, error=each) for page, each in results]
+        found = for_each_page(pages, verdict, color_mode="grayscale", max_side=self._max_side)
+        return [Verdict(numbers[row], FAILED, error=it) if isinstance(it, str) else it for row, it in enumerate(found)]
 
     def table(self, source: Any) -> pd.DataFrame:
         """The verdicts on whatever `build_index` takes. Files whose headers cannot be read come last."""

@@ -1,4 +1,4 @@
-"""Judging a page with NumPy alone, by the tiles that hold the most print. `page_model` does the same in Keras."""
+"""Judging a page with NumPy alone, by the tiles that hold the most print. `network` does the same in Keras."""
 
 import cv2
 import numpy as np
@@ -19,7 +19,7 @@ _FIRST_TILES, _CERTAIN = (4, 3, 2, 1), 0.99  # If so few tiles give this confide
 
 def _busiest_tiles(page: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` tiles of a grey page, beginning with the one in which most pixels differ from their neighbours."""
-    differences = page[:-1:SAMPLED, :-1:SAMPLED] - page[1::SAMPLED, 1::SAMPLED]
+    differences = page[:-1:SAMPLED, :-1:SAMPLED].astype(np.float32) - page[1::SAMPLED, 1::SAMPLED]
     edges = np.pad(np.minimum(np.square(differences), CLEAR_EDGE**2), (0, side := STEP // SAMPLED))
     rows, columns = (each // side for each in edges.shape)
     amounts = edges[: rows * side, : columns * side].reshape(rows, side, columns, side).sum((1, 3)).ravel()
@@ -27,12 +27,14 @@ def _busiest_tiles(page: np.ndarray, count: int) -> np.ndarray:
     if min(page.shape) < TILE:
         page = np.pad(page, [(0, max(TILE - each, 0)) for each in page.shape], "edge")
     corners = np.stack(np.divmod(squares, columns), 1) * STEP - (TILE - STEP) // 2
-    return np.asarray(sliding_window_view(page, (TILE, TILE))[*np.clip(corners, 0, np.array(page.shape) - TILE).T])
+    return np.asarray(
+        sliding_window_view(page, (TILE, TILE))[*np.clip(corners, 0, np.array(page.shape) - TILE).T], np.float32
+    )
 
 
 def tiles_of(page: np.ndarray) -> list[np.ndarray]:
     """The busiest tiles of a grey page at each of its scales."""
-    tiles, page = [], page.astype(np.float32)
+    tiles = []
     for count in TILES:
         tiles.append(_busiest_tiles(page, count))
         even = cv2.copyMakeBorder(page, 0, len(page) % 2, 0, page.shape[1] % 2, cv2.BORDER_REPLICATE)

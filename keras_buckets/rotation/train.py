@@ -18,8 +18,7 @@ import keras_buckets as kb
 from keras_buckets.files import write_bytes
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import THRESHOLD, augment
-from keras_buckets.rotation.network import new_network
-from keras_buckets.rotation.page_model import page_model
+from keras_buckets.rotation.network import new_network, page_model
 from keras_buckets.rotation.scoring import Scorer, softmax
 from keras_buckets.rotation.weights import MAX_SIDE, SHIPPED, TILE, Weights
 
