@@ -46,9 +46,8 @@ def map_files(
         step = 1 if remote else _CHUNK // 4
         pool = ThreadPoolExecutor(max(threads, 1))
         try:
-            for chunk in pool.map(
-                run, (names[start : start + step] for start in range(len(results), len(names), step))
-            ):
+            starts = range(len(results), len(names), step)
+            for chunk in pool.map(run, (names[start : start + step] for start in starts)):
                 results += chunk
                 bar.update(len(chunk))
         finally:

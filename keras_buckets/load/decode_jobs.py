@@ -30,9 +30,8 @@ class DecodeJob:
 
 def encoded(decoder: Decoder, ref: ImageRef) -> tuple[int, bytes, int]:
     """An image's codec, its bytes, and its file's checksum."""
-    return *codec.encode(decoder.read(ref)), 0 if files.is_url(ref.name) or is_member(ref.name) else file_checksum(
-        ref.name
-    )
+    is_plain_file = not files.is_url(ref.name) and not is_member(ref.name)
+    return *codec.encode(decoder.read(ref)), file_checksum(ref.name) if is_plain_file else 0
 
 
 def verdict(decoder: Decoder, ref: ImageRef) -> tuple[str, str]:

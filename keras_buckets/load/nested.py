@@ -21,9 +21,8 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     (1, {'a': [2]})
     """
     if isinstance(tree, Mapping | tuple | list):
-        return rebuilt(
-            tree, [mapped(function, part) for part in (tree.values() if isinstance(tree, Mapping) else tree)]
-        )
+        parts = tree.values() if isinstance(tree, Mapping) else tree
+        return rebuilt(tree, [mapped(function, part) for part in parts])
     return function(tree)
 
 

@@ -29,9 +29,8 @@ def decode_all(
     pool = Pool(job, WorkerOptions(workers), prefer_processes=table_rows.worth_processes())
     verdicts: list[tuple[str, str]] = []
     with contextlib.closing(pool), progress_bar(len(rows), "Decoding", unit="image") as bar:
-        for results, _ in pool.map(
-            table_rows.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK)
-        ):
+        tasks = (table_rows.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK))
+        for results, _ in pool.map(tasks):
             verdicts += results
             bar.update(len(results))
     return verdicts

@@ -27,9 +27,8 @@ def _busiest_tiles(page: np.ndarray, count: int) -> np.ndarray:
     if min(page.shape) < TILE:
         page = np.pad(page, [(0, max(TILE - each, 0)) for each in page.shape], "edge")
     corners = np.stack(np.divmod(squares, columns), 1) * STEP - (TILE - STEP) // 2
-    return np.asarray(
-        sliding_window_view(page, (TILE, TILE))[*np.clip(corners, 0, np.array(page.shape) - TILE).T], np.float32
-    )
+    tops, lefts = np.clip(corners, 0, np.array(page.shape) - TILE).T
+    return np.asarray(sliding_window_view(page, (TILE, TILE))[tops, lefts], np.float32)
 
 
 def tiles_of(page: np.ndarray) -> list[np.ndarray]:

@@ -36,10 +36,8 @@ class GzipStreams:
         parts, waiting = [], memoryview(b"")
         while unpacked < start + length:
             waiting = waiting or memoryview(read_part(stored, _READ))
-            fed, most = (
-                waiting[:_FED],
-                min(start - unpacked, _SKIPPED) if unpacked < start else start + length - unpacked,
-            )
+            fed = waiting[:_FED]
+            most = min(start - unpacked, _SKIPPED) if unpacked < start else start + length - unpacked
             out = state.decompress(fed, most)
             used = len(fed) - len(state.unused_data if state.eof else state.unconsumed_tail)
             if not out and not used:

@@ -62,9 +62,8 @@ class HeldName(str):
     block: Block
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            (str, (str(self),)) if getattr(_pickling, "for_workers", False) else (_held_name, (str(self), self.block))
-        )
+        for_workers = getattr(_pickling, "for_workers", False)
+        return (str, (str(self),)) if for_workers else (_held_name, (str(self), self.block))
 
     def __deepcopy__(self, memo: Any) -> "HeldName":
         return self

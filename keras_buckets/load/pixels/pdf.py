@@ -44,9 +44,8 @@ def _scan(scan: pdf_scans.Scan, wanted: tuple[int, int], grey: bool) -> Decoded:
             raise ImageError("the JPEG stream is not what its dictionary says")
         reduction = jpeg.reduction_for(header, *(oriented_size(wanted, scan.orientation)))
         pixels = jpeg.decode(scan.data, header, grey=grey or scan.channels == 1, reduction=reduction)
-        return Decoded(
-            pixels, scan.orientation, (scan.height / reduction, scan.width / reduction) if reduction > 1 else None
-        )
+        extent = (scan.height / reduction, scan.width / reduction) if reduction > 1 else None
+        return Decoded(pixels, scan.orientation, extent)
     row_bytes = -(-scan.width * scan.channels * scan.bits // 8)
     if len(scan.data) < scan.height * row_bytes:
         raise ImageError("the stream is cut short")
