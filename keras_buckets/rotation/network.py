@@ -68,7 +68,7 @@ def _busiest_tiles(pages: Any, count: int) -> Any:
     differences = pages[:, :-1:SAMPLED, :-1:SAMPLED] - pages[:, 1::SAMPLED, 1::SAMPLED]
     edges, side = ops.minimum(ops.square(differences), float(CLEAR_EDGE**2)), STEP // SAMPLED
     grid = layers.AveragePooling2D(side, **_LAST)(layers.ZeroPadding2D(((0, side),) * 2, **_LAST)(edges))
-    amounts, squares = ops.top_k(ops.pad(layers.Flatten(**_LAST)(grid), ((0, 0), (0, count))), count)
+    amounts, squares = ops.top_k(ops.pad(layers.Reshape((-1,))(grid), ((0, 0), (0, count))), count)
     height, width, across = _length(pages, 1), _length(pages, 2), _length(grid, 2)
     rows, columns = _along_each_tile(squares // across, height), _along_each_tile(squares % across, width)
     starts = (rows + ops.expand_dims(ops.cumsum(height, axis=0) - height, 2)) * ops.expand_dims(width, 2)

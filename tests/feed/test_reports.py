@@ -12,6 +12,10 @@ from PIL import Image
 import keras_buckets as kb
 
 pytestmark = pytest.mark.backend
+mixes_metrics = pytest.mark.skipif(
+    keras.backend.backend() == "torch" and keras.__version__.startswith("3.8."),
+    reason="On PyTorch, this Keras fails on an AUC or an IoU that follows another metric, whatever the data.",
+)
 
 
 def brighter_than(shade, **compiling):
@@ -31,6 +35,7 @@ def reported(model, seq):
     return model.evaluate(seq, verbose=0, return_dict=True)
 
 
+@mixes_metrics
 @pytest.mark.parametrize("weights", [{}, {"weight_col": "w", "class_weight": {0: 3}}])
 def test_filler_changes_no_figure(table, weights):
     def metrics():
@@ -90,6 +95,7 @@ def segmenter(**compiling):
     return model
 
 
+@mixes_metrics
 def test_padding_changes_no_figure_of_masks(masks):
     def metrics():
         return ["accuracy", keras.metrics.MeanIoU(2, sparse_y_pred=False, name="iou")]

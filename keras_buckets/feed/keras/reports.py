@@ -69,9 +69,8 @@ class TrueReports:
 
     def _surplus(self, weights: Any) -> Any:
         """The share by which Keras overcounts this batch's rows in the mean of the losses."""
-        real = ops.not_equal(weights, 0)
-        real = ops.any(real, axis=(1, 2)) if self._lie_on_pixels(weights) else real
-        return 1 - self.row_weight * ops.mean(ops.cast(real, "float32"))
+        real = ops.cast(ops.not_equal(weights, 0), "float32")
+        return 1 - self.row_weight * ops.mean(ops.max(real, axis=(1, 2)) if self._lie_on_pixels(weights) else real)
 
     def _lie_on_pixels(self, weights: Any) -> bool:
         return self.per_pixel and len(weights.shape) == 3
@@ -85,7 +84,7 @@ class TrueReports:
 
     def _weights_for(self, given: internals.MetricInput) -> Any:
         """The weights that the metric would get without filler and padding, or ones if it is plain."""
-        weights, real_share = ops.cast(given.weights, "float32"), 1.0
+        weights, real_share = ops.cast(given.weights, "float32"), ops.ones(())
         if self._lie_on_pixels(weights):
             real_share = ops.mean(ops.cast(ops.not_equal(weights, 0), "float32"), axis=(1, 2), keepdims=True)
         own = ops.cast(ops.abs(weights) > _BETWEEN_THE_MARKS, "float32")
