@@ -128,8 +128,9 @@ class Options:
         """The input as the workers write it. With a batch transform, rescaling has to wait until after that."""
         pixels, sample, batch = self.pixels, self.sample, self.batch
         rescale = sample.rescale if batch.batch_transform is None else None
+        only_capped = not pixels.measures() and self.plan.scales is None
         planar = batch.channels_first and self.plan.patch_size is None
-        return ImagePixels(pixels.channels, pixels.dtype, pixels.filter, sample.padding, rescale, planar)
+        return ImagePixels(pixels.channels, pixels.dtype, pixels.filter, sample.padding, rescale, planar, only_capped)
 
     def for_targets(self) -> "Options":
         """These options with exact sizes in place of automatic shapes, if the targets call for that."""

@@ -3,7 +3,7 @@
     pip install ".[rotation-model]" && python scripts/rotation_model/train.py
 
 It fetches fonts with apt-get and npm, so it needs Debian 12 and Node.js. It takes about an hour and a half on two
-cores that can compute in bfloat16, and 12 GB in the work folder.
+cores that can compute in bfloat16, and 9 GB in the work folder.
 """
 
 import argparse

@@ -19,7 +19,10 @@ from keras_buckets.plan.warp import Size, Warp
 
 @dataclass
 class ImagePixels:
-    """See `Spatial`. `channels` and `dtype` are those after the transform."""
+    """See `Spatial`. `channels` and `dtype` are those after the transform.
+
+    `only_capped` says that no option but `max_side` sizes the image before it is fitted to its shape.
+    """
 
     channels: int
     dtype: str
@@ -27,6 +30,7 @@ class ImagePixels:
     pad_value: Padding = 0
     rescale: float | None = None
     planar: bool = False
+    only_capped: bool = True
     keyword = "image"
 
     def spec(self, canvas: Size) -> ArraySpec:

@@ -17,6 +17,7 @@ from keras_buckets.load.layout import ArraySpec
 from keras_buckets.load.pixels.arrays import Pixels
 from keras_buckets.load.pixels.geometry import warped
 from keras_buckets.load.pixels.reader import Reader
+from keras_buckets.load.pixels.resize import resize
 from keras_buckets.plan.warp import Size, Warp
 
 _USUAL_VOID = 255
@@ -28,9 +29,12 @@ class MaskPixels:
     """Moves a mask with its image; see `Spatial`. Between the steps, a mask has a channel axis of length one.
 
     `doubts_255` means that 255 is no class and was not named as `ignore_class`, so a black-and-white mask is a mistake.
+    A mask is normally resampled once. With `shrinks_first`, which holds under `max_side` alone, it is shrunk in a step
+    of its own, as released versions do.
     """
 
     doubts_255: bool
+    shrinks_first: bool
     keyword = "mask"
 
     def spec(self, canvas: Size) -> ArraySpec:
@@ -47,7 +51,7 @@ class MaskPixels:
                 f"{ref}: its mask {cell} holds the value 255, and otherwise only 0. {_ADVICE} If white is a class, "
                 'save it as 1, or load the files with label_mode="image".'
             )
-        return values
+        return resize(values, (ref.out_height, ref.out_width), "nearest") if self.shrinks_first else values
 
     def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
         return warped(value, warp, "nearest", None if out is None else out[:, :, None])
@@ -100,7 +104,7 @@ class Masks(Field):
         self._ignored = given.options.ignore_class
         self.needs_weights = self._ignored is not None
         self._guesses_void = self._ignored is None and self.class_names is not None and len(self.class_names) <= 255
-        self.spatial = MaskPixels(self._guesses_void)
+        self.spatial = MaskPixels(self._guesses_void, given.image is None or given.image.only_capped)
         names = given.columns.file_names(given.column)
         self._names = np.array(names, dtype=object)
         if lossy := [name for name in names if name[-5:].lower().endswith((".jpg", ".jpeg", ".jpe", ".jfif"))]:
