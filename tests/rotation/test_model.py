@@ -110,7 +110,9 @@ def test_training_learns_what_the_included_model_cannot_know(tmp_path, monkeypat
             ImageDraw.Draw(page).polygon([(x, y), (x + 12, y), (x + 3, y + 12)], 0)
         page.save(f"pages/{number}.png")
     assert (kb.rotation.detect("pages")["action"] != "upright").all()
-    assert main(["rotation", "train", "--pages", "pages", "--crop-epochs", "100", "--out", "model.keras", "--json"]) == 0
+    assert (
+        main(["rotation", "train", "--pages", "pages", "--crop-epochs", "100", "--out", "model.keras", "--json"]) == 0
+    )
     result = json.loads(capsys.readouterr().out)
     assert result["accuracy"] == 1 and result["sure_and_wrong"] == 0
 

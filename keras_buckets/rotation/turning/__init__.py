@@ -51,7 +51,7 @@ def _pages(data: bytes) -> Iterator[np.ndarray]:
     headers = HeaderReader().pages(file, dpi=_COMPARED_DPI)
     if kind == "PDF":
         for number, header in enumerate(headers):
-            with pdf.opened(file, data) as document, document.page(number, header[:2]) as page:
+            with pdf.opened(file, (len(data), hash(data))) as document, document.page(number, header[:2]) as page:
                 rendered = document.render(page, header[:2], grey=True)
             yield rendered
     elif kind == "TIFF":

@@ -11,7 +11,7 @@ from keras_buckets.formats import jpeg, pillow
 from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn, Turned
 
 _JFIF, _EXIF_OR_XMP, _MORE_PICTURES, _ADOBE, _END = 0xE0, 0xE1, 0xE2, 0xEE, 0xD9
-_METADATA = frozenset({*range(0xE0, 0xF0), 0xFE})
+_METADATA, _XMP = frozenset({*range(0xE0, 0xF0), 0xFE}), b"http://ns.adobe.com/xap/"
 
 
 def encoded_like(original: Any, image: Image.Image, *, rgb: bool) -> bytes:
@@ -55,12 +55,16 @@ def _parts(data: bytes) -> tuple[list[tuple[int, bytes]], bytes, bytes]:
     return metadata, b"".join([*picture, data[last:stop]]), data[stop:]
 
 
+def _exif_or_xmp(body: bytes, turn: Turn) -> bytes:
+    return turn.exif(body) if body.startswith(b"Exif") else turn.xmp(body) if body.startswith(_XMP) else body
+
+
 def turned(data: bytes, turn: Turn) -> Turned:
     (metadata, picture, trailer), note = _parts(data), turn.note
     if trailer and any(marker == _MORE_PICTURES and body.startswith(b"MPF\0") for marker, body in metadata):
         turn, new = turn if turn.orientation else Turn.of(1, turn.angle, by_tag=True), data
         for body in (body for marker, body in metadata if marker == _EXIF_OR_XMP):
-            new = new.replace(body, turn.exif(body) if body.startswith(b"Exif") else turn.xmp(body), 1)
+            new = new.replace(body, _exif_or_xmp(body, turn), 1)
         if new == data:
             raise ImageError("it holds further pictures, and no orientation tag that would turn them all")
         return new, turn.note
@@ -70,7 +74,7 @@ def turned(data: bytes, turn: Turn) -> Turned:
     parts = [data[:2]]
     for marker, body in metadata:
         if marker == _EXIF_OR_XMP:
-            body = turn.exif(body) if body.startswith(b"Exif") else turn.xmp(body)
+            body = _exif_or_xmp(body, turn)
         elif marker == _JFIF and body.startswith(b"JFIF\0"):
             body = body[:8] + b"".join(turn.pair(body[8:10], body[10:12])) + body[12:]
         elif marker == _ADOBE and note == ENCODED_AGAIN and body[11:12] == b"\2":  # Pillow writes YCCK as CMYK.

@@ -57,7 +57,8 @@ def png(data: bytes, turn: Turn) -> Turned:
             body = b"".join(turn.pair(body[:4], body[4:8])) + (body[8:12] + b"\0" if name == b"IHDR" else body[8:])
         elif name == b"eXIf" or body.startswith(b"XML:com.adobe.xmp\0"):
             body = turn.exif(body) if name == b"eXIf" else turn.xmp(body)
-        result += [(name, body)] if body or name != b"IDAT" else []
+        if (body or name != b"IDAT") and not (name == b"iDOT" and turn.angle):  # Apple's iDOT points into the pixels.
+            result.append((name, body))
     return _png_file(result) + data[8 + sum(12 + len(body) for _, body in chunks) :], turn.note
 
 
