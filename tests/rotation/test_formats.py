@@ -180,6 +180,15 @@ def test_the_other_pages_of_a_tiff_keep_their_bytes(source, corner_model):
         assert np.array_equal(before[0], after[0]) and np.array_equal(before[2], after[2])
 
 
+@pytest.mark.parametrize("compression", ["group4", "tiff_lzw"])
+def test_tiff_pixels_that_need_more_room_and_more_strips_than_before(source, fixed, compression):
+    page = Image.fromarray(np.tile(noise(400, 1) > 128, 900))  # Its rows compress far better than its columns.
+    page.save(source / "rows.tif", compression=compression, strip_size=9000)
+    page.rotate(90, expand=True).save(source / "columns.tif", compression=compression, strip_size=9000)
+    out, table = fixed()
+    assert all(np.array_equal(Image.open(out / name), clockwise(Image.open(source / name))) for name in table.index)
+
+
 def test_previews_in_a_tiff_are_turned_with_their_page(source, fixed):
     with tifffile.TiffWriter(source / "a.tif") as file:
         file.write(noise(40, 60), subifds=1, metadata=None)

@@ -137,7 +137,8 @@ def _replace_pixels(page: Any, file: io.BytesIO, turn: Turn) -> None:
 
 def tiff(data: bytes, turns: list[Turn]) -> tuple[bytes, list[str]]:
     """A thumbnail or a mask is turned with the page that it follows."""
-    file, turn, notes = io.BytesIO(data), turns[0], []
+    # tifffile would let a value that ends the file grow in place, over any strips that were added behind it.
+    file, turn, notes = io.BytesIO(data + b"\0\0" * any(each.angle for each in turns)), turns[0], []
     of_pages = {page.offset: each for page, each in zip(tiff_format.pages(file), turns, strict=True)}
     directories = tiff_format.Directories(file)
     file.seek(0)
