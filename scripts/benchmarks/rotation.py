@@ -23,6 +23,7 @@ from common import parser, show
 from PIL import Image
 
 import keras_buckets as kb
+from keras_buckets.errors import counted
 from keras_buckets.rotation import THRESHOLD
 
 PEERS = [sys.executable, str(Path(__file__).with_name("rotation_peers.py"))]
@@ -45,7 +46,7 @@ def wrong_turns(found: pd.DataFrame) -> str:
 
 
 def accuracy(found: pd.DataFrame) -> str:
-    return f"{(found['angle'] == found['rotation']).mean():.1%}"
+    return f"{(found['angle'] == found['rotation']).mean():.2%}"
 
 
 def at_four_angles(pages: pd.DataFrame, options: Namespace) -> None:
@@ -103,7 +104,7 @@ def whole_commands(pages: pd.DataFrame, options: Namespace) -> None:
             seconds, megabytes = zip(*results[name], strict=True)
             cells[name].append(f"{statistics.median(seconds):.2f} s, {max(megabytes):.0f} MB")
         print(f"Importing OpenCV and pandas takes {statistics.median(each[0] for each in results['imports']):.2f} s.")
-    header = ["tool", *(f"{count:,} pages" for count in options.counts)]
+    header = ["tool", *(counted(count, "page") for count in options.counts)]
     show("Time and peak memory", header, [(name, *each) for name, each in cells.items()])
     pages = pages.head(options.counts[-1])
     answers = [pages.join(pd.read_csv(work / name / "rotation.csv")[["action", "angle"]]) for name in tools]
