@@ -71,15 +71,16 @@ def _busiest_tiles(pages: Any, count: int) -> Any:
     amounts, squares = ops.top_k(ops.pad(layers.Reshape((-1,))(grid), ((0, 0), (0, count))), count)
     height, width, across = _length(pages, 1), _length(pages, 2), _length(grid, 2)
     rows, columns = _along_each_tile(squares // across, height), _along_each_tile(squares % across, width)
-    starts = (rows + ops.expand_dims(ops.cumsum(height, axis=0) - height, 2)) * ops.expand_dims(width, 2)
+    # This subtracts, because Keras 3.8 on TensorFlow would add along the tiles if there are as many pages as tiles.
+    starts = (rows - ops.expand_dims(height - ops.cumsum(height, axis=0), 2)) * ops.expand_dims(width, 2)
     tiles = ops.take(ops.reshape(pages, (-1,)), ops.expand_dims(starts, 3) + ops.expand_dims(columns, 2), axis=0)
     return tiles * ops.reshape(ops.cast(amounts > 0, "float32"), (-1, count, 1, 1))
 
 
 def _weight_of_pictures(samples: Any) -> Any:
     offsets = samples - ops.mean(samples, axis=(2, 3), keepdims=True)
-    spreads = ops.sqrt(ops.mean(ops.square(offsets), axis=(2, 3)) + 1e-3)
-    skews = ops.abs(ops.mean(offsets * ops.square(offsets), axis=(2, 3))) / spreads**3
+    spreads = ops.sqrt(ops.mean(ops.square(offsets), axis=(2, 3)))
+    skews = ops.abs(ops.mean(offsets * ops.square(offsets), axis=(2, 3))) / (spreads**3 + 1e-3)
     return PICTURE * ops.sum(ops.minimum(spreads / CONTRAST, 1.0) * ops.relu(1 - skews / SKEWNESS), 1, keepdims=True)
 
 
@@ -87,7 +88,7 @@ def page_model(weights: Weights) -> keras.Model:
     """A model that takes grey pages of any size, and gives the probabilities of 0, 90, 180 and 270 degrees."""
     scaled = [keras.Input((None, None, 1))]
     for _ in TILES[1:]:
-        scaled.append(layers.AveragePooling2D(2, padding="same", **_LAST)(scaled[-1]))
+        scaled.append(ops.floor(layers.AveragePooling2D(2, padding="same", **_LAST)(scaled[-1]) + 0.5))
     tiles = ops.concatenate(list(map(_busiest_tiles, scaled, TILES)), axis=1)
     x = _ink_of(ops.reshape(tiles, (-1, TILE, TILE, 1)))
     for kernel, bias, stride in weights.layers():

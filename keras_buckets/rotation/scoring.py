@@ -49,8 +49,8 @@ def _weight_of_pictures(tiles: list[np.ndarray]) -> float:
     """The print must outweigh this, so that a date stamp or a caption does not turn a photo."""
     samples = np.concatenate([each[:, ::3, ::3] for each in tiles])
     offsets = samples - samples.mean((1, 2), keepdims=True)
-    spreads = np.sqrt(np.square(offsets).mean((1, 2)) + 1e-3)
-    skews = np.abs((offsets * np.square(offsets)).mean((1, 2))) / spreads**3
+    spreads = np.sqrt(np.square(offsets).mean((1, 2)))
+    skews = np.abs((offsets * np.square(offsets)).mean((1, 2))) / (spreads**3 + 1e-3)
     return float(PICTURE * np.minimum(spreads / CONTRAST, 1) @ np.maximum(1 - skews / SKEWNESS, 0))
 
 
