@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from keras_buckets.feed.keras.arrays import ArraySequence as ArraySequence
     from keras_buckets.feed.keras.buckets import BucketSequence as BucketSequence
     from keras_buckets.feed.keras.preset import TrainingDataGenerator as TrainingDataGenerator
+    from keras_buckets.feed.serving import Preprocessor as Preprocessor
     from keras_buckets.feed.torch.sampler import BucketBatchSampler as BucketBatchSampler
     from keras_buckets.index.build import build_index as build_index
     from keras_buckets.index.columns import assign_batches as assign_batches
@@ -32,9 +33,8 @@ if TYPE_CHECKING:
     from keras_buckets.index.store import write_index as write_index
     from keras_buckets.load.items.arrays import ArrayDataset as ArrayDataset
     from keras_buckets.load.items.images import ImageDataset as ImageDataset
-    from keras_buckets.load.preprocessor import Preprocessor as Preprocessor
-    from keras_buckets.load.store.writer import build_pack as build_pack
     from keras_buckets.plan.shapes import choose_shapes as choose_shapes
+    from keras_buckets.store.writer import build_pack as build_pack
 
 __version__ = "0.2.0"
 
@@ -46,12 +46,12 @@ _HOMES = {
     "BucketLoader": "feed.iterable",
     "BucketSequence": "feed.keras.buckets",
     "ImageDataset": "load.items.images",
-    "Preprocessor": "load.preprocessor",
+    "Preprocessor": "feed.serving",
     "TrainingDataGenerator": "feed.keras.preset",
     "add_rotations": "index.derive",
     "assign_batches": "index.columns",
     "build_index": "index.build",
-    "build_pack": "load.store.writer",
+    "build_pack": "store.writer",
     "choose_shapes": "plan.shapes",
     "read_index": "index.store",
     "split_index": "index.split",

@@ -23,11 +23,11 @@ with atheris.instrument_imports(include=["keras_buckets"]):
     from keras_buckets.formats import headers
     from keras_buckets.index.containers import parquet_pages, read, tfrecord
     from keras_buckets.index.scan import Scanned, ScanOptions
-    from keras_buckets.load.pixels.options import PixelOptions
-    from keras_buckets.load.rows import Rows
-    from keras_buckets.load.store import codec, pack
-    from keras_buckets.load.store.match import match
+    from keras_buckets.pixels.options import PixelOptions
+    from keras_buckets.rows import Rows
     from keras_buckets.sources import source_for
+    from keras_buckets.store import codec, pack
+    from keras_buckets.store.match import match
 
 target, corpus, work = sys.argv.pop(1), Path(sys.argv[1]), Path(tempfile.mkdtemp())
 corpus.mkdir(parents=True, exist_ok=True)

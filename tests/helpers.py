@@ -13,7 +13,7 @@ import psutil
 from PIL import Image
 
 import keras_buckets as kb
-from keras_buckets.load.nested import leaves
+from keras_buckets.nested import leaves
 
 ROOT = Path(__file__).parent.parent
 MIXED = [(8, 8), (8, 12), (8, 8), (12, 8), (8, 8), (8, 12), (8, 8), (8, 8), (12, 8), (8, 12), (8, 8)]
@@ -84,7 +84,7 @@ def workers(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         try:
-            if "keras_buckets.load.pool.worker" in " ".join(child.cmdline()):
+            if "keras_buckets.workers.worker" in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.Error:
             continue

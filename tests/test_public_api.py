@@ -10,7 +10,7 @@ from helpers import ROOT, python
 
 import keras_buckets as kb
 from keras_buckets.cli.arguments import make_parser
-from keras_buckets.load.options import Options
+from keras_buckets.options import Options
 
 FIXTURES = ROOT / "tests" / "fixtures" / "version_1"
 REFERENCE = runpy.run_path(str(ROOT / "scripts" / "write_api_reference.py"))

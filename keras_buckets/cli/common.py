@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.classes import encode, label_column
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.pixels.options import MEASURES, PixelOptions
-from keras_buckets.load.rows import Rows
+from keras_buckets.pixels.options import MEASURES, PixelOptions
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import PlanOptions
+from keras_buckets.rows import Rows
 
 
 class Result(NamedTuple):

@@ -6,7 +6,6 @@ import pandas as pd
 
 from keras_buckets.cli.common import Result, output_name
 from keras_buckets.errors import InputError, counted, listing
-from keras_buckets.index import tables
 from keras_buckets.index.build import build
 from keras_buckets.index.measure import is_index
 from keras_buckets.index.reading import chosen_reading, reading_of
@@ -15,6 +14,7 @@ from keras_buckets.index.store import read_index, write_index
 from keras_buckets.index.update import update_index
 from keras_buckets.sources import exists, source_for
 from keras_buckets.sources.places import warn_if_slow
+from keras_buckets.tables import files as tables
 
 
 def _index_at(output: str, options: Namespace) -> pd.DataFrame | None:

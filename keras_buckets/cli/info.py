@@ -6,9 +6,9 @@ import numpy as np
 
 from keras_buckets.cli.common import Result, classes_of, open_source
 from keras_buckets.errors import counted, listing
-from keras_buckets.load.rows import Rows
 from keras_buckets.plan.step import PlanOptions
 from keras_buckets.plan.summary import summarise
+from keras_buckets.rows import Rows
 
 _LISTED = 10
 

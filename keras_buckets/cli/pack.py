@@ -4,8 +4,8 @@ import os
 from argparse import Namespace
 
 from keras_buckets.cli.common import Result, output_name
-from keras_buckets.load.pixels.options import MEASURES
-from keras_buckets.load.store.writer import build_pack
+from keras_buckets.pixels.options import MEASURES
+from keras_buckets.store.writer import build_pack
 
 
 def run(options: Namespace) -> Result:

@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 import pandas as pd
 
+from keras_buckets.arrays import group_sizes
 from keras_buckets.cli.common import Result, classes_of, open_source, plan_for
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.numbering import group_sizes
-from keras_buckets.load.pixels.options import PixelOptions
+from keras_buckets.pixels.options import PixelOptions
 from keras_buckets.plan.step import AUTO
 from keras_buckets.plan.summary import summarise
 

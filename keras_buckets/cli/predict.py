@@ -6,10 +6,11 @@ from argparse import Namespace
 
 from keras_buckets import files
 from keras_buckets.cli.common import Result, open_source, output_name
+from keras_buckets.config import TRANSFORMS, keywords_from
 from keras_buckets.errors import InputError, counted
-from keras_buckets.index import columns, tables
+from keras_buckets.index import columns
 from keras_buckets.index.reading import chosen_reading
-from keras_buckets.load.config import TRANSFORMS, keywords_from
+from keras_buckets.tables import files as tables
 
 
 def run(options: Namespace) -> Result:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from keras_buckets.cli.common import Result
-from keras_buckets.load.verify import find_faults
+from keras_buckets.store.verify import find_faults
 
 
 def run(options: Namespace) -> Result:

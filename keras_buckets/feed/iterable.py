@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol, Self
 
+from keras_buckets.arrays import IntArray
 from keras_buckets.checks import batch_index, one_of
 from keras_buckets.errors import InputError
+from keras_buckets.feed.base import Face
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
-from keras_buckets.feed.face import Face
 from keras_buckets.feed.ranks import Engine, running_engine
+from keras_buckets.fields.targets import Targets
 from keras_buckets.index.build import IndexLike
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.assemble import Batch
-from keras_buckets.load.cursor import Cursor
-from keras_buckets.load.fields.targets import Targets
-from keras_buckets.load.options import Options
+from keras_buckets.options import Options
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.summary import compiled_shapes
+from keras_buckets.state import Cursor
 
 _thread = threading.local()  # While a pass reads a batch, `reading` holds the loader and the epoch of that pass.
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError
-from keras_buckets.feed.outputs import OutputGeometry
+from keras_buckets.fields.restoring import OutputGeometry
 from keras_buckets.load.loader import Loader
-from keras_buckets.load.nested import leaf_keys, leaves, mapped, to_numpy
-from keras_buckets.load.options import Options
 from keras_buckets.load.patch_layout import by_image
-from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.nested import leaf_keys, leaves, mapped, to_numpy
+from keras_buckets.options import Options
+from keras_buckets.pixels.arrays import Pixels
 from keras_buckets.plan.step import PlanOptions, Slots
 from keras_buckets.progress import progress_bar
 

@@ -9,8 +9,8 @@ import pandas as pd
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.feed.logits import Kinds
-from keras_buckets.index.lists import object_column
-from keras_buckets.load.fields.text import decode
+from keras_buckets.fields.text import decode
+from keras_buckets.tables.lists import object_column
 
 # New columns by name, each with a value for every row that has a prediction.
 _Columns = dict[str, list[Any]]

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from keras_buckets.errors import InputError
-from keras_buckets.load.options import is_option
+from keras_buckets.options import is_option
 
 _RECORD = "_construction"
 # The attributes that the package sets anew for each table.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_buckets.arrays import IntArray
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.index.cells import SHEET_ERROR, warn_of_spellings
 from keras_buckets.index.columns import RESERVED, box_columns, find_column, image_ids, place
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.tables.cells import SHEET_ERROR, warn_of_spellings
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,400}))(\.0*)?", re.ASCII)

@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray, batch_numbers, group_sizes, usable_batches
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats import in_memory
 from keras_buckets.index import reading
-from keras_buckets.index.lists import is_empty
-from keras_buckets.index.numbering import IntArray, batch_numbers, group_sizes, usable_batches
 from keras_buckets.sources.memory import HeldName, hold
 from keras_buckets.sources.places import is_member
+from keras_buckets.tables.lists import is_empty
 
 RESERVED = (
     *("width", "height", "wxh", "batch_idx", "file_size", "file_mtime", "orientation", "turn", "page"),

@@ -9,9 +9,9 @@ import pandas as pd
 import xxhash
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for, storage_for
 from keras_buckets.sources.places import is_member, place_of

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from keras_buckets.arrays import first_true
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.measure import is_index
-from keras_buckets.index.numbering import first_true
 
 ANGLES = (0, 90, 180, 270)
 

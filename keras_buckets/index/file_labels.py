@@ -7,12 +7,12 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.index import columns
-from keras_buckets.index.cells import caption
 from keras_buckets.index.names import NameFinder
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for
 from keras_buckets.sources.places import is_member, member_of
+from keras_buckets.tables.cells import caption
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 

@@ -13,13 +13,13 @@ from keras_buckets.formats.header import NotAnImageError, RawPhotoError
 from keras_buckets.formats.in_memory import is_image
 from keras_buckets.index import columns
 from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
-from keras_buckets.index.lists import object_column
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
-from keras_buckets.index.tables import TABLE_SUFFIXES
 from keras_buckets.index.walk import IMAGE_SUFFIXES, in_order, is_companion
 from keras_buckets.sources import exists, storage_for
 from keras_buckets.sources.base import is_litter
 from keras_buckets.sources.places import is_member, member_of, place_of
+from keras_buckets.tables.files import TABLE_SUFFIXES
+from keras_buckets.tables.lists import object_column
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _MOST_IN_A_RANGE = 1_000_000

@@ -12,7 +12,7 @@ from keras_buckets.index import columns
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.names import NameFinder
 from keras_buckets.index.scan import Scanned
-from keras_buckets.index.tables import read_table
+from keras_buckets.tables.files import read_table
 
 
 def _opened(

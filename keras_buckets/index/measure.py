@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray, first_true, places_in_runs, starts_of
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED, integers, place, reserved_error, text_column
-from keras_buckets.index.numbering import IntArray, first_true, places_in_runs, starts_of
 from keras_buckets.index.reading import COLUMNS, record_reading
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 

@@ -13,12 +13,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray
 from keras_buckets.checks import finite_number, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.classes import class_key, encode
 from keras_buckets.index.copies import content_ids
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.whole import remember_whole
 from keras_buckets.sources.places import is_member, place_of
 

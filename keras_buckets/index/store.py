@@ -17,9 +17,9 @@ from keras_buckets.index.gather import is_table
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.reading import MIXED, reading_of
 from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.tables import read_table, write_table
 from keras_buckets.index.whole import from_column
 from keras_buckets.sources.places import is_member, place_of
+from keras_buckets.tables.files import read_table, write_table
 
 
 def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: files.StorageOptions = None) -> None:

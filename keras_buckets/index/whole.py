@@ -13,7 +13,7 @@ import pandas as pd
 from keras_buckets.errors import InputError, without_passwords
 from keras_buckets.index.classes import class_name, encode, label_column
 from keras_buckets.index.columns import RESERVED
-from keras_buckets.index.lists import as_list, is_empty
+from keras_buckets.tables.lists import as_list, is_empty
 
 KEY = "whole_table"
 _FEW_CLASSES, _MOST_CLASSES = 100, 100_000

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_buckets.arrays import IntArray
 from keras_buckets.errors import InputError, listing, warn
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.feed.map_batch import BatchInfo, map_batch
+from keras_buckets.fields.base import Finishing
+from keras_buckets.fields.targets import Targets
 from keras_buckets.load.batch_transform import BatchTransform, Parts
-from keras_buckets.load.fields.base import Finishing
-from keras_buckets.load.fields.targets import Targets
-from keras_buckets.load.map_batch import BatchInfo, map_batch
 from keras_buckets.load.model_inputs import model_inputs, rescaled
-from keras_buckets.load.nested import mapped
-from keras_buckets.load.options import Options
 from keras_buckets.load.patch_layout import packed_inputs
 from keras_buckets.load.prefetch import Loaded
+from keras_buckets.nested import mapped
+from keras_buckets.options import Options
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.step import Slots, Step

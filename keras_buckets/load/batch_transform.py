@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_buckets.errors import InputError
-from keras_buckets.load.fields.base import Field
-from keras_buckets.load.nested import to_numpy
-from keras_buckets.load.options import Options
-from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.fields.base import Field
 from keras_buckets.load.transforms import takes_rng
+from keras_buckets.nested import to_numpy
+from keras_buckets.options import Options
+from keras_buckets.pixels.arrays import Pixels
 from keras_buckets.plan.streams import Stream, generator
 
 _MIXING = {"MixUp", "CutMix", "Mosaic"}

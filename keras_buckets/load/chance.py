@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.load.hidden_pipelines import is_pipeline, reachable
-from keras_buckets.load.nested import leaves, to_numpy
 from keras_buckets.load.transforms import takes_rng
+from keras_buckets.nested import leaves, to_numpy
 
 
 def is_random(function: Any, trials: Callable[[Any], Iterator[Any]], *, gets_info: bool = False) -> bool:

@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_buckets.arrays import IntArray, batch_numbers
 from keras_buckets.checks import within_limit
 from keras_buckets.errors import InputError
-from keras_buckets.index.numbering import IntArray, batch_numbers
+from keras_buckets.fields.base import Moves
+from keras_buckets.fields.columns import Columns
+from keras_buckets.fields.targets import Targets
 from keras_buckets.load.assemble import Assembler, Batch
 from keras_buckets.load.chance import is_random
-from keras_buckets.load.cursor import fingerprint
-from keras_buckets.load.fields.base import Moves
-from keras_buckets.load.fields.columns import Columns
-from keras_buckets.load.fields.targets import Targets
-from keras_buckets.load.options import Options
-from keras_buckets.load.pixels.padding import BACKGROUND
 from keras_buckets.load.prefetch import Prefetcher
-from keras_buckets.load.rows import Rows
-from keras_buckets.load.store.match import match
-from keras_buckets.load.store.pack import Pack, local_pack_path
 from keras_buckets.load.transforms import warn_of_missing_params
+from keras_buckets.options import Options
+from keras_buckets.pixels.padding import BACKGROUND
 from keras_buckets.plan import summary
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.step import Ranks
+from keras_buckets.rows import Rows
 from keras_buckets.sources.places import warn_if_slow
+from keras_buckets.state import fingerprint
+from keras_buckets.store.match import match
+from keras_buckets.store.pack import Pack, local_pack_path
 
 _BATCH_TRIALS = 8
 

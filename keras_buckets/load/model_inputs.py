@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_buckets.fields.options import IMAGE_KEY, MASK_KEY
 from keras_buckets.load.batch_transform import Parts
-from keras_buckets.load.fields.options import IMAGE_KEY, MASK_KEY
-from keras_buckets.load.options import BatchOptions
-from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.options import BatchOptions
+from keras_buckets.pixels.arrays import Pixels
 
 
 def rescaled(parts: Parts, rescale: float | None) -> Parts:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from keras_buckets.index.numbering import IntArray, places_in_runs
-from keras_buckets.load.layout import ArraySpec
-from keras_buckets.load.pixels.arrays import Pixels
+from keras_buckets.arrays import IntArray, places_in_runs
+from keras_buckets.fields.layout import ArraySpec
+from keras_buckets.pixels.arrays import Pixels
 from keras_buckets.plan.step import Slots
 
 PATCH_KEYS = ("patches", "positions", "segments")

@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray
 from keras_buckets.errors import WorkerError
-from keras_buckets.index.numbering import IntArray
-from keras_buckets.load.fields.base import Field, Spatial
-from keras_buckets.load.image_ref import FILE
-from keras_buckets.load.layout import ArraySpec, Layout
-from keras_buckets.load.options import Options
+from keras_buckets.fields.base import Field, Spatial
+from keras_buckets.fields.layout import ArraySpec, Layout
 from keras_buckets.load.patch_layout import token_row
-from keras_buckets.load.pixels.arrays import Pixels
-from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pool.pool import ALIGNMENT, Pool, WorkerOptions
-from keras_buckets.load.pool.threads import Ticket
-from keras_buckets.load.rows import Rows
 from keras_buckets.load.sample import Fill, Probe, SampleJob, SampleOptions
-from keras_buckets.load.store.cache import Cache, parse_budget
-from keras_buckets.load.store.match import MatchedPack
+from keras_buckets.options import Options
+from keras_buckets.pixels.arrays import Pixels
+from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.image_ref import FILE
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.placement import Placement
 from keras_buckets.plan.step import Plan, Step
 from keras_buckets.plan.summary import largest_batch
 from keras_buckets.plan.warp import Size
+from keras_buckets.rows import Rows
+from keras_buckets.store.cache import Cache, parse_budget
+from keras_buckets.store.match import MatchedPack
+from keras_buckets.workers.pool import ALIGNMENT, Pool, WorkerOptions
+from keras_buckets.workers.threads import Ticket
 
 _PROBE_ROWS = 64
 _FEW_WORKERS = 4

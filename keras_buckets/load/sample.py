@@ -8,22 +8,22 @@ import numpy as np
 
 from keras_buckets.checks import finite_number, height_and_width, one_of, option
 from keras_buckets.errors import ImageError, InputError, WorkerError
-from keras_buckets.load.fields.base import Call, Spatial, TransformError
-from keras_buckets.load.fields.image import ImagePixels
-from keras_buckets.load.fields.pairs import PairedPixels
-from keras_buckets.load.image_ref import ImageRef, RefBlock
-from keras_buckets.load.layout import ArraySpec, Layout
+from keras_buckets.fields.base import Call, Spatial, TransformError
+from keras_buckets.fields.layout import ArraySpec, Layout
+from keras_buckets.fields.pairs import PairedPixels
+from keras_buckets.fields.raster import ImagePixels
 from keras_buckets.load.patch_layout import write_patches
-from keras_buckets.load.pixels.arrays import Pixels
-from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pixels.geometry import write
-from keras_buckets.load.pixels.padding import BACKGROUND, FILLS
-from keras_buckets.load.pixels.reader import Offer, Reader, Store
-from keras_buckets.load.pool.job import Buffer, Place
-from keras_buckets.load.store.pack import Pack
 from keras_buckets.load.transforms import SampleTransform, takes_rng
+from keras_buckets.pixels.arrays import Pixels
+from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.geometry import write
+from keras_buckets.pixels.image_ref import ImageRef, RefBlock
+from keras_buckets.pixels.padding import BACKGROUND, FILLS
+from keras_buckets.pixels.reader import Offer, Reader, Store
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.warp import TURNS, Size, Warp, oriented_size, whole
+from keras_buckets.store.pack import Pack
+from keras_buckets.workers.job import Buffer, Place
 
 AFTER_TRANSFORM = "after_transform"  # As the key of a dict, it marks a pad_value that is in the transform's units.
 _TRIALS = 15

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from keras_buckets.arrays import IntArray
 from keras_buckets.errors import counted, listing, warn
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.patches import PatchPlan
 from keras_buckets.plan.shapes import nearest_aspects, padded_and_cut

@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.arrays import IntArray
 from keras_buckets.plan.shapes import assign_shapes, best_shapes, distinct_sizes, own_shapes, padded_and_cut
 from keras_buckets.plan.step import PlanOptions
 

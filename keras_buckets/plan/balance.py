@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from keras_buckets.arrays import IntArray, places_in_runs, stable_order, starts_of
 from keras_buckets.checks import within_limit
-from keras_buckets.index.numbering import IntArray, places_in_runs, stable_order, starts_of
 
 
 class Balance:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_buckets.arrays import IntArray, group_sizes, places_in_runs, stable_order, starts_of, usable_batches
 from keras_buckets.errors import InputError
-from keras_buckets.index.numbering import IntArray, group_sizes, places_in_runs, stable_order, starts_of, usable_batches
 from keras_buckets.plan.automatic import automatic_shapes
 from keras_buckets.plan.balance import Balance
 from keras_buckets.plan.scales import draw_scales, lead_with_unlike_scales, scaled

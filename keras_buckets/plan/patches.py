@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_buckets.arrays import DEFAULT_BATCH_SIZE, IntArray, places_in_runs, stable_order, starts_of
 from keras_buckets.errors import InputError, counted, listing
-from keras_buckets.index.numbering import DEFAULT_BATCH_SIZE, IntArray, places_in_runs, stable_order, starts_of
 from keras_buckets.plan.bins import fill_bins
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.shapes import own_shapes

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.arrays import IntArray
 
 
 def scaled(sizes: IntArray, scale: float | NDArray[np.float64]) -> IntArray:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from keras_buckets.arrays import IntArray, group_sizes
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.index.numbering import IntArray, group_sizes
 from keras_buckets.plan.corners import best_corners, cheapest
 
 SHAPE_MODES = ("pad", "crop", "resize")

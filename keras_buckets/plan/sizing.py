@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.arrays import IntArray
 from keras_buckets.plan.scales import scaled
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_buckets.arrays import IntArray
 from keras_buckets.checks import finite_number, height_and_width, one_of, option, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.plan.shapes import SHAPE_MODES
 from keras_buckets.plan.warp import Size
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from keras_buckets.index.numbering import IntArray
+from keras_buckets.arrays import IntArray
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.patches import PatchPlan
 from keras_buckets.plan.shapes import padded_and_cut

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_buckets.errors import InputError
-from keras_buckets.load.fields.options import IMAGE_KEY
-from keras_buckets.load.fields.text import decode
-from keras_buckets.load.nested import leaves, mapped, to_numpy
+from keras_buckets.fields.options import IMAGE_KEY
+from keras_buckets.fields.text import decode
+from keras_buckets.nested import leaves, mapped, to_numpy
 from keras_buckets.plan.box_formats import to_xyxy
 from keras_buckets.plot.grids import grid, names_of
 

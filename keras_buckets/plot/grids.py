@@ -14,8 +14,8 @@ from keras_buckets.index.classes import class_key
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.items.images import ImageDataset
-from keras_buckets.load.pixels.colour import with_channels
 from keras_buckets.load.transforms import SampleTransform
+from keras_buckets.pixels.colour import with_channels
 from keras_buckets.plot.figures import new_figure
 
 if TYPE_CHECKING:

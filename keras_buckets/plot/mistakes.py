@@ -10,10 +10,10 @@ from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index.classes import class_key, label_column
 from keras_buckets.index.columns import find_column, require_column
-from keras_buckets.index.lists import as_list, is_empty
 from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.plot.figures import new_figure
 from keras_buckets.plot.grids import SHOWN_SIDE, grid
+from keras_buckets.tables.lists import as_list, is_empty
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,8 +12,8 @@ from PIL import Image
 
 from keras_buckets.errors import counted
 from keras_buckets.files import atomic_write
-from keras_buckets.index.tables import as_csv
 from keras_buckets.rotation.judge import BLANK, FAILED, TURNED, UNCALIBRATED, UNSURE, for_each_page
+from keras_buckets.tables.files import as_csv
 
 NAMES = TABLE, SHEET = "rotation.csv", "rotation.html"
 _MOST_IN_A_SECTION, _THUMBNAIL = 300, 260

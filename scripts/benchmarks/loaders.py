@@ -19,7 +19,7 @@ import peers
 from common import WORKERS
 
 import keras_buckets as kb
-from keras_buckets.load.store import codec
+from keras_buckets.store import codec
 
 
 def contenders(

@@ -16,9 +16,9 @@ from common import pages_or_forms, parser, race, show
 from PIL import Image
 
 import keras_buckets as kb
-from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pixels.options import PixelOptions
-from keras_buckets.load.rows import Rows
+from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.options import PixelOptions
+from keras_buckets.rows import Rows
 
 MOST_IMAGES = 100
 

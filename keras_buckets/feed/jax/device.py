@@ -9,9 +9,9 @@ import numpy as np
 from keras_buckets.errors import InputError
 from keras_buckets.feed.jax.samplers import jax
 from keras_buckets.feed.ranks import Engine, jax_engine
+from keras_buckets.fields.targets import Targets
 from keras_buckets.load.assemble import Batch
-from keras_buckets.load.fields.targets import Targets
-from keras_buckets.load.nested import is_text, mapped
+from keras_buckets.nested import is_text, mapped
 from keras_buckets.plan.step import Ranks
 
 _ON_DEVICE = 2

@@ -11,15 +11,15 @@ from keras_buckets.errors import InputError
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.jax.device import one_ahead
 from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, first_seed, jax, seed_of
-from keras_buckets.load.cursor import Cursor, fingerprint
 from keras_buckets.load.items.arrays import ArrayDataset, arrays_of
 from keras_buckets.load.items.images import ImageDataset, images_of
 from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
-from keras_buckets.load.pool.pool import Pool, WorkerOptions
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import PlanOptions
 from keras_buckets.plan.summary import compiled_shapes
+from keras_buckets.state import Cursor, fingerprint
+from keras_buckets.workers.pool import Pool, WorkerOptions
 
 
 class JaxDataLoader:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_buckets.arrays import IntArray
 from keras_buckets.checks import optional_module, whole_number
 from keras_buckets.errors import InputError
-from keras_buckets.index.numbering import IntArray
 
 jax = optional_module("jax", extra="jax")
 

@@ -12,11 +12,11 @@ from keras_buckets.feed.keras.reports import TrueReports
 from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.chance import is_random
-from keras_buckets.load.cursor import fingerprint
 from keras_buckets.load.items.arrays import Arrays
-from keras_buckets.load.nested import is_text
+from keras_buckets.nested import is_text
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.step import PlanOptions
+from keras_buckets.state import fingerprint
 
 
 class ArraySequence(EpochSequence):

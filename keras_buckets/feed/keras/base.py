@@ -14,7 +14,7 @@ from keras_buckets.feed.keras.engine import refuse_what_keras_gets_wrong
 from keras_buckets.feed.keras.reports import TrueReports
 from keras_buckets.feed.keras.supervision import Supervision, unknown_keras
 from keras_buckets.feed.ranks import Engine, keras_engine
-from keras_buckets.load.nested import mapped
+from keras_buckets.nested import mapped
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.summary import compiled_shapes
 

@@ -19,7 +19,7 @@ from keras import ops
 from keras_buckets.checks import finite_number
 from keras_buckets.errors import InputError, warn
 from keras_buckets.feed.keras import internals
-from keras_buckets.load.nested import to_numpy
+from keras_buckets.nested import to_numpy
 
 # At the full learning rate, the statistics span half of the steps so far, and at most this many. They must cover many
 # shapes, and yet keep up with the weights.

@@ -7,9 +7,10 @@ import keras
 import numpy as np
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray
 from keras_buckets.checks import batch_index
 from keras_buckets.errors import InputError
-from keras_buckets.feed.face import Face
+from keras_buckets.feed.base import Face
 from keras_buckets.feed.keras import internals
 from keras_buckets.feed.keras.base import EpochSequence
 from keras_buckets.feed.keras.batch_norm import CureCallback
@@ -19,9 +20,8 @@ from keras_buckets.feed.keras.reports import TrueReports, with_marks
 from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.load.loader import Loader
-from keras_buckets.load.options import Options, is_option
+from keras_buckets.options import Options, is_option
 from keras_buckets.plan.advice import advise
 
 

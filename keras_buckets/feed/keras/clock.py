@@ -24,7 +24,7 @@ from typing import Any
 from keras_buckets.feed.keras import internals
 from keras_buckets.feed.keras.order import OrderGuess
 from keras_buckets.feed.keras.supervision import Supervision
-from keras_buckets.load.cursor import Cursor, ExactSizes
+from keras_buckets.state import Cursor, ExactSizes
 
 # The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
 _lock = threading.RLock()

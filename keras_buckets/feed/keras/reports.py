@@ -16,7 +16,7 @@ from keras import ops
 from keras_buckets.errors import InputError
 from keras_buckets.feed.keras import internals
 from keras_buckets.load.assemble import Batch
-from keras_buckets.load.nested import mapped
+from keras_buckets.nested import mapped
 
 _IGNORED, _COUNTS = 1e-35, 1e-25  # The marks of a pixel without a class, and of what the user gave the weight zero.
 _BETWEEN_THE_MARKS = 1e-30

@@ -6,7 +6,7 @@ import keras
 
 from keras_buckets.errors import InputError
 from keras_buckets.load.items.arrays import named_arrays
-from keras_buckets.load.nested import is_text, mapped
+from keras_buckets.nested import is_text, mapped
 
 
 def with_text_as_tensors(batch: Any) -> Any:

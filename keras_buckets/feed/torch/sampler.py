@@ -11,13 +11,13 @@ from keras_buckets.feed.ranks import torch_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.cursor import Cursor, fingerprint
 from keras_buckets.load.items.draws import Draw
 from keras_buckets.load.items.images import ImageDataset, images_of
-from keras_buckets.load.options import RankOptions
-from keras_buckets.load.rows import Rows
+from keras_buckets.options import RankOptions
 from keras_buckets.plan.advice import advise
 from keras_buckets.plan.step import PlanOptions
+from keras_buckets.rows import Rows
+from keras_buckets.state import Cursor, fingerprint
 
 
 class BucketBatchSampler:

@@ -7,9 +7,9 @@ import numpy as np
 
 from keras_buckets.checks import optional_module
 from keras_buckets.feed.ranks import Engine, torch_engine
+from keras_buckets.fields.targets import Targets
 from keras_buckets.load.assemble import Batch
-from keras_buckets.load.fields.targets import Targets
-from keras_buckets.load.nested import is_text, mapped
+from keras_buckets.nested import is_text, mapped
 
 torch = optional_module("torch", extra="torch")
 

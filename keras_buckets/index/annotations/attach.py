@@ -12,9 +12,9 @@ from keras_buckets.index.annotations.base import Annotated
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.annotations.read import read_annotations
 from keras_buckets.index.classes import class_name
-from keras_buckets.index.lists import is_empty, object_column
 from keras_buckets.index.measure import measure
 from keras_buckets.index.scan import Scanned, ScanOptions
+from keras_buckets.tables.lists import is_empty, object_column
 
 
 def annotated_table(

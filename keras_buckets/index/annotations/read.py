@@ -10,10 +10,10 @@ from keras_buckets.errors import InputError
 from keras_buckets.index.annotations import coco, sheet, voc, yolo
 from keras_buckets.index.annotations.base import Annotated, read_bytes
 from keras_buckets.index.annotations.finder import ImageFinder
-from keras_buckets.index.tables import read_table
 from keras_buckets.index.walk import walk
 from keras_buckets.progress import map_files
 from keras_buckets.sources import storage_for
+from keras_buckets.tables.files import read_table
 
 _BAR = "Reading annotations"
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_buckets.arrays import first_true
 from keras_buckets.errors import InputError, warn
 from keras_buckets.index import columns
 from keras_buckets.index.annotations.base import Annotated, stated_size
-from keras_buckets.index.cells import to_numbers
-from keras_buckets.index.lists import is_empty
-from keras_buckets.index.numbering import first_true
+from keras_buckets.tables.cells import to_numbers
+from keras_buckets.tables.lists import is_empty
 
 LABEL_COLUMNS = (
     "label",

@@ -9,8 +9,8 @@ import yaml
 from keras_buckets import files
 from keras_buckets.errors import InputError, warn
 from keras_buckets.index.annotations.base import Annotated, read_bytes
-from keras_buckets.index.cells import decode_text
 from keras_buckets.sources import source_for
+from keras_buckets.tables.cells import decode_text
 
 _NAMES_FILES = ("classes.txt", "_darknet.labels", "obj.names", "classes.names", "data.yaml", "dataset.yaml")
 _NAMES_SUFFIXES = (".names", ".yaml", ".yml")

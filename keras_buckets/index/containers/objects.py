@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets.errors import warn
-from keras_buckets.index.lists import is_empty, object_column
 from keras_buckets.index.scan import Scanned
+from keras_buckets.tables.lists import is_empty, object_column
 
 # What a reader calls boxes that still need the size of their image: corners as shares of it, and Hugging Face's `bbox`.
 RELATIVE_BOXES, STATED_BOXES = "\0relative boxes", "\0stated boxes"

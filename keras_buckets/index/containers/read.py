@@ -15,11 +15,11 @@ from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED
 from keras_buckets.index.containers import archives, objects, parquet, samples, tfrecord
 from keras_buckets.index.containers.base import Container, Row
-from keras_buckets.index.lists import object_column
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.progress import progress_bar
 from keras_buckets.sources.members import forget_remote_containers
 from keras_buckets.sources.places import Packing
+from keras_buckets.tables.lists import object_column
 
 _STREAMS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"\x1f\x8b": ("targz", gzip.open),

@@ -8,25 +8,25 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import IntArray
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
+from keras_buckets.fields.columns import Columns
+from keras_buckets.fields.options import FieldOptions
+from keras_buckets.fields.raster import ImagePixels
+from keras_buckets.fields.targets import Targets
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.classes import label_column
 from keras_buckets.index.columns import find_column
-from keras_buckets.index.numbering import IntArray
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.fields.columns import Columns
-from keras_buckets.load.fields.image import ImagePixels
-from keras_buckets.load.fields.options import FieldOptions
-from keras_buckets.load.fields.targets import Targets
 from keras_buckets.load.items.draws import Draw, Draws, loader_is_reading
 from keras_buckets.load.items.job import ImageFetcher
-from keras_buckets.load.pixels.decode import Decoder
-from keras_buckets.load.pixels.options import PixelOptions
-from keras_buckets.load.rows import Rows
 from keras_buckets.load.sample import SampleJob, SampleOptions
-from keras_buckets.load.verify import decode_all
+from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.options import PixelOptions
+from keras_buckets.rows import Rows
 from keras_buckets.sources.places import is_member, member_of, warn_if_slow
+from keras_buckets.store.verify import decode_all
 
 _WAY_OUT = "To leave it out of the batches, give the sampler the dataset itself: BucketBatchSampler(dataset)."
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.load.hidden_pipelines import HiddenPipelines, reseed_generators
-from keras_buckets.load.image_ref import RefBlock
 from keras_buckets.load.items.draws import reading_for
-from keras_buckets.load.nested import mapped, rebuilt
-from keras_buckets.load.pool.job import Buffer, Place
-from keras_buckets.load.pool.pool import ALIGNMENT
 from keras_buckets.load.sample import SampleJob
+from keras_buckets.nested import mapped, rebuilt
+from keras_buckets.pixels.image_ref import RefBlock
+from keras_buckets.workers.job import Buffer, Place
+from keras_buckets.workers.pool import ALIGNMENT
 
 
 def stack_collate(items: Sequence[Any]) -> Any:

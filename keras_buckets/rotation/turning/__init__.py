@@ -9,11 +9,12 @@ import numpy as np
 
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import npy, pdf, tiff
+from keras_buckets.formats import others as other_formats
 from keras_buckets.formats.headers import START_BYTES, HeaderReader, identify
-from keras_buckets.load.pixels import jpeg as jpeg_pixels
-from keras_buckets.load.pixels import other_formats, png
-from keras_buckets.load.pixels import tiff as tiff_pixels
-from keras_buckets.load.pixels.geometry import orient
+from keras_buckets.pixels import jpeg as jpeg_pixels
+from keras_buckets.pixels import png
+from keras_buckets.pixels import tiff as tiff_pixels
+from keras_buckets.pixels.geometry import orient
 from keras_buckets.rotation.turning import boxes, documents, jpeg, rasters
 from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn, Turned
 

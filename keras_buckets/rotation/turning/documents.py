@@ -15,7 +15,7 @@ from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import pillow
 from keras_buckets.formats import tiff as tiff_format
-from keras_buckets.load.pixels.tiff import samples_of
+from keras_buckets.pixels.tiff import samples_of
 from keras_buckets.rotation.turning.jpeg import encoded_like
 from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn, packed
 

@@ -11,7 +11,7 @@ import imagecodecs
 import numpy as np
 
 from keras_buckets.formats.tiff import EXIF, ORIENTATION, THUMBNAIL, THUMBNAIL_LENGTH, Directories
-from keras_buckets.load.pixels.geometry import orient
+from keras_buckets.pixels.geometry import orient
 
 Turned = tuple[bytes, str]  # A file, and what the report must say of it.
 ENCODED_AGAIN = "encoded again with its own JPEG tables"

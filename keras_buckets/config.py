@@ -1,0 +1,96 @@
+"""The stored config: what validation and serving need to see images as training did, in JSON's types."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_buckets import files
+from keras_buckets.errors import InputError
+from keras_buckets.load.sample import AFTER_TRANSFORM
+from keras_buckets.options import Options, marked
+from keras_buckets.pixels.options import MEASURES
+from keras_buckets.sources import source_for
+
+_VERSION = 3
+TRANSFORMS = ("transform", "batch_transform", "map_batch")
+
+
+def make_config(options: Options, subclasses: Collection[str]) -> dict[str, Any]:
+    """The config of these options. `subclasses` are the user's classes that may change the batches."""
+    saved = options.keywords("saved")
+    if saved["align"] == "random":
+        saved["align"] = "center"
+    transforms = options.sample.transform, options.batch.batch_transform, options.batch.map_batch
+    config = {
+        "keras_buckets_config": _VERSION,
+        "options": saved,
+        "transforms": [name for name, transform in zip(TRANSFORMS, transforms, strict=True) if transform is not None],
+        "subclasses": list(subclasses),
+    }
+    plain: dict[str, Any] = json.loads(json.dumps(config, default=lambda value: np.asarray(value).tolist()))
+    return plain
+
+
+def keywords_from(
+    config: Mapping[str, Any] | files.PathLike, overrides: dict[str, Any], subclasses: Collection[str] = ()
+) -> dict[str, Any]:
+    """The constructor's keywords that a config stands for, unshuffled, with the caller's changes.
+
+    `subclasses` are the user's classes that will change the batches now.
+    """
+    config = _read(config, overrides.get("storage_options"))
+    for transform in config["transforms"]:
+        if transform not in overrides:
+            raise InputError(
+                f"The model was trained with a {transform}, which may hold normalisation as well as augmentation. "
+                f"Say which one to use here: {transform}=..., or {transform}=None."
+            )
+    if (lost := [name for name in config["subclasses"] if name not in subclasses]) and "map_batch" not in overrides:
+        raise InputError(
+            f"The model was trained on the subclass {lost[0]}, whose __getitem__ may change the pixels. Use "
+            f"{lost[0]}.from_config, or give the same step as map_batch=..., or map_batch=None if it changes no pixel."
+        )
+    # What the config does not mention has its default, except where the default depends on the table or on Keras.
+    keywords = {"data_format": "channels_last", "max_shapes": None, **config["options"], "shuffle": False}
+    if overrides.get("transform") is None:
+        keywords["output_size"] = None
+    if "max_shapes" in overrides or overrides.get("patch_size") is not None:
+        keywords["shapes"] = None
+    if overrides.get("patch_size", 0) is None:
+        keywords.update(tokens_per_row=None, images_per_row=None)
+    if any(overrides.get(name) is not None for name in MEASURES):
+        keywords.update(dict.fromkeys(MEASURES))
+    if overrides.get("label_mode") not in (None, keywords.get("label_mode")):
+        keywords.update(label_separator=None, ignore_class=None, text_stride=None)
+    inherited = ("interpolation", "data_format", "exif", "dpi")  # For these, None leaves the choice open.
+    return keywords | {name: value for name, value in overrides.items() if value is not None or name not in inherited}
+
+
+def _read(config: Mapping[str, Any] | files.PathLike, storage_options: files.StorageOptions) -> Mapping[str, Any]:
+    name = "The config"
+    if isinstance(config, str | os.PathLike):
+        name = files.absolute(config)
+        try:
+            config = json.loads(source_for(name, storage_options).read(name))
+        except (OSError, ValueError) as error:
+            raise InputError(f"The config {name} cannot be read: {files.reason(error)}.") from error
+    if not isinstance(config, Mapping) or not isinstance(config.get("options"), Mapping):
+        raise InputError(f"{name} is not the result of get_config().")
+    config = {"transforms": [], "subclasses": [], **config}
+    if config.get("keras_buckets_config") in (1, 2):
+        config = _migrated(config)
+    if config.get("keras_buckets_config") != _VERSION or set(config["options"]) - set(marked("saved")):
+        raise InputError(f"{name} is not of a version that this keras_buckets reads. Upgrade the package.")
+    return config
+
+
+def _migrated(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config of version 1 or 2 as the newest. Those held training's own options, and padded after the transform."""
+    of_training = ("weight_col", "on_error", "remainder")
+    options = {"pad_value": 0} | {name: value for name, value in config["options"].items() if name not in of_training}
+    if "transform" in config["transforms"]:
+        options["pad_value"] = {AFTER_TRANSFORM: options["pad_value"]}
+    return {**config, "keras_buckets_config": _VERSION, "options": options}

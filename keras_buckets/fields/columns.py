@@ -1,0 +1,187 @@
+"""A table's columns as checked, plain values. Fields are built from these, so they need no pandas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from keras_buckets import files
+from keras_buckets.arrays import IntArray, first_true
+from keras_buckets.errors import InputError
+from keras_buckets.index.classes import class_key, encode, encode_cells
+from keras_buckets.index.columns import absolute_names, find_column, integers, place, require_column
+from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.index.whole import of_whole
+from keras_buckets.tables.cells import numbers_kept_as_text, to_numbers
+from keras_buckets.tables.lists import as_list, is_empty
+
+_PAIRS_TRIED = 8
+
+
+def _labels_in(cell: Any, separator: str | None) -> list[Any]:
+    if (labels := as_list(cell)) is not None:
+        return labels
+    parts = [cell] if separator is None else str(cell).split(separator.strip() or separator)
+    return [part for part in parts if str(part).strip()]
+
+
+def _among(whole: list[Any], numbers: IntArray, names: list[Any]) -> tuple[IntArray, list[Any]]:
+    """The numbers of classes among those of the `whole` table, unless the labels have changed since it was split."""
+    places = {class_key(name): place for place, name in enumerate(whole)}
+    if not whole or any(class_key(name) not in places for name in names):
+        return numbers, names
+    return np.array([places[class_key(name)] for name in names], np.int64)[numbers], whole
+
+
+class Columns:
+    """`folder` is what relative file names resolve against. `argument` is the option that named a column."""
+
+    def __init__(
+        self, table: pd.DataFrame, folder: str, x_col: Any = "filename", storage_options: files.StorageOptions = None
+    ) -> None:
+        self._table, self._folder, self._x_col, self._storage = table, folder, x_col, storage_options
+
+    def has(self, name: Any) -> bool:
+        return find_column(self._table, name) is not None
+
+    def place(self, row: int) -> str:
+        """A row and its image, for a message."""
+        return f"{place(self._table, row)}, {self._table[self._x_col].iloc[row]}"
+
+    def _one(self, name: Any, argument: str) -> Any:
+        if isinstance(name, list | tuple):
+            raise InputError('Several columns as y_col need label_mode="raw"; several outputs need a dict.')
+        return require_column(self._table, name, argument)
+
+    def _cells(self, name: Any, argument: str = "y_col") -> list[Any]:
+        return list(self._table[self._one(name, argument)].tolist())
+
+    def file_names(self, name: Any) -> list[str]:
+        """Absolute names."""
+        return absolute_names(self._table, require_column(self._table, name, "y_col"), self._folder)
+
+    def values_of(self, name: Any, argument: str) -> IntArray:
+        """A number for each distinct value."""
+        return encode(self._table, self._one(name, argument), None)[0]
+
+    def classes(self, name: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
+        """Each row's class number, and the classes. A part of a split has those of the whole table."""
+        column = self._one(name, "y_col")
+        found = encode(self._table, column, class_names)
+        return found if class_names is not None else _among(of_whole(self._table, column, "classes"), *found)
+
+    def class_lists(
+        self, name: Any, class_names: Sequence[Any] | None, separator: str | None
+    ) -> tuple[IntArray, IntArray, list[Any]]:
+        """The class numbers of all rows end to end, how many each row has, and the classes."""
+        lists = [_labels_in(cell, separator) for cell in self._cells(name)]
+        counts = np.array([len(labels) for labels in lists], np.int64)
+        rows = np.repeat(np.arange(len(lists)), counts)
+        cells = pd.Series([label for labels in lists for label in labels], dtype=object)
+        numbers, names = encode_cells(cells, name, class_names, lambda at: self.place(rows.item(at)))
+        if class_names is None:
+            column = self._one(name, "y_col")
+            items = of_whole(self._table, column, "items")
+            items += [each for cell in of_whole(self._table, column, "classes") for each in _labels_in(cell, separator)]
+            if items:
+                whole = encode_cells(pd.Series(items, dtype=object), name, None, self.place, warns=False)[1]
+                numbers, names = _among(whole, numbers, names)
+        return numbers, counts, names
+
+    def alphabet(self, name: Any) -> list[str]:
+        """The characters of the whole table, if this is a part of a split."""
+        return of_whole(self._table, self._one(name, "y_col"), "characters")
+
+    def _first_list(self, name: Any) -> list[Any]:
+        """The first cell with anything in it, if that is a list."""
+        cells = self._cells(name) if self.has(name) else []
+        return as_list(next((cell for cell in cells if as_list(cell) != []), None)) or []
+
+    def holds_lists(self, name: Any) -> bool:
+        """Whether the first cell with anything in it is a list."""
+        return bool(self._first_list(name))
+
+    def holds_arrays(self, name: Any) -> bool:
+        """Whether the first cell with anything in it is a list of lists."""
+        return any(np.ndim(part) for part in self._first_list(name))
+
+    def arrays(self, name: Any, shape: tuple[int | None, ...], what: str) -> tuple[NDArray[np.float64], IntArray]:
+        """The items of all rows end to end, and how many each row has. Each has this `shape`, in which `None` is
+        a length on which all must agree. A row with one item need not put it in a list."""
+        found = []
+        for row, cell in enumerate(self._cells(name)):
+            try:
+                numeric = isinstance(cell, np.ndarray) and cell.dtype.kind != "O"
+                items = np.array(cell if numeric else as_list(cell), np.float64)
+                items = items[None] if items.ndim == len(shape) and items.size else items
+                fits = not items.size or all(n in (None, m) for n, m in zip(shape, items.shape[1:], strict=True))
+            except (ValueError, TypeError):
+                fits = False
+            if not fits or not np.isfinite(items).all():
+                raise InputError(
+                    f"{self.place(row)}: the column {name!r} holds {cell!r:.200}. It must hold a list of {what}, "
+                    "of finite numbers and all of one length; or [] for an image with none."
+                )
+            shape = items.shape[1:] if items.size else shape
+            found.append(items)
+        filled = [items for items in found if items.size] or [np.zeros((0, *(side or 0 for side in shape)))]
+        return np.concatenate(filled), np.array([len(items) if items.size else 0 for items in found], np.int64)
+
+    def texts(self, name: Any, argument: str) -> list[str]:
+        """A column of strings, as they are."""
+        cells = self._cells(name, argument)
+        for row, cell in enumerate(cells):
+            if not isinstance(cell, str):
+                raise InputError(
+                    f"{self.place(row)}: the column {name!r} holds {cell!r:.200}, not text. To keep cells such as 007 "
+                    f"and NA as they are written, give build_index or read_index text_cols=[{name!r}], or "
+                    "pandas.read_csv dtype=str and keep_default_na=False."
+                )
+        return cells
+
+    def numbers_or_texts(self, name: Any, argument: str) -> NDArray[Any]:
+        """Strings as objects if the column begins with one, and otherwise as `numbers`."""
+        cells = self._cells(name, argument)
+        is_text = isinstance(next((cell for cell in cells if not is_empty(cell)), None), str)
+        if is_text and numbers_kept_as_text(cells, is_label=False) is None:
+            return np.array(self.texts(name, argument), dtype=object)
+        return self.numbers(name, argument)
+
+    def whole_multiple(self, names: list[str]) -> int:
+        """Tell how many times as high and wide these files are as their images, from the first few headers."""
+        areas = integers(self._table, "height") * integers(self._table, "width")
+        found = scan(names[:_PAIRS_TRIED], ScanOptions(storage_options=self._storage), {})
+        for file, area in zip(map(found.get, names[:_PAIRS_TRIED]), areas.tolist(), strict=False):
+            if isinstance(file, Scanned):
+                factor = round((file.pages[0][0] * file.pages[0][1] / area) ** 0.5)
+                if file.pages[0][0] * file.pages[0][1] == area * factor**2:
+                    return int(factor)
+        return 1  # Each file is checked against this when it is read.
+
+    def numbers(self, name: Any, argument: str) -> NDArray[Any]:
+        """One or several columns as float32. A single column of integers stays as it is."""
+        if isinstance(name, list | tuple):
+            return np.column_stack([self.numbers(each, argument) for each in name]).astype(np.float32)
+        column = require_column(self._table, name, argument)
+        cells = self._table[column]
+        values: NDArray[Any]
+        if pd.api.types.is_scalar(cells.iloc[0]):
+            values = to_numbers(cells).to_numpy()
+        else:
+            for row, cell in enumerate(cells):
+                if np.shape(cell) != np.shape(cells.iloc[0]):
+                    raise InputError(f"row {row}: {column!r} holds {cell!r}, which differs in length from row 0.")
+            values = np.array(cells.tolist())
+            if values.dtype.kind in "US":
+                raise InputError(f'The column {column!r} holds lists of text. For classes, pass label_mode="multi".')
+        if values.dtype.kind in "iu":
+            return values
+        values = np.where(pd.isna(values), np.nan, values).astype(np.float32)
+        if (bad := first_true(~np.isfinite(values).reshape(len(values), -1).all(axis=1))) is not None:
+            raise InputError(
+                f"{self.place(bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number. "
+                "Correct or remove the row."
+            )
+        return values

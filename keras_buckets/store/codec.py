@@ -1,0 +1,42 @@
+"""How a cache or a pack stores one image. It uses LZ4 if that saves enough, and otherwise the bare pixels."""
+
+from typing import Any
+
+import cramjam
+import numpy as np
+import xxhash
+
+from keras_buckets.pixels.arrays import Pixels
+from keras_buckets.pixels.image_ref import LZ4, RAW
+
+_WORTHWHILE = 0.85
+_ACCELERATION = 8  # This gives fewer and longer matches. Scans then take 7% more bytes, and a fifth less time to read.
+
+
+def checksum(data: Any) -> int:
+    """XXH3, as a signed 64-bit integer."""
+    return int.from_bytes(xxhash.xxh3_64_digest(data), "big", signed=True)
+
+
+def encode(pixels: Pixels) -> tuple[int, bytes]:
+    """The codec and the bytes."""
+    raw = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
+    if raw.size < 2**30:  # An LZ4 block holds under 2 GB.
+        packed = cramjam.lz4.compress_block(raw, mode="fast", acceleration=_ACCELERATION, store_size=False)
+        if len(packed) < _WORTHWHILE * raw.size:
+            return LZ4, bytes(packed)
+    return RAW, raw.tobytes()
+
+
+def decode(codec: int, data: Any, out: Pixels) -> None:
+    """Fill the contiguous `out`. Raises `ValueError` unless the data fills it exactly."""
+    flat = out.reshape(-1).view(np.uint8)
+    if codec == RAW and len(data) == flat.size:
+        flat[:] = data
+        return
+    try:
+        if codec == LZ4 and cramjam.lz4.decompress_block_into(data, flat, output_len=flat.size) == flat.size:
+            return
+    except cramjam.DecompressionError:
+        pass
+    raise ValueError("the stored bytes do not decode to the image's size")

@@ -1,0 +1,145 @@
+"""Finding an index's images in a pack, and refusing a pack that was built from something else."""
+
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_buckets import files
+from keras_buckets.arrays import IntArray
+from keras_buckets.errors import PackError, counted, listing, warn, without_passwords
+from keras_buckets.formats.npy import Stored
+from keras_buckets.index.scan import SAME_TIME
+from keras_buckets.pixels.options import PixelOptions
+from keras_buckets.progress import map_files
+from keras_buckets.rows import Rows
+from keras_buckets.sources.places import is_member, place_of
+from keras_buckets.store.checksums import file_checksum
+from keras_buckets.store.pack import REBUILD, Directory, Pack, folder_digest, stored_options
+
+_SAMPLED_FILES = 256
+
+
+def portable(name: str) -> str:
+    """A name as a path with forward slashes, the member last if it is in an archive, and no password."""
+    if files.is_url(name):
+        _, inner, after = files.split_chain(name)
+        return "/".join(reversed(without_passwords(inner + after).split("::")))
+    return name.replace(os.sep, "/")
+
+
+class MatchedPack(NamedTuple):
+    """A pack that holds all images of an index. `places` has each image's codec, offset, length and checksum."""
+
+    pack: Pack
+    places: IntArray
+    options: PixelOptions
+
+
+def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
+    """Where the images of `table_rows` lie in the pack. Options with no `interpolation` take the pack's, and so do
+    the channels and dtype of arrays."""
+    directory = pack.directory()
+    options = replace(options, interpolation=options.interpolation or directory.options.filter)
+    if directory.options.keeps_values:
+        own = Stored((1, 1, directory.options.channels), np.dtype(directory.options.dtype), False, 0)
+        options = options.for_arrays(own)
+    built, wanted = stored_options(directory.options), stored_options(options)
+    if not table_rows.resized:  # The filter plays no part in the stored pixels.
+        del built["interpolation"], wanted["interpolation"]
+    if keys := [key for key in built | wanted if built.get(key) != wanted.get(key)]:
+        had, asked = (", ".join(f"{key}={values.get(key)!r}" for key in keys) for values in (built, wanted))
+        raise PackError(f"The pack {pack.path} was built with {had}, not {asked}. Pass the same options. Or: {REBUILD}")
+
+    rows = table_rows.first_rows
+    names = table_rows.names[rows].tolist()
+    candidates = _candidates(directory, [portable(name) for name in names], table_rows.column("page")[rows].tolist())
+
+    def agreement(candidate: tuple[str, IntArray]) -> tuple[int, int, bool, int]:
+        folder, found = candidate
+        entries = directory.entries[found]
+        alike = ~_differs_from_index(entries, table_rows) & (found >= 0)
+        same_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) <= SAME_TIME
+        return (found >= 0).sum(), alike.sum(), folder_digest(folder) == directory.folder, same_time.sum()
+
+    folder, found = candidates[0] if len(candidates) == 1 else max(candidates, key=agreement)
+    _refuse(pack, "lacks", [names[image] for image in np.flatnonzero(found < 0)])
+    entries, moved = directory.entries[found], folder_digest(folder) != directory.folder
+    on_disk = _changed_on_disk(names, entries, moved=moved)
+    absent = np.isnan(on_disk)
+    by_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) > SAME_TIME
+    differs = _differs_from_index(entries, table_rows) | np.where(absent, by_time, on_disk == 1)
+    _refuse(pack, "holds other versions of", [names[image] for image in np.flatnonzero(differs)])
+    # Files that were unpacked from one archive can agree in name, size and time, which is then in whole seconds.
+    if moved and directory.folder is not None and absent.all() and not (entries["file_mtime"] % 1).any():
+        warn(
+            f"The pack {pack.path} was built from another folder than {folder}, whose files are not here to compare. "
+            "Their names and sizes agree, so it is used. Make sure that it is the pack of these images."
+        )
+    places = np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
+    return MatchedPack(pack, places, options)
+
+
+def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[np.bool_]:
+    differs = np.zeros(len(entries), bool)
+    for field in ("height", "width", "out_height", "out_width", "orientation", "file_size"):
+        indexed = table_rows.column(field)[table_rows.first_rows]
+        differs |= (indexed != entries[field]) & (indexed != (-1 if field == "file_size" else 0))
+    return differs
+
+
+def _refuse(pack: Pack, verb: str, names: list[str]) -> None:
+    if names:
+        raise PackError(
+            f"The pack {pack.path} {verb} {counted(len(names), 'image')} of the index:{listing(names)}\n"
+            f"If files have changed, update the index. {REBUILD}"
+        )
+
+
+def _candidates(directory: Directory, names: list[str], pages: list[int]) -> list[tuple[str, IntArray]]:
+    """Folders that the pack's names may be relative to, each with the entry that every image then has, or -1.
+
+    The files may have moved since the pack was built, so each folder above the first image is tried.
+    """
+    keys: Any = zip(map(without_passwords, directory.names), directory.entries["page"].tolist(), strict=True)
+    numbers = {key: number for number, key in enumerate(keys)}
+    cuts = [0, *(position + 1 for position, letter in enumerate(names[0]) if letter == "/")]
+    candidates = []
+    for cut in [cut for cut in cuts if (names[0][cut:], pages[0]) in numbers] or cuts:
+        folder, images = names[0][:cut], zip(names, pages, strict=True)
+        found = [numbers.get((name[cut:], page), -1) if name.startswith(folder) else -1 for name, page in images]
+        candidates.append((folder, np.array(found)))
+    return candidates
+
+
+def _changed_on_disk(names: list[str], entries: NDArray[np.void], *, moved: bool) -> NDArray[np.float64]:
+    """For each image, 1 if its file has changed, 0 if not, and NaN if it is absent or remote.
+
+    A file is judged by its size and time, and by its bytes if only the time differs. In a folder that the pack was
+    not built from, equal times prove little, so a sample of files is judged by its bytes as well.
+    """
+    stamps = dict(zip(names, entries[["file_size", "file_mtime", "file_checksum"]].tolist(), strict=True))
+    local = [name for name in stamps if not files.is_url(name) and not is_member(name)]
+    sample = set(local[:: len(local) // _SAMPLED_FILES + 1]) if moved else set()
+
+    def has_changed(name: str) -> bool | None:
+        size, mtime, checksum = stamps[name]
+        try:
+            status = os.stat(name)
+            doubtful = status.st_mtime != mtime or (name in sample and checksum != 0)
+            return bool(status.st_size != size or (doubtful and file_checksum(name) != checksum))
+        except OSError:
+            return None
+
+    verdicts = dict(zip(local, map_files(has_changed, local, "Checking the pack"), strict=True))
+    verdicts |= _changed_containers([name for name in stamps if is_member(name)])
+    return np.array([verdicts.get(name) for name in names], np.float64)
+
+
+def _changed_containers(members: list[str]) -> dict[str, bool]:
+    """A member's name holds its checksum, so the pack has the right image unless the index itself is out of date."""
+    containers = [place_of(name)[:2] for name in members]
+    changed = {each: os.path.isfile(each[0]) and os.path.getsize(each[0]) != each[1] for each in set(containers)}
+    return {name: changed[each] for name, each in zip(members, containers, strict=True)}

@@ -1,0 +1,98 @@
+"""Decoding everything that an index lists, to find what a header cannot show."""
+
+import contextlib
+from collections import defaultdict
+from typing import Any
+
+from keras_buckets import files
+from keras_buckets.errors import counted, warn
+from keras_buckets.index.scan import SAME_TIME, ScanOptions
+from keras_buckets.index.store import open_index
+from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.options import PixelOptions
+from keras_buckets.progress import map_files, progress_bar
+from keras_buckets.rows import Rows
+from keras_buckets.sources import source_for
+from keras_buckets.sources.places import is_member, place_of
+from keras_buckets.store.decode_jobs import DecodeJob, verdict
+from keras_buckets.workers.pool import Pool, WorkerOptions
+
+_TASK = 8
+
+
+def decode_all(
+    table_rows: Rows, *, workers: int | None, storage_options: files.StorageOptions
+) -> list[tuple[str, str]]:
+    """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
+    options = PixelOptions("rgb").for_arrays(table_rows.first_array(storage_options))
+    rows, job = table_rows.first_rows, DecodeJob(verdict, Decoder(options, storage_options))
+    pool = Pool(job, WorkerOptions(workers), prefer_processes=table_rows.worth_processes())
+    verdicts: list[tuple[str, str]] = []
+    with contextlib.closing(pool), progress_bar(len(rows), "Decoding", unit="image") as bar:
+        tasks = (table_rows.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK))
+        for results, _ in pool.map(tasks):
+            verdicts += results
+            bar.update(len(results))
+    return verdicts
+
+
+def _add_changed_times(verdicts: list[tuple[str, str]], rows: Rows, index: str, storage: files.StorageOptions) -> None:
+    """A file may change and keep its size, which only its time shows. Copying changes all times, and is no fault."""
+    names, indexed = rows.names[rows.first_rows].tolist(), rows.mtimes()[rows.first_rows].tolist()
+    files_of = [place_of(name).container if is_member(name) else name for name in names]
+    read = [image for image, (kind, _) in enumerate(verdicts) if kind == "ok" and indexed[image] > 0]
+    one_of_each = {files_of[image]: image for image in reversed(read)}
+    asked = [names[at] for at in one_of_each.values()]
+    times = map_files(lambda name: source_for(name, storage).stat(name)[1], asked, "Checking times")
+    changed = [at for at, now in zip(one_of_each.values(), times, strict=True) if abs(now - indexed[at]) > SAME_TIME]
+    if len(changed) * 2 > len(times):
+        warn(
+            f"{len(changed):,} of the {counted(len(times), 'file')} of {index} have another time than the index says, "
+            "as after a copy. Their sizes agree. If they were edited, run keras-buckets index --update."
+        )
+        return
+    for image in changed:
+        where = f"row {rows.first_rows[image]}, {files_of[image]}"
+        verdicts[image] = "changed", f"{where} was written to after indexing, though its size is the same."
+
+
+def find_faults(
+    indexes: list[str], *, workers: int | None, storage_options: files.StorageOptions
+) -> dict[str, list[Any]]:
+    """The faults in some indexes, by kind.
+
+    `missing`, `changed` and `unreadable` list single images. `duplicate` lists groups with the same pixels within
+    one index, and `shared` groups that lie in several, under whatever names.
+    """
+    report: dict[str, list[Any]] = {kind: [] for kind in ("missing", "changed", "unreadable", "duplicate", "shared")}
+    alike: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+    def unindexable(name: str, error: Exception) -> bool:
+        fault = {"index": index, "row": None, "filename": name, "page": 0, "message": f"{name}: {files.reason(error)}"}
+        report["missing" if isinstance(error, FileNotFoundError) else "unreadable"].append(fault)
+        return True
+
+    scan = ScanOptions(storage_options=storage_options, ignore_error=unindexable)
+    for index in dict.fromkeys(indexes):
+        table, _ = open_index(index, x_col="filename", directory=None, options=scan)
+        table_rows = Rows(table)
+        rows = table_rows.first_rows
+        verdicts = decode_all(table_rows, workers=workers, storage_options=storage_options)
+        _add_changed_times(verdicts, table_rows, index, storage_options)
+        # Turned copies of a page are meant; the same page at the same turn is listed twice.
+        images = table_rows.images.tolist()
+        turns, pages = table_rows.column("turn").tolist(), table_rows.column("page").tolist()
+        first_rows = rows.tolist()
+        for row, image in enumerate(images):
+            kind, detail = verdicts[image]
+            found = {"index": index, "row": row, "filename": table_rows.names[row], "page": pages[row]}
+            if kind != "ok" and row == first_rows[image]:
+                report[kind].append({**found, "message": detail})
+            elif kind == "ok" and turns[row] == turns[first_rows[image]]:
+                alike[detail].append(found)
+    for group in alike.values():
+        by_index = [[found for found in group if found["index"] == index] for index in dict.fromkeys(indexes)]
+        report["duplicate"] += [part for part in by_index if len(part) > 1]
+        if sum(map(bool, by_index)) > 1:
+            report["shared"].append(group)
+    return report

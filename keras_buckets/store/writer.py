@@ -1,0 +1,229 @@
+"""Building a pack. Images are appended in index order, each behind a record that lets a later run resume."""
+
+import errno
+import os
+import shutil
+import struct
+from collections.abc import Iterator
+from typing import IO, Any
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_buckets import files
+from keras_buckets.arrays import IntArray, first_true
+from keras_buckets.errors import ImageChangedError, ImageError, InputError, PackError
+from keras_buckets.index.build import IndexLike
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.store import open_index
+from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.options import PixelOptions
+from keras_buckets.progress import map_files, progress_bar
+from keras_buckets.rows import Rows
+from keras_buckets.sources import source_for
+from keras_buckets.store import codec
+from keras_buckets.store.decode_jobs import DecodeJob, encoded
+from keras_buckets.store.match import portable
+from keras_buckets.store.pack import (
+    ENTRY,
+    HEADER,
+    MAGIC,
+    VERSION,
+    Directory,
+    folder_digest,
+    local_pack_path,
+    stored_options,
+)
+from keras_buckets.workers.pool import Pool, WorkerOptions
+
+# Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
+_RECORD = struct.Struct("<qqqqq")
+_SAMPLE = 24
+_TASK_PIXELS = 8_000_000
+
+
+def build_pack(
+    index: IndexLike,
+    path: files.PathLike,
+    *,
+    color_mode: str | int = "rgb",
+    max_side: int | None = None,
+    interpolation: str | None = None,
+    dtype: str = "uint8",
+    directory: files.PathLike | None = None,
+    x_col: str = "filename",
+    workers: int | None = None,
+    storage_options: files.StorageOptions = None,
+    height: int | None = None,
+    min_side: int | None = None,
+    area: int | None = None,
+) -> None:
+    """Decode every image once, and store the pixels without loss in one file for `pack=`.
+
+    The pack serves any table of those images, whatever its labels, split, turns or batches. A sequence that reads it
+    must have the same `color_mode`, `dtype`, `interpolation`, `max_side`, `height`, `min_side` and `area`. If the call
+    is stopped, calling again resumes it.
+
+    Args:
+        index: An index file or DataFrame, or anything else that `build_index` takes.
+        path: The local file to write.
+        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
+        max_side: Larger images are shrunk until their long side has this many pixels.
+        interpolation: The filter for shrinking, as in `BucketSequence`.
+        dtype: The type of the pixels, as in `BucketSequence`.
+        directory: The folder in which relative file names are looked up.
+        x_col: The column of file names, or a container's column of images.
+        workers: The number of workers that decode. By default there is one for each core, up to 16.
+        storage_options: The settings that fsspec needs to open URLs.
+        height: The height to which the sequence will scale each image.
+        min_side: The short side to which the sequence will scale each image.
+        area: The number of pixels to which the sequence will scale each image.
+    """
+    options = PixelOptions(color_mode, max_side, interpolation, dtype, height, min_side, area)
+    worker_options = WorkerOptions(workers)
+    target = local_pack_path(path)
+    table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
+    if table.empty:
+        raise InputError("The index has no rows, so there is nothing to pack.")
+    table_rows = Rows(table, x_col, options.sizing)
+    options = options.for_arrays(table_rows.first_array(storage_options))
+    _refuse_to_overwrite_other_files(target)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    try:
+        with filelock.FileLock(target + ".lock", timeout=0):
+            entries = _entries(table_rows, storage_options)
+            job = DecodeJob(encoded, Decoder(options, storage_options))
+            pool = Pool(job, worker_options, prefer_processes=table_rows.worth_processes())
+            try:
+                with open(
+                    os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b"
+                ) as file:
+                    _Writer(file, target, table_rows, entries, options, pool).write()
+            finally:
+                pool.close()
+            os.replace(target + ".partial", target)
+    except filelock.Timeout:
+        raise PackError(f"Another job is building {target}. Wait for it to finish, or choose another path.") from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise PackError(
+                f"Writing {target} failed: {error.strerror}. Make room and run again; it resumes."
+            ) from error
+        raise
+
+
+def _refuse_to_overwrite_other_files(target: str) -> None:
+    if os.path.isdir(target):
+        raise InputError(f"{target} is a folder. A pack is one file; give a name such as training.pack.")
+    if os.path.exists(target) and not target.endswith(".pack"):
+        with open(target, "rb") as file:
+            if file.read(len(MAGIC)) not in (MAGIC, b""):
+                raise InputError(f"{target} exists and is not a pack. Choose another path.")
+
+
+def _entries(table_rows: Rows, storage: files.StorageOptions) -> NDArray[np.void]:
+    rows = table_rows.first_rows
+    entries = np.zeros(len(rows), ENTRY)
+    for field in ("height", "width", "out_height", "out_width", "orientation", "page"):
+        entries[field] = table_rows.column(field)[rows]
+    names = table_rows.names[rows].tolist()
+    if len(set(zip(names, entries["page"].tolist(), strict=True))) < len(names):
+        raise InputError("The index lists one page at two sizes or orientations. Build a pack for each.")
+
+    def stat(name: str) -> tuple[int, float]:
+        try:
+            return source_for(name, storage).stat(name)
+        except ImageChangedError as error:
+            raise ImageChangedError(f"{name} {error}. Rebuild the index: keras-buckets index --update") from None
+        except OSError as error:
+            raise ImageError(f"{name} cannot be packed: {files.reason(error)}. Update the index.") from error
+
+    entries["file_size"], entries["file_mtime"] = zip(*map_files(stat, names, "Checking files"), strict=True)
+    indexed = table_rows.column("file_size")[rows]
+    if (image := first_true((indexed >= 0) & (indexed != entries["file_size"]))) is not None:
+        raise ImageChangedError(f"{names[image]} has changed. Rebuild the index: keras-buckets index --update")
+    return entries
+
+
+class _Writer:
+    def __init__(
+        self, file: IO[bytes], target: str, table_rows: Rows, entries: Any, options: PixelOptions, pool: Pool
+    ) -> None:
+        self._file, self._target, self._table_rows, self._entries = file, target, table_rows, entries
+        self._options, self._pool = options, pool
+        self._names = [portable(name) for name in table_rows.names[table_rows.first_rows]]
+        self._origins = entries[["height", "width", "orientation", "page", "file_size", "file_mtime"]].tolist()
+        self._pixels = entries["out_height"] * entries["out_width"]
+
+    def write(self) -> None:
+        file, entries = self._file, self._entries
+        file.write(HEADER.pack(MAGIC, VERSION, 0, 0, 0, 0))
+        done = self._resume()
+        file.truncate()
+        todo = np.arange(done, len(entries))
+        self._check_space(todo)
+        with progress_bar(len(entries), "Packing", unit="image") as bar:
+            bar.update(done)
+            for image, (kind, data, of_file) in enumerate(self._encoded(todo), done):
+                fields = (kind, len(data), codec.checksum(data), of_file)
+                file.write(_RECORD.pack(self._seal(image, fields), *fields))
+                self._note(image, fields)
+                file.write(data)
+                bar.update()
+        root = os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071  (names may be URLs)
+        start, names = file.tell(), [name[root:] for name in self._names]
+        directory = Directory(entries, names, self._options, folder_digest(self._names[0][:root])).to_bytes()
+        file.write(directory)
+        file.seek(0)
+        file.write(HEADER.pack(MAGIC, VERSION, len(entries), start, start + len(directory), codec.checksum(directory)))
+        file.flush()
+        os.fsync(file.fileno())
+
+    def _seal(self, image: int, fields: tuple[int, ...]) -> int:
+        """Compute a record's checksum. What it covers is part of the format, since an unfinished pack can be
+        resumed.
+        """
+        options = ", ".join(f"{key}={value!a}" for key, value in stored_options(self._options).items())
+        text = f"({self._names[image]!a}, {self._origins[image]!a}, ImageOptions({options}), {fields!a})"
+        return codec.checksum(text.encode())
+
+    def _note(self, image: int, fields: tuple[int, ...]) -> None:
+        """Add an image to the directory. Its bytes begin at the file's position."""
+        entry = self._entries[image]
+        entry["codec"], entry["length"], entry["checksum"], entry["file_checksum"] = fields
+        entry["offset"] = self._file.tell()
+
+    def _resume(self) -> int:
+        """Skip the images that an earlier run wrote whole from the same files and options, and return their number."""
+        for image in range(len(self._entries)):
+            start = self._file.tell()
+            seal, *fields = _RECORD.unpack(self._file.read(_RECORD.size).ljust(_RECORD.size, b"\0"))
+            if seal == self._seal(image, tuple(fields)):
+                self._note(image, tuple(fields))
+                if codec.checksum(self._file.read(fields[1])) == fields[2]:
+                    continue
+            self._file.seek(start)
+            return image
+        return len(self._entries)
+
+    def _encoded(self, images: IntArray) -> Iterator[tuple[int, bytes, int]]:
+        cost = np.cumsum(np.maximum(self._pixels[images], _TASK_PIXELS // 64)) // _TASK_PIXELS
+        chunks = np.split(self._table_rows.first_rows[images], np.flatnonzero(np.diff(cost)) + 1)
+        for results, _ in self._pool.map(self._table_rows.take(rows) for rows in chunks):
+            yield from results
+
+    def _check_space(self, todo: IntArray) -> None:
+        """If the bare pixels would not fit, estimate from a sample how far they compress."""
+        free = shutil.disk_usage(os.path.dirname(self._target)).free
+        needed = int(self._pixels[todo].sum()) * self._options.channels * np.dtype(self._options.dtype).itemsize
+        if needed > free:
+            sample = todo[:: -(-len(todo) // _SAMPLE)]
+            per_pixel = sum(len(data) for _, data, _ in self._encoded(sample)) / self._pixels[sample].sum()
+            needed = int(self._pixels[todo].sum() * per_pixel)
+        needed += len(self._entries) * (ENTRY.itemsize + _RECORD.size) + sum(map(len, self._names))
+        if needed > free:
+            raise PackError(
+                f"The pack {self._target} needs about {needed / 1e6:,.1f} MB more, but {free / 1e6:,.1f} MB are free. "
+                'Make room, choose another disk, or use max_side or color_mode="grayscale".'
+            )

@@ -1,0 +1,1 @@
+"""Tables as spreadsheets and programs save them. Nothing here opens an image."""

@@ -1,0 +1,117 @@
+"""Sheets as people save them: rows of cells as a table. The header is the first row that names the file column."""
+
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pandas as pd
+
+from keras_buckets.checks import optional_module
+from keras_buckets.errors import InputError
+from keras_buckets.index.columns import normalise_column_name
+from keras_buckets.tables.cells import typed, unescape_formula
+
+Rows = Iterator[tuple[int, list[str]]]  # Each row comes with its number in the file.
+_HEADER_WITHIN = 50
+_LABELS = ("label", "rotation", "class")
+
+
+def verbatim(header: list[str], text_cols: Collection[Any]) -> list[str]:
+    """The names in `header` that are among `text_cols`."""
+    wanted = set(map(normalise_column_name, text_cols))
+    return [name for name in header if normalise_column_name(name) in wanted]
+
+
+def read_workbook(data: bytes, x_col: str, text_cols: Collection[Any] = ()) -> pd.DataFrame:
+    """The one visible sheet that has the file column."""
+    openpyxl = optional_module("openpyxl", extra="excel")
+    workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+    tables = {}
+    for sheet in workbook.worksheets:
+        sheet.reset_dimensions()  # Some programs state a smaller range than they fill.
+        rows = (
+            (number, [_shown(cell, verbatim=bool(text_cols)) for cell in row])
+            for number, row in enumerate(sheet.iter_rows(), 1)
+        )
+        header = find_header(rows, x_col) if sheet.sheet_state == "visible" else None
+        if header is not None:
+            tables[sheet.title] = as_table(header, rows, x_col, text_cols, "row", "")
+    if len(tables) > 1:
+        raise InputError(f"the sheets {', '.join(map(repr, tables))} all list files. Save the right one by itself")
+    if not tables:
+        raise no_header(x_col, [])
+    return next(iter(tables.values()))
+
+
+def _shown(cell: Any, *, verbatim: bool) -> str:
+    """A cell as text. A number formatted as `000` or `0.00` keeps the zeros that are shown, but a whole number
+    keeps its decimals only in `verbatim` text."""
+    value = cell.value
+    if cell.data_type == "e":  # An error such as #N/A comes from a failed look-up, and means that there is no label.
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is int and re.fullmatch("0+", cell.number_format or ""):
+        return str(value).zfill(len(cell.number_format))
+    if type(value) in (int, float) and re.fullmatch(r"0\.0+", cell.number_format or ""):
+        padded = f"{value:.{len(cell.number_format) - 2}f}"
+        return padded if (verbatim or type(value) is float) and float(padded) == value else str(value)
+    return "" if value is None else str(value)
+
+
+def find_header(rows: Rows, x_col: str) -> list[str] | None:
+    """The header's cells as they are written. `rows` then goes on after it."""
+    for _, row in itertools.islice(rows, _HEADER_WITHIN):
+        if any(normalise_column_name(cell) == normalise_column_name(x_col) for cell in row):
+            return row
+    return None
+
+
+def no_header(x_col: str, first_line: list[str]) -> InputError:
+    seen = f" (it begins {first_line[0]!r})" if first_line else ""
+    if not seen.isascii():
+        seen += ". If that looks garbled, save it as UTF-8"
+    return InputError(
+        f"no header row has a column {x_col!r}{seen}. Add one, or name the column of file names with x_col= (--x-col)"
+    )
+
+
+def as_table(
+    header: list[str], rows: Rows, x_col: str, text_cols: Collection[Any], unit: str, delimiter: str
+) -> pd.DataFrame:
+    """`unit` is what messages call a row. `delimiter` is the separator, which hints at the mark of decimals."""
+    written, header = header, [unescape_formula(cell.strip().strip("\ufeff")) for cell in header]
+    named = [name for name in header if name]
+    for name in named:
+        if named.count(name) > 1:
+            raise InputError(f"the header has {name!r} twice. Rename one")
+    end = max(position for position, name in enumerate(header) if name) + 1
+    numbers, body = [], []
+    for number, row in rows:
+        if not "".join(row).strip() or row in (written, header):  # Joined files repeat their header.
+            continue
+        if len(row) > end and "".join(row[end:]).strip():
+            raise InputError(
+                f"{unit} {number} has more cells than the header has names: {row}. "
+                "Name the column, or put quotes around a value that holds the separator"
+            )
+        numbers.append(number)
+        body.append(row if len(row) >= end else row + [""] * (end - len(row)))
+    places = pd.Index(numbers, name=unit)
+    columns: dict[str, Any] = {}
+    as_written = verbatim(named, text_cols)
+    for position, name in enumerate(header[:end]):
+        cells = [row[position] for row in body]
+        if normalise_column_name(name) == normalise_column_name(x_col):
+            columns[name] = pd.Series([unescape_formula(cell) for cell in cells], index=places, dtype=object)
+        elif name in as_written:  # Only in an index is an apostrophe known to be a guard against formulas.
+            texts = list(map(unescape_formula, cells)) if "wxh" in named else cells
+            columns[name] = pd.Series(texts, index=places, dtype=object)
+        elif name or (position and "".join(cells).strip()):  # A nameless first column is row numbers.
+            is_label = len(named) == 2 or normalise_column_name(name) in _LABELS
+            columns[name or f"column_{position + 1}"] = typed(
+                cells, name, places, delimiter=delimiter, is_label=is_label
+            )
+    return pd.DataFrame(columns, index=places)
