@@ -1,12 +1,32 @@
-"""`batch_idx` on bare arrays. Free of pandas, so that the plan can share it."""
+"""The types of arrays, and numbering rows by size and by batch. It needs no pandas."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 IntArray = NDArray[np.int64]
+Size = tuple[int, int]  # Height and width.
 
+ALIGNMENT = 64  # TensorFlow and JAX take an array with this alignment without copying it.
 DEFAULT_BATCH_SIZE = 32
 _DENSE_KEYS = 2**22
+
+
+def with_channels(pixels: Array) -> Array:
+    """With a channel axis."""
+    return pixels[:, :, None] if pixels.ndim == 2 else pixels
+
+
+def oriented_size(size: Size, orientation: int) -> Size:
+    """A size after an EXIF orientation, or before it."""
+    return (size[1], size[0]) if orientation > 4 else size
+
+
+def object_column(values: list[Any]) -> Array:
+    """One cell for each value, even if they are arrays of one shape."""
+    return np.fromiter(values, object, len(values))
 
 
 def group_sizes(heights: IntArray, widths: IntArray) -> tuple[IntArray, IntArray]:

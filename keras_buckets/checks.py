@@ -1,13 +1,13 @@
 """Checks of arguments, optional packages and limits, with one wording for all of them."""
 
-import dataclasses
 import importlib
+import inspect
 import math
 import numbers
 import operator
 import os
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 from keras_buckets.errors import InputError
 
@@ -19,15 +19,6 @@ _LIMITS = {
     "MAX_BATCH_BYTES": 8 * 2**30,
     "MAX_REPEATS": 200_000_000,
 }
-_T = TypeVar("_T")
-
-
-def option(default: _T, *, saved: bool = False, kept: bool = False) -> _T:
-    """Declare a field of a dataclass of options.
-
-    A `saved` option is written to the config. `like` passes on the `saved` options and the `kept` ones.
-    """
-    return dataclasses.field(default=default, metadata={"saved": saved, "kept": kept})
 
 
 def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:
@@ -67,6 +58,16 @@ def column_names(argument: str, value: Any) -> list[str]:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{argument} must be a list of column names, not {value!r}.")
     return list(names)
+
+
+def takes_rng(name: str, function: Any) -> bool:
+    """Whether `function`, the argument `name`, has a parameter `rng`."""
+    if not callable(function):
+        raise InputError(f"{name} must be callable, not {type(function).__name__}. Wrap a list in A.Compose.")
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def batch_index(index: int, batches: int) -> int:

@@ -9,13 +9,15 @@ import numpy as np
 
 from keras_buckets import files
 from keras_buckets.errors import InputError
-from keras_buckets.load.sample import AFTER_TRANSFORM
-from keras_buckets.options import Options, marked
-from keras_buckets.pixels.options import MEASURES
+from keras_buckets.options import AFTER_TRANSFORM, MEASURES, Options, options_that_are
 from keras_buckets.sources import source_for
 
 _VERSION = 3
-TRANSFORMS = ("transform", "batch_transform", "map_batch")
+
+
+def as_json(value: Any) -> Any:
+    """A copy in JSON's types."""
+    return json.loads(json.dumps(value, default=lambda each: np.asarray(each).tolist()))
 
 
 def make_config(options: Options, subclasses: Collection[str]) -> dict[str, Any]:
@@ -23,15 +25,12 @@ def make_config(options: Options, subclasses: Collection[str]) -> dict[str, Any]
     saved = options.keywords("saved")
     if saved["align"] == "random":
         saved["align"] = "center"
-    transforms = options.sample.transform, options.batch.batch_transform, options.batch.map_batch
-    config = {
+    return {
         "keras_buckets_config": _VERSION,
-        "options": saved,
-        "transforms": [name for name, transform in zip(TRANSFORMS, transforms, strict=True) if transform is not None],
-        "subclasses": list(subclasses),
+        "options": as_json(saved),
+        "transforms": [*options.transforms()],
+        "subclasses": [*subclasses],
     }
-    plain: dict[str, Any] = json.loads(json.dumps(config, default=lambda value: np.asarray(value).tolist()))
-    return plain
 
 
 def keywords_from(
@@ -59,6 +58,8 @@ def keywords_from(
         keywords["output_size"] = None
     if "max_shapes" in overrides or overrides.get("patch_size") is not None:
         keywords["shapes"] = None
+    if {"shapes", "max_shapes"} & set(overrides):
+        keywords.pop("area_weight", None)
     if overrides.get("patch_size", 0) is None:
         keywords.update(tokens_per_row=None, images_per_row=None)
     if any(overrides.get(name) is not None for name in MEASURES):
@@ -82,15 +83,21 @@ def _read(config: Mapping[str, Any] | files.PathLike, storage_options: files.Sto
     config = {"transforms": [], "subclasses": [], **config}
     if config.get("keras_buckets_config") in (1, 2):
         config = _migrated(config)
-    if config.get("keras_buckets_config") != _VERSION or set(config["options"]) - set(marked("saved")):
+    if config.get("keras_buckets_config") != _VERSION or set(config["options"]) - set(options_that_are("saved")):
         raise InputError(f"{name} is not of a version that this keras_buckets reads. Upgrade the package.")
     return config
+
+
+def old_area_weight(options: Mapping[str, Any]) -> float:
+    """What the area counted under `"resize"` until version 2: next to nothing if `height` or `area` had set it."""
+    return 1e-6 if options.get("height") or options.get("area") else 1.0
 
 
 def _migrated(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config of version 1 or 2 as the newest. Those held training's own options, and padded after the transform."""
     of_training = ("weight_col", "on_error", "remainder")
-    options = {"pad_value": 0} | {name: value for name, value in config["options"].items() if name not in of_training}
+    options: dict[str, Any] = {"pad_value": 0, "area_weight": old_area_weight(config["options"])}
+    options |= {name: value for name, value in config["options"].items() if name not in of_training}
     if "transform" in config["transforms"]:
         options["pad_value"] = {AFTER_TRANSFORM: options["pad_value"]}
     return {**config, "keras_buckets_config": _VERSION, "options": options}

@@ -13,13 +13,8 @@ from keras import ops
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
 
-__all__ = [
-    "GridPositions",
-    "MaskedGlobalAveragePooling2D",
-    "MaskedGlobalMaxPooling2D",
-    "SegmentAttentionMask",
-    "SegmentPooling",
-]
+__all__ = ["MaskedGlobalAveragePooling2D", "MaskedGlobalMaxPooling2D"]
+__all__ += ["GridPositions", "SegmentAttentionMask", "SegmentPooling"]
 
 
 class _MaskedPooling(keras.layers.Layer):

@@ -15,7 +15,7 @@ def rebuilt(like: Any, parts: list[Any]) -> Any:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nesting, with `function` of each leaf.
+    """The same nesting, with `function` of each leaf that is not `None`.
 
     >>> mapped(abs, (-1, {"a": [-2]}))
     (1, {'a': [2]})
@@ -23,25 +23,24 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping | tuple | list):
         parts = tree.values() if isinstance(tree, Mapping) else tree
         return rebuilt(tree, [mapped(function, part) for part in parts])
-    return function(tree)
+    return None if tree is None else function(tree)
 
 
 def leaves(tree: Any) -> list[Any]:
     """The leaves, in the order in which `mapped` visits them."""
-    found: list[Any] = []
-    mapped(found.append, tree)
-    return found
+    return list(by_path(tree).values())
 
 
-def leaf_keys(tree: Any, key: Any = None) -> list[Any]:
-    """For each leaf, the key of the innermost dict that holds it, or `None`.
+def by_path(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """The leaves in the same order, each under the keys and positions that lead to it.
 
-    >>> leaf_keys((1, {"a": [2, 3]}))
-    [None, 'a', 'a']
+    >>> by_path((1, {"a": [2]}))
+    {(0,): 1, (1, 'a', 0): 2}
     """
-    if isinstance(tree, Mapping):
-        return [found for name, part in tree.items() for found in leaf_keys(part, name)]
-    return [found for part in tree for found in leaf_keys(part, key)] if isinstance(tree, tuple | list) else [key]
+    if not isinstance(tree, Mapping | tuple | list):
+        return {} if tree is None else {path: tree}
+    parts = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    return {inner: leaf for key, part in parts for inner, leaf in by_path(part, (*path, key)).items()}
 
 
 def is_text(array: Any) -> bool:

@@ -1,6 +1,7 @@
 """An index as flat arrays, from which a batch's rows are cut in a time that does not grow with the table."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,22 +13,20 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.arrays import IntArray, group_sizes
-from keras_buckets.errors import InputError
+from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats import npy
 from keras_buckets.index import columns
+from keras_buckets.options import PixelOptions, PlanOptions
 from keras_buckets.pixels.image_ref import ImageRef, RefBlock
-from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.patches import PatchPlan
-from keras_buckets.plan.placement import Placement, Warps
-from keras_buckets.plan.scales import scaled
-from keras_buckets.plan.sizing import MaxSide, Sizing
-from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Step
-from keras_buckets.plan.warp import Size
+from keras_buckets.plan.base import Plan, PlanInput
+from keras_buckets.plan.choice import kind_of_plan
+from keras_buckets.plan.sizing import scaled, sized
+from keras_buckets.plan.step import ALONE, Ranks
 from keras_buckets.sources import source_for
 
 _FIELDS = ImageRef._fields[2:10]
 _ARRAYS_TRIED = 32
-_OWN_SIZE = MaxSide(None)
+_OWN_SIZE = PixelOptions()
 _PIXELS_PER_FILE = 20_000  # Opening a file takes about as long as decoding this many pixels.
 _WORTH_PROCESSES = 100_000_000
 
@@ -38,7 +37,7 @@ class Rows:
     `resampled_again` says that some row's planned size differs from the one at which it is decoded and stored.
     """
 
-    def __init__(self, table: pd.DataFrame, x_col: Any = "filename", sizing: Sizing = _OWN_SIZE) -> None:
+    def __init__(self, table: pd.DataFrame, x_col: Any = "filename", pixels: PixelOptions = _OWN_SIZE) -> None:
         self._table, self._x_col = table, x_col
         self.names: NDArray[np.object_] = table[x_col].to_numpy(object, copy=True)
         self._numbers = np.empty((len(table), len(_FIELDS)), np.int64)
@@ -46,29 +45,26 @@ class Rows:
             self.column(name)[:] = columns.integers(table, name)
         self.column("turn")[:] = columns.integers(table, "turn") % 360
         sideways = self.column("turn") % 180 != 0
-        displayed = self._turned_sizes()
+        displayed = self.turned_sizes()
         if sideways.any():
             displayed = np.where(sideways[:, None], displayed[:, ::-1], displayed)
-        self._numbers[:, :2], self._numbers[:, 2:4] = displayed, sizing.stored(displayed)
-        self.sizes = sizing.planned(self._turned_sizes())
-        self.resized = sizing != _OWN_SIZE
+        self._numbers[:, :2], self._numbers[:, 2:4] = displayed, sized(displayed, pixels, stored=True)
+        self.sizes, self.resized = sized(self.turned_sizes(), pixels), pixels.resizes
         self.resampled_again = self.resized and bool((self.sizes.prod(axis=1) != self.stored_pixels()).any())
-        self._by_aspect = sizing.by_aspect
 
-    def _turned_sizes(self) -> IntArray:
+    def turned_sizes(self) -> IntArray:
+        """Each row's size after `turn`, and before the sizing rule."""
         return np.stack([columns.integers(self._table, "height"), columns.integers(self._table, "width")], axis=1)
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def first_array(self, storage: files.StorageOptions) -> npy.Stored | None:
-        """How the first readable image is stored, if the images are `.npy` files or arrays."""
-        for name in self.names[:_ARRAYS_TRIED].tolist():
-            if files.suffix(name) != ".npy":
-                break
-            with contextlib.suppress(OSError, InputError), source_for(name, storage).open(name) as file:
-                return npy.stored(file)  # A file that fails is reported when its batch comes.
-        return None
+    def pixel_options(self, options: PixelOptions, storage: files.StorageOptions) -> PixelOptions:
+        """The options with the channels and dtype of the first readable image, if the images are arrays of numbers."""
+        for name in itertools.takewhile(lambda name: files.suffix(name) == ".npy", self.names[:_ARRAYS_TRIED]):
+            with contextlib.suppress(OSError, ImageError), source_for(name, storage).open(name) as file:
+                return npy.options_for(options, npy.stored(file))  # A file that fails is reported when its batch comes.
+        return npy.options_for(options, None)
 
     def worth_processes(self) -> bool:
         """Whether decoding all rows once takes about as long as starting processes, or longer."""
@@ -95,7 +91,7 @@ class Rows:
         return np.flatnonzero(np.diff(np.maximum.accumulate(self.images), prepend=-1))
 
     def identity(self) -> str:
-        """A digest of the rows, wherever the files lie. Saved states hash it, so its bytes must never change."""
+        """A digest of the rows, wherever the files lie."""
         names = "\0".join(name.partition("::")[0].replace("\\", "/").rpartition("/")[2] for name in self.names)
         return xxhash.xxh3_64_hexdigest(names.encode("utf-8", "surrogatepass") + self._numbers.tobytes())
 
@@ -105,12 +101,10 @@ class Rows:
             return np.full(len(self), np.nan)
         return self._table["file_mtime"].to_numpy(np.float64, na_value=np.nan)
 
-    def take(self, rows: IntArray, places: IntArray | None = None) -> RefBlock:
-        """These rows, for a worker. `places` says where each image lies in a cache or pack."""
-        stored = None if places is None else places.take(self.images.take(rows), axis=0).tolist()
-        return RefBlock(
-            rows.tolist(), self.names.take(rows).tolist(), self._numbers.take(rows, axis=0).tolist(), stored
-        )
+    def take(self, rows: IntArray, stored: IntArray | None = None) -> RefBlock:
+        """These rows, for a worker. `stored` says where each image lies in a cache or pack."""
+        own = None if stored is None else stored.take(self.images.take(rows), axis=0).tolist()
+        return RefBlock(rows.tolist(), self.names.take(rows).tolist(), self._numbers.take(rows, axis=0).tolist(), own)
 
     def planned(self, rows: IntArray, scale: float = 1.0) -> list[list[int]]:
         """The (height, width) of these rows after the sizing rule, `turn` and a step's scale."""
@@ -118,52 +112,17 @@ class Rows:
         planned: list[list[int]] = (sizes if scale == 1 else scaled(sizes, scale)).tolist()
         return planned
 
-    def warps(self, placement: Placement, step: Step) -> list[Warps]:
-        """Where each row of a step lies, as the workers work it out."""
-        copies = [0] * len(step.rows) if step.copies is None else step.copies.tolist()
-        rows = zip(
-            self.take(step.rows).refs(), self.planned(step.rows, step.scale), copies, step.canvases(), strict=True
-        )
-        return [
-            placement.warps(ref[2:4], ref.turn, (height, width), canvas, (step.epoch, ref.row, copy))
-            for ref, (height, width), copy, canvas in rows
-        ]
-
     def make_plan(
-        self,
-        options: PlanOptions,
-        ranks: Ranks = ALONE,
-        *,
-        one_size: Size | None = None,
-        balance: IntArray | None = None,
-        fill_rare: bool = True,
-    ) -> BucketPlan:
-        """Batches of these rows. Without a `batch_size`, the index's own batches are kept where they still apply.
-
-        `one_size` is the size that a transform gives to all images. See `BucketPlan` for the other arguments.
-        """
+        self, options: PlanOptions, ranks: Ranks = ALONE, rows: PlanInput | None = None, *, fill_rare: bool = True
+    ) -> Plan:
+        """Batches of these rows. Without a `batch_size`, the index's own batches are kept where they still apply."""
         if not len(self):
             raise InputError("The table has no rows, so there is no batch to give.")
-        heights, widths = (self.sizes if one_size is None else np.broadcast_to(one_size, self.sizes.shape)).T
-        if options.patch_size is not None:
-            return PatchPlan(
-                heights, widths, options, ranks, balance=balance, fill_rare=fill_rare, fixed=bool(one_size)
-            )
-        stored = columns.stored_batches(self._table) if options.batch_size is None else None
-        if stored is not None and (self.resized or one_size):
-            # The stored batches are of the original sizes. Where those merge, fuller ones can be had.
-            _, sizes = group_sizes(columns.integers(self._table, "height"), columns.integers(self._table, "width"))
-            if len(sizes) != len(group_sizes(heights, widths)[1]):
-                options = replace(options, batch_size=columns.stored_batch_size(self._table))
-        aspects = self._turned_sizes() if self._by_aspect and one_size is None else None
-        return BucketPlan(
-            heights,
-            widths,
-            options,
-            ranks,
-            stored=stored,
-            balance=balance,
-            fill_rare=fill_rare,
-            aspects=aspects,
-            fixed=one_size is not None,
-        )
+        rows, own_sizes = rows or PlanInput(self.sizes), self.turned_sizes()
+        stored = columns.stored_batches(self._table) if options.batch_size is options.patch_size is None else None
+        # The stored batches are of the original sizes. Where those merge, fuller ones can be had.
+        changed = stored is not None and not np.array_equal(own_sizes, rows.sizes)
+        if changed and len(group_sizes(*own_sizes.T)[1]) != len(group_sizes(*rows.sizes.T)[1]):
+            options = replace(options, batch_size=columns.stored_batch_size(self._table))
+        rows = rows._replace(aspects=None if rows.fixed else own_sizes, stored=stored)
+        return kind_of_plan(options)(rows, options, ranks, fill_rare=fill_rare)

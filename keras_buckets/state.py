@@ -1,6 +1,6 @@
 """A loader's position, its saved form, and the fingerprint that ties a saved position to its data."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,18 +8,18 @@ import numpy as np
 import xxhash
 
 from keras_buckets.checks import whole_number
-from keras_buckets.errors import InputError, warn
+from keras_buckets.errors import InputError
 
-_VERSION = 1
+_VERSION = 2
 _T = TypeVar("_T")
-# Gives the marks and the number of batches that a loader with automatic shapes would have at exact sizes.
-ExactSizes = Callable[[], tuple[Collection[str], int] | None]
+State = Mapping[str, Any]
 
 
 def fingerprint(*parts: Any) -> str:
     """A digest of arrays and plain values."""
     digest = xxhash.xxh3_64()
     for part in parts:
+        part = part.tolist() if isinstance(part, np.ndarray) and part.dtype == object else part
         digest.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
         digest.update(b"\0")
     return digest.hexdigest()
@@ -27,7 +27,7 @@ def fingerprint(*parts: Any) -> str:
 
 @dataclass
 class Cursor:
-    """The position of a loader, which all faces keep in the same way.
+    """The position of a loader, which all kinds of loader keep in the same way.
 
     Attributes:
         epoch: The epoch that is being read, or will be read next.
@@ -52,32 +52,23 @@ class Cursor:
         self.epoch, self.next_batch, self.resuming = epoch, next_batch, resuming
         self._pass, self._in_pass, self._finished = self._pass + 1, False, False
 
-    def state(self, mark: str) -> dict[str, Any]:
-        """The place as JSON values. `mark` is the loader's fingerprint."""
-        return {"version": _VERSION, "fingerprint": mark, "epoch": self.epoch, "batch": self.next_batch}
+    def state(self, fingerprint: str) -> dict[str, Any]:
+        """The position as JSON values."""
+        return {"version": _VERSION, "fingerprint": fingerprint, "epoch": self.epoch, "batch": self.next_batch}
 
-    def load(
-        self, state: Mapping[str, Any], marks: Collection[str], batches: int, exact: ExactSizes | None = None
-    ) -> None:
-        """Go to a saved place, which must bear one of the `marks`, or be from the same table at `exact` sizes."""
-        if not isinstance(state, Mapping) or state.get("version") != _VERSION:
-            raise InputError(f"This is not a state_dict() of version {_VERSION}: {state!r}.")
-        epoch, batch = (whole_number(f"The state's {key}", state.get(key), minimum=0) for key in ("epoch", "batch"))
-        if state.get("fingerprint") in list(marks) and batch <= batches:
-            self._jump(epoch, batch, resuming=True)
-            return
-        other_marks, other_batches = (exact and exact()) or ((), 0)
-        if state.get("fingerprint") not in list(other_marks):
+    def load(self, state: State, fingerprint: str, batches: int, migrated: Callable[[State], State] = dict) -> None:
+        """Go to a saved position. `migrated` turns a state of version 1 into the newest, where the two differ."""
+        if not isinstance(state, Mapping) or state.get("version") not in (1, _VERSION):
+            raise InputError(f"This is not a state_dict() of a version that this keras_buckets reads: {state!r}.")
+        for key in ("epoch", "batch"):
+            whole_number(f"The state's {key}", state.get(key), minimum=0)
+        state = migrated(state) if state["version"] == 1 else state
+        if state.get("fingerprint") != fingerprint or state["batch"] > batches:
             raise InputError(
-                "The state was saved with another table, seed, world size or options, so its place means nothing "
-                f"here. Use the same ones, or start that epoch afresh with set_epoch({epoch})."
+                "The state was saved with another table, seed, world size or options, so its position means nothing "
+                f"here. Use the same ones, or start that epoch afresh with set_epoch({state['epoch']})."
             )
-        finished = batch == other_batches
-        self._jump(epoch, batches if finished else 0, resuming=True)
-        warn(
-            'The state was saved at exact sizes, and max_shapes="auto" plans other batches. So training resumes at '
-            f"the start of epoch {epoch + finished}. To keep the old batches, pass max_shapes=None."
-        )
+        self._jump(int(state["epoch"]), int(state["batch"]), resuming=True)
 
     def finish(self, batches: int) -> None:
         """Note that the epoch's last batch has been handed out."""

@@ -18,12 +18,13 @@ import atheris
 import numpy as np
 from PIL import Image
 
+from keras_buckets.options import PixelOptions
+
 with atheris.instrument_imports(include=["keras_buckets"]):
     import keras_buckets as kb
-    from keras_buckets.formats import headers
+    from keras_buckets.formats.registry import identify, read_headers
     from keras_buckets.index.containers import parquet_pages, read, tfrecord
     from keras_buckets.index.scan import Scanned, ScanOptions
-    from keras_buckets.pixels.options import PixelOptions
     from keras_buckets.rows import Rows
     from keras_buckets.sources import source_for
     from keras_buckets.store import codec, pack
@@ -37,8 +38,8 @@ tags[274] = 6
 
 def fuzz_headers(data: bytes) -> None:
     with contextlib.suppress(kb.InputError):
-        if headers.identify(data) in ("PNG", "JPEG", "TIFF", "NPY"):
-            for found in headers.HeaderReader().pages(io.BytesIO(data), dpi=72):
+        if identify(data).name in ("PNG", "JPEG", "TIFF", "NPY"):
+            for found in read_headers(io.BytesIO(data), dpi=72):
                 assert found.height > 0 and found.width > 0 and 1 <= found.orientation <= 8
 
 
@@ -51,7 +52,7 @@ def fuzz_pack(data: bytes) -> None:
     (work / "fuzzed.pack").write_bytes(data)
     with contextlib.suppress(kb.PackError):
         opened = pack.Pack(str(work / "fuzzed.pack"))
-        for ref in rows.take(np.arange(2), match(opened, rows, PixelOptions("grayscale")).places).refs():
+        for ref in rows.take(np.arange(2), match(opened, rows, PixelOptions(color_mode="grayscale")).stored).refs():
             out = np.zeros((20, 30), np.uint8)
             opened.read(ref, out)
             assert np.array_equal(out, page)

@@ -10,7 +10,7 @@ from helpers import ROOT, python
 
 import keras_buckets as kb
 from keras_buckets.cli.arguments import make_parser
-from keras_buckets.options import Options
+from keras_buckets.options import Options, options_that_are
 
 FIXTURES = ROOT / "tests" / "fixtures" / "version_1"
 REFERENCE = runpy.run_path(str(ROOT / "scripts" / "write_api_reference.py"))
@@ -57,7 +57,7 @@ def test_the_loader_takes_every_option_of_the_sequence_with_the_same_default():
     defaults = {name: each.default for name, each in inspect.signature(kb.BucketSequence).parameters.items()}
     del defaults["index"]
     assert Options.from_keywords(**defaults) == Options.from_keywords()
-    assert sum(len(vars(part)) for part in vars(Options.from_keywords()).values()) == len(defaults)
+    assert set(options_that_are("public")) == set(defaults)
 
 
 def test_indexing_packing_and_planning_load_no_framework(tmp_path):

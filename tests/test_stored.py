@@ -47,7 +47,19 @@ def test_a_config_of_the_last_release_keeps_its_shapes_and_its_padding(name):
         assert np.array_equal(served[0], rows_of(loader)[5][0])
 
 
-@pytest.mark.parametrize("name", LOADERS)
+REPLANNED = ["BucketSequence: resize", "BucketSequence: masks, resize"]  # Their shapes were chosen by area as well.
+
+
+@pytest.mark.parametrize("name", REPLANNED)
+def test_a_saved_state_whose_shapes_are_now_chosen_by_aspect_resumes_at_the_start_of_its_epoch(name):
+    resumed, whole = LOADERS[name](), LOADERS[name]()
+    with pytest.warns(kb.BucketsWarning, match="resumes at the start of epoch 1"):
+        resumed.load_state_dict(STATES[name]["state"])
+    whole.set_epoch(1)
+    assert described(resumed) == described(whole)
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if name not in REPLANNED])
 def test_a_saved_state_resumes_with_the_batches_that_remained(name):
     resumed = LOADERS[name]()
     resumed.load_state_dict(STATES[name]["state"])

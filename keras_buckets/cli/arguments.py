@@ -126,9 +126,8 @@ def _add_predict(commands: Any) -> None:
 
 def _add_rotation(commands: Any) -> None:
     summary = "Train a model that finds turned pages, or use one to put them upright."
-    steps = commands.add_parser("rotation", help=summary, description=summary).add_subparsers(
-        dest="step", required=True
-    )
+    rotation = commands.add_parser("rotation", help=summary, description=summary)
+    steps = rotation.add_subparsers(dest="step", required=True)
 
     summary = "Teach the included model your upright pages, test it and save it."
     add = _command(steps, "train", summary, "--on-error", urls=False)

@@ -13,7 +13,7 @@ from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import read_index, write_index
 from keras_buckets.index.update import update_index
 from keras_buckets.sources import exists, source_for
-from keras_buckets.sources.places import warn_if_slow
+from keras_buckets.sources.locations import warn_if_slow
 from keras_buckets.tables import files as tables
 
 
@@ -51,7 +51,6 @@ def run(options: Namespace) -> Result:
     counts = f"{counted(len(table), 'row')}, {counted(values['sizes'], 'size')}, {counted(values['batches'], 'batch')}"
     text = f"Wrote {options.output}: {counts}."
     if changes:
-        text += (
-            "\n" + ", ".join(f"{len(names):,} {kind}" for kind, names in changes.items()) + listing(changes["vanished"])
-        )
+        counts = ", ".join(f"{len(names):,} {kind}" for kind, names in changes.items())
+        text += f"\n{counts}{listing(changes['vanished'])}"
     return Result(text, {"output": output, **values, **changes})

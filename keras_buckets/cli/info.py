@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_buckets.cli.common import Result, classes_of, open_source
 from keras_buckets.errors import counted, listing
-from keras_buckets.plan.step import PlanOptions
+from keras_buckets.options import PlanOptions
 from keras_buckets.plan.summary import summarise
 from keras_buckets.rows import Rows
 
@@ -16,12 +16,10 @@ _LISTED = 10
 def run(options: Namespace) -> Result:
     table = open_source(options.index, options)
     planned = Rows(table).make_plan(PlanOptions(max_shapes=None))
-    figures, (column, codes, names) = (summarise(planned, None, bytes_per_pixel=1), classes_of(table, options.y_col))
+    figures, (column, codes, names) = (summarise(planned, None), classes_of(table, options.y_col))
     counts = np.bincount(planned.size_ids)
-    common = {
-        "{1}x{0}".format(*planned.sizes[size]): int(counts[size])
-        for size in np.argsort(-counts, kind="stable")[:_LISTED]
-    }
+    commonest = np.argsort(-counts, kind="stable")[:_LISTED]
+    common = {"{1}x{0}".format(*planned.sizes[size]): int(counts[size]) for size in commonest}
     classes = {} if codes is None else dict(zip(map(str, names), np.bincount(codes).tolist(), strict=True))
     values = {name: getattr(figures, name) for name in ("rows", "sizes", "batches", "batch_size", "fill")}
     values.update(files=table["filename"].nunique(), columns=list(map(str, table.columns)))

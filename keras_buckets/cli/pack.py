@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from keras_buckets.cli.common import Result, output_name
-from keras_buckets.pixels.options import MEASURES
+from keras_buckets.options import MEASURES
 from keras_buckets.store.writer import build_pack
 
 

@@ -9,8 +9,7 @@ from keras_buckets.arrays import group_sizes
 from keras_buckets.cli.common import Result, classes_of, open_source, plan_for
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.pixels.options import PixelOptions
-from keras_buckets.plan.step import AUTO
+from keras_buckets.options import AUTO, PixelOptions
 from keras_buckets.plan.summary import summarise
 
 _SHAPE_COUNTS = (1, 2, 4, 8, 16, 32)
@@ -32,7 +31,7 @@ def run(options: Namespace) -> Result:
             if count in (None, AUTO) and options.remainder == "drop" and len(choices) > 1:
                 continue  # Exact shapes may leave no full batch, where fewer shapes do.
             raise
-        figures = summarise(planned, codes, bytes_per_pixel=PixelOptions(options.color_mode).channels)
+        figures = summarise(planned, codes, (PixelOptions(color_mode=options.color_mode).channels, 0))
         chosen = None if planned.chosen is None else planned.chosen.tolist()
         plans.append({"max_shapes": count, **asdict(figures), "chosen_shapes": chosen})
         shown.append(

@@ -6,11 +6,13 @@ from argparse import Namespace
 
 from keras_buckets import files
 from keras_buckets.cli.common import Result, open_source, output_name
-from keras_buckets.config import TRANSFORMS, keywords_from
+from keras_buckets.config import keywords_from
 from keras_buckets.errors import InputError, counted
 from keras_buckets.index import columns
 from keras_buckets.index.reading import chosen_reading
+from keras_buckets.options import TRANSFORMS
 from keras_buckets.tables import files as tables
+from keras_buckets.tables.columns import find_column
 
 
 def run(options: Namespace) -> Result:
@@ -27,7 +29,7 @@ def run(options: Namespace) -> Result:
     keywords = keywords_from(config, overrides)
     reading = chosen_reading({}, exif=keywords.get("exif"), dpi=keywords.get("dpi"))
     table = open_source(options.source, options, options.on_error, **reading)
-    inputs = [columns.find_column(table, name) for name in keywords.get("inputs") or ()]
+    inputs = [find_column(table, name) for name in keywords.get("inputs") or ()]
     table = table[[column for column in table.columns if column in ("filename", *columns.RESERVED, *inputs)]]
 
     from keras_buckets.feed.keras.buckets import BucketSequence
@@ -41,6 +43,5 @@ def run(options: Namespace) -> Result:
         text = tables.as_csv(result).replace("\r\n", "\n").rstrip("\n")
         return Result(text, {"rows": len(result), "predictions": json.loads(result.to_json(orient="records"))})
     tables.write_table(result, files.absolute(options.output), storage_options=options.storage_options)
-    return Result(
-        f"Wrote {options.output}: {counted(len(result), 'row')}.", {"output": options.output, "rows": len(result)}
-    )
+    rows = len(result)
+    return Result(f"Wrote {options.output}: {counted(rows, 'row')}.", {"output": options.output, "rows": rows})

@@ -1,46 +1,40 @@
-"""The base class of `BucketSequence` and `BucketLoader`, which are called the two faces of the loader."""
+"""The base class of `BucketSequence` and `BucketLoader`."""
 
 import copy
+import functools
 import os
+import types
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pandas as pd
 
 from keras_buckets import files
-from keras_buckets.checks import one_of
+from keras_buckets.checks import one_of, whole_number
 from keras_buckets.config import keywords_from, make_config
 from keras_buckets.errors import InputError
-from keras_buckets.feed import logits, predict, results, subclasses
+from keras_buckets.feed import predict, subclasses
 from keras_buckets.feed.ranks import Engine
+from keras_buckets.feed.results import predicted_table
 from keras_buckets.fields import text
-from keras_buckets.fields.restoring import OutputGeometry
+from keras_buckets.fields.collection import SINGLE, label_columns
+from keras_buckets.fields.scores import Scoring
 from keras_buckets.index.build import IndexLike
-from keras_buckets.index.columns import find_column
 from keras_buckets.index.measure import is_index
 from keras_buckets.index.reading import check_reading, chosen_reading, reading_of
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.loader import Loader
 from keras_buckets.nested import to_numpy
-from keras_buckets.options import Options
-from keras_buckets.plan.patches import PatchPlan
+from keras_buckets.options import Options, options_that_are
 from keras_buckets.plan.summary import Summary
+from keras_buckets.tables.columns import find_column
+
+_OURS = ("_chosen", "_config_only", "_left_behind", "_table_copy")  # Collections that are nothing of a subclass.
 
 
-# This is not a property, so that a subclass can keep an attribute of the same name.
-class _Table:
-    """The index, with a row for each image or page. Changing it does not change any batch."""
-
-    def __get__(self, face: "Face | None", kind: Any = None) -> Any:
-        if face is None:
-            return self
-        if face._table_copy is None:
-            face._table_copy = face._bucket_loader.table.copy()
-        return face._table_copy
-
-
-class Face:
+class BaseLoader:
     """Presents a `Loader` in the form that one framework needs.
 
     `_options` holds the options as the user gave them. The loader holds them with all defaults filled in.
@@ -50,16 +44,10 @@ class Face:
     _bucket_loader: Loader
     _engine: Engine
     _table_copy: pd.DataFrame | None = None
-    # A face that is made from a config may have a table without labels, and then it serves new images.
+    # One that is made from a config may have a table without labels, and then it serves new images.
     _from_config = _labels_optional = False
-    # While `like` runs a subclass's constructor again, this holds the table and options that the copy must get.
-    _imposed: tuple[pd.DataFrame, str, Options] | None = None
-    table = _Table()
+    _config_only: Mapping[str, Any] = types.MappingProxyType({})  # A config's options that no constructor takes.
     _left_behind: Collection[str] = ()  # The attributes that `like` did not copy, since they describe other rows.
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        subclasses.remember_construction(cls)
 
     if not TYPE_CHECKING:  # A type checker would accept any attribute.
 
@@ -67,7 +55,7 @@ class Face:
             if name in self._left_behind:
                 raise InputError(
                     f"like() did not copy {type(self).__name__}'s attribute {name!r}, because it seems to hold a value "
-                    f"for each row of the old table. Set {name} on the result of like, or derive it in the constructor."
+                    f"for each row of the old table. Set {name} on the result of like, or derive it in on_new_table."
                 )
             return object.__getattribute__(self, name)
 
@@ -88,8 +76,8 @@ class Face:
         raise NotImplementedError
 
     def _open(self, index: IndexLike, options: Options) -> None:
-        subclasses.note_index(self, index)
-        self._start_with_table(*(self._imposed or (*open_table(index, options), options)), epoch=0)
+        options = options.override(**self._config_only)
+        self._start_with_table(*open_table(index, options), options, epoch=0)
 
     def _start_with_table(self, table: pd.DataFrame, folder: str, options: Options, *, epoch: int) -> None:
         self._options = options
@@ -97,54 +85,65 @@ class Face:
         self._advise()
 
     def _own_engine(self, found: Engine) -> Engine:
-        return found.overridden(self._options.ranks.rank, self._options.ranks.world_size)
+        return found.overridden(self._options.processes)
 
     def _build_loader(self, table: pd.DataFrame, folder: str, engine: Engine, epoch: int) -> None:
         options = self._options_for(table)
-        serving = self._from_config and not options.fields.has_targets()
+        columns = (find_column(table, name) for name in label_columns(options.fields))
+        labelled = not self._labels_optional or any(column is not None for column in columns)
+        serving = self._from_config and not (labelled and label_columns(options.fields))
         fill_rare = options.plan.remainder == "fill" or not serving
-        self._use(Loader(table, folder, options, engine.ranks, fill_rare=fill_rare), engine, epoch)
+        self._use(Loader(table, folder, options, engine.ranks, labelled=labelled, fill_rare=fill_rare), engine, epoch)
         if not self._from_config:  # Otherwise the table may serve only for predicting.
-            self._bucket_loader.targets.refuse_faults()
+            self._bucket_loader.fields.refuse_faults()
 
     def _use(self, loader: Loader, engine: Engine, epoch: int) -> None:
-        self._bucket_loader, self._plan, self._engine, self._table_copy = loader, loader.plan, engine, None
+        if vars(self).get("table") is self._table_copy:  # A subclass may keep a table of its own there.
+            vars(self).pop("table", None)
+        self._bucket_loader, self._plan, self._engine = loader, loader.plan, engine
         self._begin_at_epoch(epoch)
 
     def _options_for(self, table: pd.DataFrame) -> Options:
         """The options that apply to this table."""
-        options = self._options.override(data_format=self._options.batch.data_format or self._default_data_format())
-        if self._labels_optional and all(find_column(table, name) is None for name in options.fields.columns()):
-            return options.override(y_col=None, label_mode=None, weight_col=None, class_weight=None)
-        return options
+        return self._options.override(data_format=self._options.batch.data_format or self._default_data_format())
 
-    def _predicting(self, engine: Engine, model: Any, epoch: int) -> Self:
+    def _current_epoch(self) -> int:
+        raise NotImplementedError
+
+    def _predicting(self, engine: Engine, model: Any) -> Self:
         """Return a copy that gives each row once, in this process alone.
 
         It is a copy of `self`, so that a subclass's `__getitem__` also prepares the batches for predicting.
         """
         engine, other = engine.alone(), copy.copy(self)
-        other._use(self._loader_for_predicting(engine, model), engine, epoch)
+        other._use(self._loader_for_predicting(engine, model), engine, self._current_epoch())
         return other
 
     def _loader_for_predicting(self, engine: Engine, model: Any) -> Loader:
         loader = self._bucket_loader
         full, crop = predict.needs_full_batches(model), predict.needs_the_crop(model, loader.options)
-        return loader.for_predicting(engine.ranks, full=full, crop=crop)
+        loader = loader.for_predicting(engine.ranks, full=full, crop=crop)
+        predict.refuse_chance(loader)
+        return loader
 
-    def _outputs(self, run: Callable[[Any], Any], original_size: bool, epoch: int) -> Any:
+    def _outputs(self, run: Callable[[Any], Any], model: Any, original_size: bool) -> Any:
         """Call `run(x)` on every batch of a copy from `_predicting`, and return the results in the table's order."""
-        geometry = OutputGeometry(self._options.fields, self._bucket_loader.options, original_size=original_size)
-        return predict.in_table_order(self, self._bucket_loader, epoch, run, geometry)
+        return predict.in_table_order(self, self._bucket_loader, self._current_epoch(), run, model, original_size)
+
+    @functools.cached_property
+    def table(self) -> pd.DataFrame:
+        """The index, with a row for each image or page. Changing it does not change any batch."""
+        self._table_copy = self._bucket_loader.table.copy()
+        return self._table_copy
 
     @property
     def class_names(self) -> Any:
         """The classes in the order of their numbers. It is a dict for several outputs, and `None` without classes."""
-        return copy.copy(self._bucket_loader.targets.class_names)
+        return copy.copy(self._bucket_loader.fields.class_names)
 
     def summary(self) -> Summary:
-        """Return figures about one epoch, as an object that prints as a table."""
-        return self._bucket_loader.summary()
+        """Return figures about the current epoch, as an object that prints as a table."""
+        return self._bucket_loader.summary(self._current_epoch())
 
     def predict_table(self, model: Any, *, top_k: int = 1, from_logits: bool | None = None) -> pd.DataFrame:
         """Return a copy of the table with the columns `predicted` and `confidence`.
@@ -159,27 +158,26 @@ class Face:
             from_logits: Whether the scores are logits and not probabilities. By default the model's last layer or its
                 loss tells. If neither does, the likeliest of several classes comes without a confidence.
         """
-        outputs = self._options.fields.outputs()
-        names = self.class_names if isinstance(self.class_names, dict) else dict.fromkeys(outputs, self.class_names)
-        wanted = {key: results.Output(column, mode, names.get(key)) for key, (column, mode, _) in outputs.items()}
         one_of("from_logits", from_logits, (True, False, None))
-        order = getattr(model, "output_names", None)
-        with logits.watching(model) as kinds:
-            request = results.Request(top_k, from_logits, kinds, order)
-            return results.as_table(self._bucket_loader.table, wanted, lambda: self.predict(model), request)
+        scoring = Scoring(whole_number("top_k", top_k), from_logits)
+        return predicted_table(self._bucket_loader, self.predict, model, scoring)
 
-    def decode_text(self, outputs: Any) -> list[str]:
-        """Return the strings that `outputs` stand for, under `label_mode="text"`.
+    def decode_text(self, outputs: Any, *, output: str | None = None) -> list[str]:
+        """Return the strings that `outputs` stand for, under `label_mode="text"`, in reading order.
 
-        `outputs` is a batch's `y`, or a model's scores in the shape (lines, steps, classes). From scores, the likeliest
-        character of each step is taken, and repeats and blanks are removed.
+        Args:
+            outputs: A batch's `y`, or a model's scores in the shape (lines, steps, classes). From scores, the likeliest
+                character of each step is taken, and repeats and blanks are removed.
+            output: The key in `y_col` whose alphabet to use, if several outputs are text.
         """
-        names = self.class_names
-        if isinstance(names, dict):
-            names = next((each for each in names.values() if each and each[0] == ""), None)
-        if not names or names[0] != "":
-            raise InputError('decode_text needs a sequence with label_mode="text", or one made from it with like.')
-        return text.decode(list(map(to_numpy, outputs)) if isinstance(outputs, list) else to_numpy(outputs), names)
+        names = self.class_names if isinstance(self.class_names, dict) else {SINGLE: self.class_names}
+        alphabets = {key: each for key, each in names.items() if each and each[0] == "" and output in (None, key)}
+        if len(set(map(tuple, alphabets.values()))) > 1:
+            raise InputError(f"The outputs {list(alphabets)} have different alphabets. Name one with output=.")
+        if not alphabets:
+            raise InputError('decode_text needs an output with label_mode="text", which like and from_config keep.')
+        outputs = list(map(to_numpy, outputs)) if isinstance(outputs, list) else to_numpy(outputs)
+        return text.decode(outputs, alphabets.popitem()[1])
 
     def get_config(self) -> dict[str, Any]:
         """Return the classes, colour mode, scaling, sizes, shapes and padding as JSON values, for `from_config`."""
@@ -191,16 +189,13 @@ class Face:
             batch_size=plan.batch_size,
             shapes=plan.chosen,
             max_shapes=None,
-            images_per_row=plan.slots if isinstance(plan, PatchPlan) else None,
+            images_per_row=plan.slots,
             interpolation=resolved.pixels.filter,
             color_mode=resolved.pixels.color_mode,
             dtype=resolved.pixels.dtype,
             data_format=resolved.batch.data_format,
         )
         return make_config(options, subclasses.changing_batches(type(self)))
-
-    def _inherits(self, overrides: Mapping[str, Any]) -> None:
-        self._from_config, self._labels_optional = True, "y_col" not in overrides
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | files.PathLike, index: IndexLike, **overrides: Any) -> Self:
@@ -211,18 +206,23 @@ class Face:
             index: The images to load. They need not have labels.
             overrides: Options that replace those of the config.
         """
-        face = cls.__new__(cls)
-        face._inherits(overrides)
-        face.__init__(index, **keywords_from(config, overrides, subclasses.changing_batches(cls)))  # type: ignore[misc]
-        return face
+        new, keywords = cls.__new__(cls), keywords_from(config, overrides, subclasses.changing_batches(cls))
+        new._from_config, new._labels_optional = True, "y_col" not in overrides
+        new._config_only = {
+            name: keywords.pop(name)
+            for name in options_that_are("saved")
+            if name in set(keywords) - set(options_that_are("public"))
+        }
+        new.__init__(index, **keywords)  # type: ignore[misc]
+        return new
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
         """Return batches for validation or serving, in which other images are prepared as these are.
 
         The result keeps the classes, colour mode, scaling, sizes, shapes and padding. It gives every row once and
         without a weight of its own, so it drops shuffling, `balance`, `weight_col`, `class_weight`, `remainder` and
-        `on_error`. It also drops `scales`, `crop`, `align="random"` and the pack. For a subclass, the constructor runs
-        again with the new index and its other arguments, which `overrides` may replace too.
+        `on_error`. It also drops `scales`, `crop`, `align="random"` and the pack. For a subclass, it is a copy on
+        which `on_new_table` has been called.
 
         Args:
             index: The images to load. They need not have labels.
@@ -232,20 +232,24 @@ class Face:
         kept = self._options.keywords("kept")
         if isinstance(index, str | os.PathLike) and os.path.isdir(index):
             del kept["directory"]
-        other = copy.copy(self)
-        other._inherits(overrides)
-        arguments = subclasses.take_own_arguments(self, overrides)
         keywords = keywords_from(self.get_config(), overrides, subclasses.changing_batches(type(self)))
-        options = Options.from_keywords(**{**kept, **keywords})
-        table, folder = open_table(index, options)
-        other._imposed, old = (table, folder, options), self._bucket_loader.table
-        same_rows = table[options.table.x_col].tolist() == old[self._options.table.x_col].tolist()
-        try:
-            if not subclasses.construct_again(other, index, table, arguments, None if same_rows else len(old)):
-                other._start_with_table(table, folder, options, epoch=0)
-        finally:
-            other._imposed = None
+        other, options, old = copy.copy(self), Options.from_keywords(**{**kept, **keywords}), self._bucket_loader
+        other._from_config, other._labels_optional = True, "y_col" not in overrides
+        other._start_with_table(*open_table(index, options), options, epoch=0)
+        if not np.array_equal(other._bucket_loader.table_rows.names, old.table_rows.names):
+            copied = (name for name in vars(other) if vars(other)[name] is vars(self).get(name) and name not in _OURS)
+            stale = [name for name in copied if subclasses.has_one_for_each(vars(self)[name], len(old.table))]
+            other._left_behind = {*self._left_behind, *stale}
+            for name in stale:
+                del vars(other)[name]
+        other.on_new_table()
         return other
+
+    def on_new_table(self) -> None:
+        """`like` calls this on its result. In a subclass, derive here from `self.table` whatever describes the rows.
+
+        Any other attribute that has a value for each row of the old table is an error when it is used.
+        """
 
     def close(self) -> None:
         """End the workers and free the cache. They start again if you read another batch. `with` calls this for you."""
@@ -264,7 +268,7 @@ def open_table(index: IndexLike, options: Options) -> tuple[pd.DataFrame, str]:
     is_indexed = isinstance(index, pd.DataFrame) and is_index(index)
     reading, storage = {} if is_indexed else chosen_reading({}, **given), options.table.storage_options
     scan = ScanOptions(options.sample.on_error, storage_options=storage, keep_rows=True, **reading)
-    text_cols = options.fields.columns(verbatim_only=True)
+    text_cols = label_columns(options.fields, verbatim_only=True)
     table, folder = open_index(index, x_col=x_col, directory=options.table.directory, options=scan, text_cols=text_cols)
     check_reading(table, x_col, **given)
     return table, folder

@@ -9,15 +9,14 @@ from typing import Any, Protocol, Self
 from keras_buckets.arrays import IntArray
 from keras_buckets.checks import batch_index, one_of
 from keras_buckets.errors import InputError
-from keras_buckets.feed.base import Face
+from keras_buckets.feed.arrange import Arranged, arrange
+from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.ranks import Engine, running_engine
-from keras_buckets.fields.targets import Targets
+from keras_buckets.fields.collection import Fields
 from keras_buckets.index.build import IndexLike
-from keras_buckets.load.assemble import Batch
+from keras_buckets.load.old_states import migrated
 from keras_buckets.options import Options
-from keras_buckets.plan.advice import advise
-from keras_buckets.plan.summary import compiled_shapes
 from keras_buckets.state import Cursor
 
 _thread = threading.local()  # While a pass reads a batch, `reading` holds the loader and the epoch of that pass.
@@ -32,7 +31,7 @@ class Framework(Protocol):
     def engine(self) -> Engine:
         """This process's share of each step."""
 
-    def convert(self, batch: Batch, targets: Targets) -> Any:
+    def convert(self, batch: Arranged, fields: Fields) -> Any:
         """The batch as a tuple of the framework's arrays."""
 
     def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
@@ -51,7 +50,7 @@ class _NumPy:
     def engine(self) -> Engine:
         return running_engine()
 
-    def convert(self, batch: Batch, targets: Targets) -> Any:
+    def convert(self, batch: Arranged, fields: Fields) -> Any:
         return batch.as_tuple()
 
     def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
@@ -79,7 +78,7 @@ def _framework(name: str, sharding: Any) -> Framework:
     return _NumPy()
 
 
-class BucketLoader(Face):
+class BucketLoader(BaseLoader):
     """Batches in which all images have one shape, for your own loop. It imports neither Keras nor TensorFlow.
 
     Each pass over the loader is the next epoch. Its batches hold the same values as those of a `BucketSequence` with
@@ -98,8 +97,7 @@ class BucketLoader(Face):
     def __init__(self, index: IndexLike, *, framework: str = "numpy", sharding: Any = None, **options: Any) -> None:
         if options.get("batch_norm", "auto") != "auto":
             raise InputError("batch_norm is an option of BucketSequence. A loader never changes your model's layers.")
-        if self._imposed is None:
-            self._choose(framework, sharding)
+        self._choose(framework, sharding)
         self._open(index, Options.from_keywords(**options))
 
     def _choose(self, framework: str, sharding: Any) -> None:
@@ -115,7 +113,10 @@ class BucketLoader(Face):
         self._cursor, self._agreed = Cursor(epoch), False
 
     def _advise(self) -> None:
-        advise(self._plan, compiling=self._framework.compiles_each_shape)
+        self._plan.advise(compiling=self._framework.compiles_each_shape)
+
+    def _current_epoch(self) -> int:
+        return self._cursor.epoch
 
     def __len__(self) -> int:
         return len(self._plan)
@@ -125,7 +126,7 @@ class BucketLoader(Face):
         index, loader = batch_index(index, len(self._plan)), self._bucket_loader
         batch = loader.batch(self._epoch(), index, upcoming=range(index + 1, len(self._plan)))
         make_room()
-        return self._framework.convert(batch, loader.targets)
+        return self._framework.convert(arrange(batch, loader.options), loader.fields)
 
     def _epoch(self) -> int:
         reader, epoch = getattr(_thread, "reading", None) or (None, 0)
@@ -142,9 +143,9 @@ class BucketLoader(Face):
     def __iter__(self) -> Iterator[Any]:
         """The next epoch's batches, or after `load_state_dict` the rest of the saved epoch."""
         if self._framework.compiles_each_shape and self._plan.options.shuffle:
-            refuse_too_many_programs(compiled_shapes(self._plan))
+            refuse_too_many_programs(self._plan.compiled_shapes())
         if not self._agreed and self._engine.gather is not None:
-            self._engine.check_agreement(self._bucket_loader.fingerprints[0], self._cursor.epoch)
+            self._engine.check_agreement(self._bucket_loader.fingerprint, self._cursor.epoch)
         self._agreed = True
         this = self._cursor.begin_pass()
         batches = (self._read(this.epoch, index) for index in range(this.start, len(self)))
@@ -163,11 +164,11 @@ class BucketLoader(Face):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
-        return self._cursor.state(self._bucket_loader.fingerprints[0])
+        return self._cursor.state(self._bucket_loader.fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, without reading the batches before it."""
-        self._cursor.load(state, self._bucket_loader.fingerprints, len(self), self._bucket_loader.at_exact_sizes)
+        self._cursor.load(state, self._bucket_loader.fingerprint, len(self), partial(migrated, self._bucket_loader))
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
         """Return one prediction for each row of the table, in its order, as NumPy arrays.
@@ -178,10 +179,10 @@ class BucketLoader(Face):
             original_size: Whether masks, images, boxes and keypoints come back in the pixels of the image files.
         """
         framework = self._framework.alone()
-        view = self._predicting(framework.engine(), model, self._cursor.epoch)
+        view = self._predicting(framework.engine(), model)
         view._framework = framework
         run = getattr(model, "predict_on_batch", None) or partial(framework.call, model)
-        return view._outputs(run, original_size, self._cursor.epoch)
+        return view._outputs(run, model, original_size)
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
         """Return a loader for `index`, as `BucketSequence.like` does.
@@ -192,4 +193,4 @@ class BucketLoader(Face):
         other = copy.copy(self)
         framework = overrides.pop("framework", name)
         other._choose(framework, overrides.pop("sharding", sharding if framework == name else None))
-        return Face.like(other, index, **overrides)
+        return BaseLoader.like(other, index, **overrides)

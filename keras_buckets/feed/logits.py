@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keras_buckets.nested import leaf_keys, leaves
+from keras_buckets.nested import by_path, leaves
 
 # For each output, by its position and by any name: True for logits, False for probabilities, or None.
 Kinds = dict[int | str, bool | None]
@@ -33,19 +33,18 @@ def watching(model: Any) -> Iterator[Kinds]:
 
 def _of_keras(model: Any) -> Kinds:
     """A last activation decides, or else the loss, or else a last layer that has no activation."""
-    from keras_buckets.feed.keras import internals
+    from keras_buckets.feed import keras_internals
 
-    outputs, loss = internals.symbolic_outputs(model), getattr(model, "loss", None)
+    outputs, loss = keras_internals.symbolic_outputs(model), getattr(model, "loss", None)
     structure = getattr(model, "output", None) if outputs and len(outputs) > 1 else None
     names = [name for name, _ in sorted(structure.items())] if isinstance(structure, Mapping) else None
     names = names or list(getattr(model, "output_names", None) or ()) or list(loss if isinstance(loss, Mapping) else [])
     kinds = Kinds()
-    for position in range(max(len(outputs), len(names), len(leaves(loss)))):
+    for position in range(max(len(outputs), len(names), len(leaves(loss)), 1)):
         name = names[position] if position < len(names) else ""
-        last = _by_last_layer(internals.made_by(outputs[position])) if position < len(outputs) else None
-        own = (
-            loss.get(name) if isinstance(loss, Mapping) else loss[position] if isinstance(loss, list | tuple) else loss
-        )
+        last = _by_last_layer(keras_internals.made_by(outputs[position])) if position < len(outputs) else None
+        own = loss[position] if isinstance(loss, list | tuple) else loss
+        own = loss.get(name) if isinstance(loss, Mapping) else own
         by_loss = _by_loss(own)
         kinds[position] = kinds[name] = last if last is False or by_loss is None else by_loss
     return kinds
@@ -54,10 +53,8 @@ def _of_keras(model: Any) -> Kinds:
 def _by_last_layer(operations: Iterator[Any]) -> bool | None:
     for operation in operations:
         operation = operation.layer if type(operation).__name__ == "TimeDistributed" else operation
-        kind, activation = (
-            type(operation).__name__,
-            getattr(getattr(operation, "activation", None), "__name__", "linear"),
-        )
+        kind = type(operation).__name__
+        activation = getattr(getattr(operation, "activation", None), "__name__", "linear")
         if (stated := _by_name(kind.lower(), activation)) is not None:
             return stated
         if activation != "linear" or kind not in _KEEP_VALUES:
@@ -86,18 +83,16 @@ def _hooked(model: Any, kinds: Kinds) -> Iterator[None]:
         made.append((weakref.ref(base), base._version, kind is not False))
 
     def after_the_model(layer: Any, inputs: Any, outputs: Any) -> None:
-        for position, (name, output) in enumerate(zip(leaf_keys(outputs), leaves(outputs), strict=True)):
+        for position, (path, output) in enumerate(by_path(outputs).items()):
             base: Any = output if getattr(output, "_base", None) is None else output._base
             found = (kind for tensor, version, kind in made if id(tensor()) == id(base) and base._version == version)
-            kinds[position] = kinds[name or ""] = next(found, None)
+            kinds[position] = kinds[next((key for key in path[::-1] if isinstance(key, str)), "")] = next(found, None)
         made.clear()
 
     named = ((each, type(each).__name__) for each in model.modules())
     known = (each for each, name in named if name in _LINEAR or _by_name(name.lower()) is not None)
-    hooks = [
-        *(each.register_forward_hook(after_a_layer) for each in known),
-        model.register_forward_hook(after_the_model),
-    ]
+    hooks = [each.register_forward_hook(after_a_layer) for each in known]
+    hooks.append(model.register_forward_hook(after_the_model))
     try:
         yield
     finally:

@@ -1,18 +1,21 @@
 """A model's outputs, back in the table's order."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_buckets.errors import InputError
-from keras_buckets.fields.restoring import OutputGeometry
+from keras_buckets.arrays import Array
+from keras_buckets.errors import InputError, counted
+from keras_buckets.feed.arrange import arrange
+from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
+from keras_buckets.load.chance import is_random
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.patch_layout import by_image
-from keras_buckets.nested import leaf_keys, leaves, mapped, to_numpy
-from keras_buckets.options import Options
-from keras_buckets.pixels.arrays import Pixels
-from keras_buckets.plan.step import PlanOptions, Slots
+from keras_buckets.nested import by_path, leaves, mapped, to_numpy
+from keras_buckets.options import Options, PlanOptions
+from keras_buckets.plan.step import Slots
 from keras_buckets.progress import progress_bar
 
 
@@ -26,51 +29,113 @@ def needs_the_crop(model: Any, options: Options) -> bool:
     """Whether this is a Keras model whose input fixes the size of the images at that of `crop`."""
     inputs = getattr(model, "inputs", None) if hasattr(model, "predict_on_batch") else None
     sides = slice(2, 4) if options.batch.channels_first else slice(1, 3)
-    return options.sample.output_size is None and any(
-        tuple(each.shape[sides]) == options.plan.crop for each in leaves(inputs or [])
-    )
+    is_fixed = any(tuple(each.shape[sides]) == options.plan.crop for each in leaves(inputs or []))
+    return is_fixed and options.sample.output_size is None
 
 
-def in_table_order(face: Any, loader: Loader, epoch: int, run: Callable[[Any], Any], geometry: OutputGeometry) -> Any:
-    """Call `run(x)` on each batch of `face`, which gives each row once, and sort the results by row."""
-    count = len(loader.table)
-    structure: Any = None
-    columns: list[list[Any]] = []
-    warps: list[Any] = [None] * count
+def refuse_chance(loader: Loader) -> None:
+    """Refuse a loader whose transforms would make the predictions random."""
+
+    def batches(name: str, function: Any) -> Iterator[Any]:
+        options = loader.options.override(**{"map_batch": None, name: function})
+        return (arrange(batch, options).x for batch in loader.batch_trials(options))
+
+    for name, function in loader.options.transforms().items():
+        trials = loader.sample_trials if name == "transform" else functools.partial(batches, name)
+        if is_random(function, trials, gets_info=name == "map_batch"):
+            raise InputError(
+                f"The {name} is random, so the predictions would be too. Predict with like(table, {name}=...), and "
+                f"give only the steps that prepare the images, such as a normalisation; or {name}=None."
+            )
+
+
+def output_names(keys: Sequence[Any], fields: Collection[str], model: Any) -> dict[Any, str]:
+    """For each key or position of a model's several outputs, the name of the field that it belongs to, if any does."""
+    if list(keys) != list(range(len(fields))):
+        return {key: key for key in keys if key in fields}
+    own = getattr(model, "output_names", None)
+    return dict(enumerate(own if own and set(own) == set(fields) else fields))
+
+
+def in_table_order(
+    view: Any, loader: Loader, epoch: int, run: Callable[[Any], Any], model: Any, original_size: bool
+) -> Any:
+    """Call `run(x)` on each batch of `view`, which gives each row once. Sort the results by row, and restore them."""
+    if original_size and (loader.options.sample.output_size is not None or loader.transform_moves()):
+        raise InputError(
+            "original_size cannot undo a transform that moves pixels or changes sizes. Predict with like(table, "
+            "transform=None, batch_transform=None), and size the images with min_side, max_side or shapes."
+        )
+    count, results = len(loader.table), []
     with progress_bar(count, "Predicting", unit="image") as bar:
-        for index in range(len(face)):
-            batch = face[index]
-            outputs, rows = run(batch[0] if isinstance(batch, tuple) else batch), face.rows(index)
+        for index in range(len(view)):
+            batch = view[index]
+            outputs, rows = run(batch[0] if isinstance(batch, tuple) else batch), view.rows(index)
             slots = loader.plan.step(epoch, index).slots
             rows = (rows if slots is None else rows[slots.token_rows, slots.slots]).tolist()
-            if not columns:
-                structure, columns = mapped(lambda _: None, outputs), [[None] * count for _ in leaves(outputs)]
-            for column, output in zip(columns, leaves(outputs), strict=True):
-                output = np.array(to_numpy(output))  # It may be a view of the batch's buffer.
-                for row, value in zip(rows, _by_image(output, len(rows), slots, loader.plan.options), strict=False):
-                    if row >= 0:
-                        column[row] = value
-            for row, each in zip(rows, loader.warps(epoch, index), strict=False):
-                if row >= 0:
-                    warps[row] = each.both()
+            copied = mapped(lambda each: np.array(to_numpy(each)), outputs)  # They may be views of a buffer.
+            results.append((copied, rows, slots))
             bar.update(sum(row >= 0 for row in rows))
-    stacked = map(_stacked, geometry.restored(columns, leaf_keys(structure), warps))
-    return mapped(lambda _: next(stacked), structure)
+    is_keras = hasattr(model, "predict_on_batch")
+    listed = not is_keras and _lists_images([(outputs, len(rows)) for outputs, rows, _ in results])
+    template = results[0][0][0] if listed else results[0][0]
+    columns: Outputs = {path: [None] * count for path in by_path(template)}
+    warps: list[Any] = [None] * count
+    for index, (outputs, rows, slots) in enumerate(results):
+        results[index] = None, [], None
+        plan = loader.plan.options
+        each = map(by_path, outputs) if listed else _by_image(by_path(outputs), len(rows), slots, plan, is_keras)
+        for row, own, placed in zip(rows, each, loader.warps(epoch, index), strict=False):
+            if own.keys() != columns.keys():
+                raise InputError(f"The model gave the outputs {[*columns]} for one image, and {[*own]} for another.")
+            if row >= 0:
+                warps[row] = placed.both()
+                for path, value in own.items():
+                    columns[path][row] = value
+    columns = _restored(columns, loader, model, Restorer(warps, loader.options, original_size=original_size))
+    if listed and () not in columns:
+        return [warps[row] and _filled(template, (each[row] for each in columns.values())) for row in range(count)]
+    return _filled(template, map(_stacked, columns.values()))
 
 
-def _by_image(output: Pixels, images: int, slots: Slots | None, options: PlanOptions) -> Any:
-    if slots is None:
-        if output.ndim == 0 or len(output) < images or len(output) % images:
-            raise InputError(f"The model gave an output of shape {output.shape} for {images} images.")
-        return output
-    tokens = options.tokens_per_row or 1
-    if (parts := by_image(output, slots, options.patch_size or 1, tokens)) is None:
+def _lists_images(batches: list[tuple[Any, int]]) -> bool:
+    """Whether a model gives a list with an entry for each image, as detectors do, and not a list of whole outputs."""
+    if not all(isinstance(outputs, list) and len(outputs) == rows for outputs, rows in batches):
+        return False
+    return any(getattr(each, "shape", ())[:1] != (rows,) for outputs, rows in batches for each in outputs)
+
+
+def _by_image(
+    outputs: dict[Any, Array], images: int, slots: Slots | None, options: PlanOptions, is_keras: bool
+) -> Iterator[dict[Any, Array]]:
+    parts: dict[Any, Any] = dict(outputs)
+    for path, output in outputs.items():
+        if slots is not None:
+            parts[path] = by_image(output, slots, options.patch_size or 1, options.tokens_per_row or 1)
+        # Under a strategy, Keras gives a batch's outputs once for each replica.
+        elif output.ndim == 0 or not len(output) or (len(output) % images if is_keras else len(output) != images):
+            raise InputError(f"The model gave an output of shape {output.shape} for {counted(images, 'image')}.")
+    return ({path: part[number] for path, part in parts.items()} for number in range(images))
+
+
+def _restored(columns: Outputs, loader: Loader, model: Any, restorer: Restorer) -> Outputs:
+    fields = loader.fields.outputs
+    names = output_names(list(dict.fromkeys(path[0] for path in columns if path)), fields, model)
+    only = next(iter(fields)) if len(fields) == 1 and not (loader.options.fields.several and names) else None
+    owners = {path: only or names.get(path[0] if path else None) for path in columns}
+    for name in set(owners.values()):
+        own = {path: column for path, column in columns.items() if owners[path] == name}
+        columns = columns | (restorer.unmatched(own) if name is None else fields[name].restore(own, restorer))
+    if restorer.original_size and not restorer.changed:
         raise InputError(
-            f"The model gave an output of shape {output.shape}. Under patch packing it must begin with {slots.shape} "
-            f"for the slots, as SegmentPooling({slots.shape[1]}) gives, or with {(slots.shape[0], tokens)} "
-            "for the tokens."
+            'original_size=True needs an output that lies on the pixels at a whole scale, or one that holds "boxes" or '
+            f'"keypoints". The model gave shapes such as {list(map(first_shape, columns.values()))} for an image.'
         )
-    return parts
+    return columns
+
+
+def _filled(template: Any, values: Iterator[Any]) -> Any:
+    return mapped(lambda _: next(values), template)
 
 
 def _stacked(column: list[Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError
+from keras_buckets.options import ProcessOptions
 from keras_buckets.plan.step import ALONE, Ranks
 
 
@@ -22,8 +23,9 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.ranks, self.name)
 
-    def overridden(self, rank: int | None, world_size: int | None) -> "Engine":
+    def overridden(self, options: ProcessOptions) -> "Engine":
         """Return a copy with the user's rank and world size, if the user gave them."""
+        rank, world_size = options.rank, options.world_size
         if rank is None or world_size is None:
             return self
         gather = self.gather if world_size == self.ranks.world_size else None
@@ -97,9 +99,8 @@ def keras_engine(strategy: Any = None) -> Engine:
     from jax.experimental import multihost_utils
 
     jax, mesh = sys.modules["jax"], distribution.device_mesh
-    replicas = mesh.shape[
-        list(mesh.axis_names).index(getattr(distribution, "batch_dim_name", None) or mesh.axis_names[0])
-    ]
+    batch_axis = getattr(distribution, "batch_dim_name", None) or mesh.axis_names[0]
+    replicas = mesh.shape[list(mesh.axis_names).index(batch_axis)]
     if replicas % jax.process_count():
         raise InputError("The mesh's batch axis must span all processes. Otherwise, shard with your own loop.")
     devices = replicas // jax.process_count()

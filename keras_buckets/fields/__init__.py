@@ -1,1 +1,1 @@
-"""The parts of a sample: the image, and one module for each kind of target."""
+"""The fields of a batch: the image, each target and each further input. `registry.py` lists their kinds."""

@@ -1,147 +1,199 @@
-"""What every field offers. A `Field` lives in the parent; its `Spatial` part, if any, goes to the workers."""
+"""What every field offers. Workers and servers import these modules, so only `columns.py` may need pandas."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+import copy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.arrays import IntArray
+from keras_buckets.arrays import Array, IntArray, Size
 from keras_buckets.fields.layout import ArraySpec
-from keras_buckets.load.transforms import Style
-from keras_buckets.pixels.arrays import Pixels
+from keras_buckets.fields.restoring import Outputs, Restorer
+from keras_buckets.fields.scores import Scoring
+from keras_buckets.options import Options
 from keras_buckets.pixels.image_ref import ImageRef
-from keras_buckets.pixels.reader import Reader
-from keras_buckets.plan.warp import Size, Warp
+from keras_buckets.plan.warp import Warp
+from keras_buckets.store.reader import ImageReader
 
 if TYPE_CHECKING:
-    from keras_buckets.fields.columns import Columns
-    from keras_buckets.fields.options import FieldOptions
-    from keras_buckets.fields.raster import ImagePixels
-
-Weights = NDArray[np.float32]
+    from keras_buckets.fields.columns import Columns as Columns
+else:
+    Columns = Any
 
 
-class Call(NamedTuple):
-    """One call of the user's transform: how it takes its targets, and the image's size before and after it."""
+class FieldSpec(NamedTuple):
+    """What the options say of one field. `name` is its key in `x` or `y`, if that is a dict."""
 
-    style: Style
-    before: Size
-    after: Size
+    name: str
+    mode: str
+    column: Any = None
+    class_names: Any = None
+    is_input: bool = False
 
 
-class Spatial(Protocol):
-    """Something that lies on the image, so that it must follow the image's geometry. It knows no rows and no pandas.
+class Weights(NamedTuple):
+    """The weights of a batch's rows, slots or pixels.
 
-    Attributes:
-        keyword: Its name in albumentations, or `None` if it cannot go through a transform.
+    `real` is false for those that only fill up the batch, and `ignored` is true for real pixels that have no target.
     """
 
-    @property
-    def keyword(self) -> str | None: ...
+    values: NDArray[np.float32]
+    real: NDArray[np.bool_]
+    ignored: NDArray[np.bool_] | None = None
 
-    def spec(self, canvas: Size) -> ArraySpec:
-        """One row's array in a batch."""
 
-    def read(self, cell: Any, ref: ImageRef, reader: Reader) -> Pixels:
-        """The value for one row. Pixels show the whole image, at any size up to the displayed one."""
+class BatchContext(NamedTuple):
+    """The batch that a field is finished for. `inside` is false on its padding, and is there if weights need it."""
 
-    def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
-        """The value on the canvas of `warp`. With `out`, it is finished and written there."""
+    rows: IntArray
+    canvas: Size
+    weights: Weights | None
+    inside: NDArray[np.bool_] | None
 
-    def to_transform(self, value: Pixels, call: Call) -> dict[str, Any]:
-        """The value as arguments of a transform."""
 
-    def from_transform(self, result: Mapping[str, Any], value: Pixels, call: Call) -> Pixels:
-        """What the transform made of `value`. Raises `TransformError` if that cannot be used."""
+class Geometry(NamedTuple):
+    """What a loader does to the pixels.
+
+    Attributes:
+        resizes: Whether it changes the size of any image.
+        turns: Whether it turns any.
+        shifts: Whether it pads or cuts any.
+        transform_moves: Tells whether the user's transforms move pixels, which takes a few trials.
+        widths: Each row's least width in a batch.
+        ends_cut: For each row, whether it can lose pixels on its left or right.
+    """
+
+    resizes: bool
+    turns: bool
+    shifts: bool
+    transform_moves: Callable[[], bool]
+    widths: IntArray
+    ends_cut: NDArray[np.bool_]
+
+
+class Field:
+    """One input or target. It is made from the options alone, which is enough to read a model's output for it.
+
+    Attributes:
+        cells: What it holds for each row of the table, once `read_table` has been called.
+        class_names: The classes in the order of their numbers, if there are any.
+        classes: Each row's class number, if a row has one class.
+        class_weights: The weight of each class, if the user gave any.
+        fault: Why it can serve only for predicting, if that is so.
+        own_options: The options that mean something only for this kind of field.
+        usual_column: A column that stands in for `label`, the default of `y_col`.
+        verbatim: Whether its column must be read from a file as text.
+        holds_class_numbers: Whether its values are such, which PyTorch wants as int64.
+        per_pixel: Whether it lies on the pixels, so that padding must get no weight.
+        needs_weights: Whether batches must carry weights, whatever the plan.
+        mixable: Whether a weighted mean of two rows' values is a value, as MixUp needs.
+        pads_unasked: Whether padding is known to leave it true and to need no weights.
+        fits_table: Whether it has `columns`.
+    """
+
+    cells: Array
+    classes: NDArray[np.int32] | None = None
+    class_weights: Array | None = None
+    fault: str | None = None
+    own_options: tuple[str, ...] = ()
+    usual_column: str | None = None
+    verbatim = holds_class_numbers = per_pixel = needs_weights = mixable = fits_table = False
+    pads_unasked = True
+
+    def __init__(self, spec: FieldSpec, options: Options) -> None:
+        self.name, self.column, self.is_input, self.options = spec.name, spec.column, spec.is_input, options.fields
+        self.class_names: list[Any] | None = None if spec.class_names is None else list(spec.class_names)
+
+    def own(self, option: str) -> Any:
+        """The value of an option that may be a dict with an entry for each field."""
+        value = getattr(self.options, option)
+        return value.get(self.name) if isinstance(value, Mapping) else value
+
+    def read_table(self, columns: Columns) -> None:
+        """Read and check the field's columns."""
+        raise NotImplementedError
+
+    def check(self, geometry: Geometry) -> None:
+        """Set `fault` if what the loader does to the pixels would make the field untrue."""
+
+    def take(self, rows: IntArray) -> Any:
+        """The values of these rows, or for a `WorkerField` the list of their cells."""
+        return self.cells[rows]
+
+    def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
+        """A batch's values and their weights, as the user gets them. Values that cannot be right are refused here."""
+        return values, batch.weights
+
+    def identity(self) -> tuple[Any, ...]:
+        """Arrays and plain values that differ if the field's batches do."""
+        return (self.cells,)
+
+    def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
+        """A model's outputs for this field, with the geometry of the batches undone."""
+        return restorer.unmatched(outputs)
+
+    def columns(self, outputs: list[Array], scoring: Scoring) -> dict[str, list[Any]]:
+        """The columns of `predict_table`, given a model's output for each row."""
+        raise NotImplementedError
+
+    def titles(self, values: Any) -> list[str]:
+        """A batch's values in words, if they are not drawn."""
+        return []
+
+
+class TransformCall(NamedTuple):
+    """One call of the user's transform: how it takes coordinates, and the image's size before and after it."""
+
+    before: Size
+    after: Size
+    box_format: str = "pascal_voc"
+    box_labels: tuple[str, ...] = ()
+    point_format: str = "xy"
+    point_labels: tuple[str, ...] = ()
 
 
 class TransformError(Exception):
     """A transform gave something that cannot be used. The message goes on from "the transform"."""
 
 
-class Given(NamedTuple):
-    """The arguments from which a field is built. `image` describes the input, which some targets must match."""
+class WorkerField(Field):
+    """A field that the workers load, because it is a file or must follow the image's geometry.
 
-    columns: "Columns"
-    column: Any
-    class_names: Sequence[Any] | None
-    options: "FieldOptions"
-    image: "ImagePixels | None"
-
-
-class Moves(NamedTuple):
-    """What a plan does to the images: whether it moves pixels, whether it cuts any, and each row's least width."""
-
-    moved: bool
-    cut: bool
-    widths: IntArray
-
-
-class Finishing(NamedTuple):
-    """What a field needs to know about a batch in order to finish its `y`.
-
-    `weights` has a weight for each row, or for each pixel if the field is `per_pixel`. It is `None` if batches carry
-    none.
+    `keywords` are the arguments of a transform that it takes.
     """
 
-    rows: IntArray
-    canvas: Size
-    weights: Weights | None
-    of_classes: Weights | None
-
-
-class Field:
-    """One output. A subclass is made from a `Given`, and listed in `registry.py`.
-
-    Attributes:
-        usual_column: A column that stands in for `label`, the default of `y_col`.
-        verbatim: Whether its column must be read from a file as text.
-        spatial: `None` if `take` gives the array for `finish`.
-        class_names: The classes in the order of their numbers, if there are any.
-        classes: Each row's class number, if a row has one class.
-        holds_class_numbers: Whether `y` does, which PyTorch wants as int64.
-        per_pixel: Whether `y` lies on the pixels, so that padding must get no weight.
-        needs_weights: Whether batches must carry weights, whatever the plan.
-        mixable: Whether a weighted mean of two rows' `y` is a `y`, as MixUp needs.
-        pads_unasked: Whether padding is known to leave `y` true and to need no weights.
-        fault: Why `y` cannot be given, if the field can serve only for predicting.
-    """
-
-    usual_column: str | None = None
-    verbatim = False
-    spatial: Spatial | None = None
-    class_names: list[Any] | None = None
-    classes: NDArray[np.int32] | None = None
-    holds_class_numbers = False
-    per_pixel = False
-    needs_weights = False
-    mixable = False
-    pads_unasked = True
-    fault: str | None = None
-
-    def __init__(self, given: Given) -> None:
-        raise NotImplementedError
+    keywords: tuple[str, ...] = ()
 
     def take(self, rows: IntArray) -> Any:
-        """The array for these rows; or, for a spatial field, a list of the cells that the workers read."""
+        return self.cells[rows].tolist()
+
+    def for_workers(self) -> Self:
+        """A copy that holds nothing of the table."""
+        small = copy.copy(self)
+        vars(small).pop("cells", None)
+        return small
+
+    def specs(self, canvas: Size) -> dict[str, ArraySpec]:
+        """One row's arrays in a batch. `finish` gets a dict with the same keys."""
         raise NotImplementedError
 
-    def identity(self) -> tuple[Any, ...]:
-        """What the field adds to the fingerprint of saved states."""
-        return ()
+    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
+        """The value for one row. Pixels show the whole image, at any size up to the displayed one."""
+        return cell
 
-    def advise(self, moves: Moves) -> None:
-        """Warn if the plan does not suit this target."""
+    def warp(self, value: Any, warp: Warp) -> Any:
+        """The value on the canvas of `warp`, which it fills."""
+        return value
 
-    def real_pixels(self, inside: Pixels) -> Pixels:
-        """For a `per_pixel` field, which pixels of `y` are no padding, given that for the images."""
-        return inside
+    def write(self, value: Any, warp: Warp, out: Mapping[str, Array]) -> None:
+        """Warp the value into one row of a batch."""
+        raise NotImplementedError
 
-    def ignored_pixels(self, y: Pixels) -> Pixels | None:
-        """For a `per_pixel` field in a batch with weights, the pixels that have no target."""
-        return None
+    def to_transform(self, value: Any, call: TransformCall) -> dict[str, Any]:
+        """The value as arguments of a transform."""
+        return {}
 
-    def finish(self, y: Pixels, batch: Finishing) -> tuple[Any, Weights | None]:
-        """`y` and its weights as the user gets them. Values that cannot be right are refused here."""
-        return y, batch.weights
+    def from_transform(self, result: Mapping[str, Any], value: Any, call: TransformCall) -> Any:
+        """What the transform made of `value`. Raises `TransformError` if that cannot be used."""
+        return value

@@ -1,12 +1,13 @@
-"""One class for each row, with the shapes and dtypes of Keras's own image loaders."""
+"""Classes, with the shapes and dtypes of Keras's own image loaders."""
 
 from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import IntArray
+from keras_buckets.arrays import Array, IntArray, object_column, places_in_runs, starts_of
 from keras_buckets.errors import InputError, warn
-from keras_buckets.fields.base import Field, Given
+from keras_buckets.fields.base import Columns, Field
+from keras_buckets.fields.scores import Scoring, as_matrix
 
 _NEARLY_ALL = 0.8
 _ENOUGH_ROWS = 50
@@ -28,52 +29,67 @@ def combination_in(class_names: list[Any]) -> tuple[str, str] | None:
     return None
 
 
-class ClassNumbers(Field):
-    """`label_mode="int"`."""
+def _ranked(scores: Array, chances: Array, names: list[Any], count: int) -> tuple[Array, Array]:
+    """The best classes of each row, and their chances."""
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
+    return object_column(names)[order], np.take_along_axis(chances, order, axis=1)
 
-    holds_class_numbers = True
+
+class ClassNumbers(Field):
+    """`"int"`."""
+
+    holds_class_numbers = fits_table = True
     class_names: list[Any]
 
-    def __init__(self, given: Given) -> None:
-        numbers, self.class_names = given.columns.classes(given.column, given.class_names)
-        self.classes = self._numbers = numbers.astype(np.int32)
-        if given.class_names is not None:
-            return
-        if len(numbers) >= _ENOUGH_ROWS and len(self.class_names) >= _NEARLY_ALL * len(numbers):
+    def read_table(self, columns: Columns) -> None:
+        given = self.class_names is not None
+        numbers, self.class_names = columns.classes(self.column, self.class_names)
+        self.classes = self.cells = numbers.astype(np.int32)
+        if not given and len(numbers) >= _ENOUGH_ROWS and len(self.class_names) >= _NEARLY_ALL * len(numbers):
             warn(
-                f"The {len(numbers):,} rows have {len(self.class_names):,} different classes in {given.column!r}. For "
+                f"The {len(numbers):,} rows have {len(self.class_names):,} different classes in {self.column!r}. For "
                 'transcripts pass label_mode="text", and for numbers label_mode="raw". If they are classes, list them '
                 "as class_names."
             )
-        elif found := combination_in(self.class_names):
+        elif not given and (found := combination_in(self.class_names)):
             warn(
                 f'The class {found[0]!r} looks like a combination of classes. If it is, pass label_mode="multi" and '
                 f"label_separator={found[1]!r}. If not, list the classes as class_names."
             )
 
-    def take(self, rows: IntArray) -> Any:
-        return self._numbers[rows]
+    def columns(self, outputs: list[Array], scoring: Scoring) -> dict[str, list[Any]]:
+        count = len(self.class_names)
+        scores = as_matrix(outputs, (2, 1) if count == 2 else (count,), f"one score for each of the {count} classes")
+        chances = scoring.chances(scores, exclusive=scores.shape[1] == count, needed=scores.shape[1] < count)
+        if scores.shape[1] < count:
+            scores = chances = np.concatenate([1 - chances, chances], axis=1)
+        best, chances = _ranked(scores, chances, self.class_names, scoring.top_k)
+        return {
+            name + (f"_{rank + 1}" if rank else ""): values[:, rank].tolist()
+            for rank in range(best.shape[1])
+            for name, values in (("predicted", best), ("confidence", chances))
+        }
 
-    def identity(self) -> tuple[Any, ...]:
-        return (self._numbers,)
+    def titles(self, values: Any) -> list[str]:
+        if values.ndim == 2:
+            values = values.argmax(axis=1) if values.shape[1] > 1 else np.rint(values[:, 0])
+        return [str(self.class_names[number]) for number in values.astype(np.int64)]
 
 
 class OneHot(ClassNumbers):
-    """`label_mode="categorical"`."""
+    """`"categorical"`."""
 
     holds_class_numbers, mixable = False, True
 
     def take(self, rows: IntArray) -> Any:
-        return np.asarray(self._numbers[rows][:, None] == np.arange(len(self.class_names)), np.float32)
+        return np.asarray(self.cells[rows][:, None] == np.arange(len(self.class_names)), np.float32)
 
 
-class Binary(ClassNumbers):
-    """`label_mode="binary"`."""
+class Binary(OneHot):
+    """`"binary"`."""
 
-    holds_class_numbers, mixable = False, True
-
-    def __init__(self, given: Given) -> None:
-        super().__init__(given)
+    def read_table(self, columns: Columns) -> None:
+        super().read_table(columns)
         if len(self.class_names) != 2:
             raise InputError(
                 f'label_mode="binary" needs two classes, but there are {self.class_names}. '
@@ -81,4 +97,44 @@ class Binary(ClassNumbers):
             )
 
     def take(self, rows: IntArray) -> Any:
-        return self._numbers[rows].astype(np.float32)[:, None]
+        return self.cells[rows].astype(np.float32)[:, None]
+
+
+class MultiHot(Field):
+    """`"multi"`: any number of classes for each row. Its cells hold those of all rows end to end."""
+
+    verbatim = mixable = fits_table = True
+    own_options = ("label_separator",)
+    class_names: list[Any]
+
+    def read_table(self, columns: Columns) -> None:
+        separator, given = self.options.label_separator, self.class_names
+        self.cells, self._counts, self.class_names = columns.class_lists(self.column, given, separator)
+        if not self.class_names:
+            raise InputError(f"The column {self.column!r} holds no class at all. To predict, pass label_mode=None.")
+        self._starts = starts_of(self._counts)
+        if not separator and given is None and self._counts.max() < 2 and (found := combination_in(self.class_names)):
+            warn(f"The class {found[0]!r} looks like several. To split it, pass label_separator={found[1]!r}.")
+
+    def take(self, rows: IntArray) -> Any:
+        y, counts = np.zeros((len(rows), len(self.class_names)), np.float32), self._counts[rows]
+        numbers = self.cells[np.repeat(self._starts[rows], counts) + places_in_runs(counts)]
+        y[np.repeat(np.arange(len(rows)), counts), numbers] = 1
+        return y
+
+    def identity(self) -> tuple[Any, ...]:
+        return self.cells, self._counts
+
+    def columns(self, outputs: list[Array], scoring: Scoring) -> dict[str, list[Any]]:
+        """The classes whose probability is at least a half, best first. With `top_k` above 1, that many."""
+        count, top_k = len(self.class_names), scoring.top_k
+        scores = as_matrix(outputs, (count,), f"one score for each of the {count} classes")
+        chances = scoring.chances(scores, exclusive=False, needed=top_k == 1)
+        best, chances = _ranked(scores, chances, self.class_names, count if top_k == 1 else top_k)
+        return {
+            name: [row[keep].tolist() for row, keep in zip(values, (chances >= 0.5) | (top_k > 1), strict=True)]
+            for name, values in (("predicted", best), ("confidence", chances))
+        }
+
+    def titles(self, values: Any) -> list[str]:
+        return [", ".join(str(self.class_names[number]) for number in np.flatnonzero(row >= 0.05)) for row in values]

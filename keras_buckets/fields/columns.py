@@ -8,13 +8,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from keras_buckets import files
-from keras_buckets.arrays import IntArray, first_true
+from keras_buckets.arrays import Array, IntArray, first_true, object_column
 from keras_buckets.errors import InputError
-from keras_buckets.index.classes import class_key, encode, encode_cells
-from keras_buckets.index.columns import absolute_names, find_column, integers, place, require_column
+from keras_buckets.index.classes import class_key, class_weights, encode, encode_cells
+from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.index.whole import of_whole
+from keras_buckets.options import FieldOptions
 from keras_buckets.tables.cells import numbers_kept_as_text, to_numbers
+from keras_buckets.tables.columns import find_column, require_column, row_name
 from keras_buckets.tables.lists import as_list, is_empty
 
 _PAIRS_TRIED = 8
@@ -46,9 +48,9 @@ class Columns:
     def has(self, name: Any) -> bool:
         return find_column(self._table, name) is not None
 
-    def place(self, row: int) -> str:
+    def row_name(self, row: int) -> str:
         """A row and its image, for a message."""
-        return f"{place(self._table, row)}, {self._table[self._x_col].iloc[row]}"
+        return f"{row_name(self._table, row)}, {self._table[self._x_col].iloc[row]}"
 
     def _one(self, name: Any, argument: str) -> Any:
         if isinstance(name, list | tuple):
@@ -58,9 +60,24 @@ class Columns:
     def _cells(self, name: Any, argument: str = "y_col") -> list[Any]:
         return list(self._table[self._one(name, argument)].tolist())
 
-    def file_names(self, name: Any) -> list[str]:
+    def file_names(self, name: Any, argument: str) -> Array:
         """Absolute names."""
-        return absolute_names(self._table, require_column(self._table, name, "y_col"), self._folder)
+        return object_column(absolute_names(self._table, self._one(name, argument), self._folder))
+
+    def weights(self, options: FieldOptions, names: list[Any] | None) -> tuple[Array | None, Array | None]:
+        """The weight of each row, and of each of the classes `names`, if the user gave any."""
+        of_rows = None if options.weight_col is None else self.numbers(options.weight_col, "weight_col")
+        if of_rows is not None and of_rows.ndim != 1:
+            raise InputError("weight_col must be one column with one number in each row.")
+        if of_rows is not None and (row := first_true(of_rows < 0)) is not None:
+            raise InputError(f"row {row}: the weight {of_rows[row]} is negative.")
+        if options.class_weight is not None and names is None:
+            raise InputError(
+                "class_weight needs classes, one for each row or pixel: a label_mode that has them, or class_names "
+                "for masks. Otherwise put the weights in a column, as weight_col."
+            )
+        of_classes = None if options.class_weight is None else class_weights(options.class_weight, names or [])
+        return None if of_rows is None else of_rows.astype(np.float32), of_classes
 
     def values_of(self, name: Any, argument: str) -> IntArray:
         """A number for each distinct value."""
@@ -80,15 +97,29 @@ class Columns:
         counts = np.array([len(labels) for labels in lists], np.int64)
         rows = np.repeat(np.arange(len(lists)), counts)
         cells = pd.Series([label for labels in lists for label in labels], dtype=object)
-        numbers, names = encode_cells(cells, name, class_names, lambda at: self.place(rows.item(at)))
+        numbers, names = encode_cells(cells, name, class_names, lambda at: self.row_name(rows.item(at)))
         if class_names is None:
             column = self._one(name, "y_col")
             items = of_whole(self._table, column, "items")
             items += [each for cell in of_whole(self._table, column, "classes") for each in _labels_in(cell, separator)]
             if items:
-                whole = encode_cells(pd.Series(items, dtype=object), name, None, self.place, warns=False)[1]
+                whole = encode_cells(pd.Series(items, dtype=object), name, None, self.row_name, warns=False)[1]
                 numbers, names = _among(whole, numbers, names)
         return numbers, counts, names
+
+    def classes_of_objects(self, name: Any, given: list[Any] | None, counts: IntArray) -> tuple[IntArray, list[Any]]:
+        """The class numbers of all objects, of which each row has so many, and the classes."""
+        if name == "label" and not self.has(name):
+            if len(given or ()) > 1:
+                raise InputError("The table has objects, but no column 'label' of classes. Name it with y_col=.")
+            return np.zeros(counts.sum(), np.int64), given or ["object"]
+        labels, found, names = self.class_lists(name, given, None)
+        if (row := first_true(found != counts)) is not None:
+            raise InputError(
+                f"{self.row_name(row)} has {counts[row]} boxes but {found[row]} classes in {name!r}. "
+                "Give a list with one class for each box."
+            )
+        return labels, names
 
     def alphabet(self, name: Any) -> list[str]:
         """The characters of the whole table, if this is a part of a split."""
@@ -121,7 +152,7 @@ class Columns:
                 fits = False
             if not fits or not np.isfinite(items).all():
                 raise InputError(
-                    f"{self.place(row)}: the column {name!r} holds {cell!r:.200}. It must hold a list of {what}, "
+                    f"{self.row_name(row)}: the column {name!r} holds {cell!r:.200}. It must hold a list of {what}, "
                     "of finite numbers and all of one length; or [] for an image with none."
                 )
             shape = items.shape[1:] if items.size else shape
@@ -135,7 +166,7 @@ class Columns:
         for row, cell in enumerate(cells):
             if not isinstance(cell, str):
                 raise InputError(
-                    f"{self.place(row)}: the column {name!r} holds {cell!r:.200}, not text. To keep cells such as 007 "
+                    f"{self.row_name(row)}: the column {name!r} holds {cell!r:.200}, not text. To keep cells like 007 "
                     f"and NA as they are written, give build_index or read_index text_cols=[{name!r}], or "
                     "pandas.read_csv dtype=str and keep_default_na=False."
                 )
@@ -181,7 +212,7 @@ class Columns:
         values = np.where(pd.isna(values), np.nan, values).astype(np.float32)
         if (bad := first_true(~np.isfinite(values).reshape(len(values), -1).all(axis=1))) is not None:
             raise InputError(
-                f"{self.place(bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number. "
+                f"{self.row_name(bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number. "
                 "Correct or remove the row."
             )
         return values

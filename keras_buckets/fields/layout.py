@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_buckets.pixels.arrays import Pixels
-from keras_buckets.workers.job import Buffer
-from keras_buckets.workers.pool import ALIGNMENT
+from keras_buckets.arrays import ALIGNMENT, Array
 
 
 class ArraySpec(NamedTuple):
@@ -22,22 +20,26 @@ class ArraySpec(NamedTuple):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-class Layout:
-    """One array for each spatial field, each with `rows` rows, one after the other."""
+class Layout(NamedTuple):
+    """The arrays of each field that workers load, one after the other, each with so many `rows`."""
 
-    def __init__(self, rows: int, specs: tuple[ArraySpec, ...]) -> None:
-        self.specs, self.size = specs, 0
-        self._places = []
-        for spec in specs:
-            shape = (spec.shape[-1], *spec.shape[:-1]) if spec.planar else spec.shape
-            self._places.append(((rows, *shape), np.dtype(spec.dtype), self.size))
-            self.size += -(-rows * spec.size() // ALIGNMENT) * ALIGNMENT
+    rows: int
+    specs: list[dict[str, ArraySpec]]
 
-    def arrays(self, buffer: Buffer) -> list[Pixels]:
-        """The arrays as a batch holds them."""
-        return [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in self._places]
+    def size(self) -> int:
+        """In bytes."""
+        return sum(self._room(spec) for field in self.specs for spec in field.values())
 
-    def rows_to_fill(self, buffer: Buffer) -> list[Pixels]:
-        """The same memory, with each row in the shape of its spec."""
-        arrays = zip(self.arrays(buffer), self.specs, strict=True)
-        return [np.moveaxis(array, 1, -1) if spec.planar else array for array, spec in arrays]
+    def _room(self, spec: ArraySpec) -> int:
+        return -(-self.rows * spec.size() // ALIGNMENT) * ALIGNMENT
+
+    def arrays(self, buffer: Array, *, to_fill: bool = False) -> list[dict[str, Array]]:
+        """The arrays as a batch holds them; or `to_fill`, with each row in the shape of its spec."""
+        found, offset = [dict[str, Array]() for _ in self.specs], 0
+        for arrays, field in zip(found, self.specs, strict=True):
+            for name, spec in field.items():
+                shape = (spec.shape[-1], *spec.shape[:-1]) if spec.planar else spec.shape
+                array = np.ndarray((self.rows, *shape), spec.dtype, buffer, offset)
+                arrays[name] = np.moveaxis(array, 1, -1) if to_fill and spec.planar else array
+                offset += self._room(spec)
+        return found

@@ -1,118 +1,184 @@
-"""Detection: boxes, each with a class."""
+"""Boxes, their classes and keypoints, which are kept or dropped together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import IntArray, first_true, starts_of
+from keras_buckets.arrays import Array, IntArray, Size, first_true, object_column, starts_of
 from keras_buckets.errors import InputError
-from keras_buckets.fields.base import Call, Field, Finishing, Given, TransformError, Weights
+from keras_buckets.fields.base import BatchContext, Columns, TransformCall, TransformError, Weights, WorkerField
 from keras_buckets.fields.layout import ArraySpec
-from keras_buckets.pixels.arrays import Pixels
-from keras_buckets.pixels.image_ref import ImageRef
-from keras_buckets.pixels.reader import Reader
+from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
 from keras_buckets.plan.box_formats import from_xyxy, to_xyxy
-from keras_buckets.plan.warp import Size, Warp
+from keras_buckets.plan.warp import Warp
+
+# Some of "boxes", "labels" and "keypoints", each with an entry for each object of one image.
+Parts = dict[str, Array]
 
 _THINNEST = 0.01  # A box that is thinner than this share of a pixel is only a rounding error, and is dropped.
 _INSET = 1e-6  # Albumentations refuses a box that its own rounding takes over the edge.
 _ALBUMENTATIONS = {"pascal_voc": "xyxy", "coco": "xywh", "yolo": "rel_center_xywh", "albumentations": "rel_xyxy"}
-MIRRORED_COPIES = "A mirrored border copies objects: give the steps border_mode=cv2.BORDER_CONSTANT."
+_MIRRORED_COPIES = "A mirrored border copies objects: give the steps border_mode=cv2.BORDER_CONSTANT."
+_EMPTY = {"boxes": -1, "labels": -1, "keypoints": 0}
+_LEAST_HEAT_MAP = 4  # A smaller array that ends in 2, 3 or 4 numbers is a list of points or boxes.
 
 
-@dataclass(frozen=True)
-class BoxCorners:
-    """See `Spatial`. The value has a row for each box: x1, y1, x2, y2 and the class number."""
+class Objects(WorkerField):
+    """Its cells and values are `Parts`. A point with visibility 0 lies at (0, 0). Batches have `most` slots."""
 
-    most: int
-    keyword = "bboxes"
+    holds_class_numbers, most = True, 1
+    _shapes: dict[str, tuple[int, ...]]
 
-    def spec(self, canvas: Size) -> ArraySpec:
-        return ArraySpec((self.most, 5), "float32")
+    def keep(self, counts: IntArray, parts: Parts) -> None:
+        """Take the `parts` of all objects of the table, of which each row has so many."""
+        runs = zip(starts_of(counts).tolist(), np.cumsum(counts).tolist(), strict=True)
+        self.cells = object_column([{name: part[start:end] for name, part in parts.items()} for start, end in runs])
+        self.most, self._shapes = max(int(counts.max()), 1), {name: part.shape[1:] for name, part in parts.items()}
 
-    def read(self, cell: Any, ref: ImageRef, reader: Reader) -> Pixels:
-        return np.asarray(cell)
-
-    def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
-        corners = np.sort(warp.points(value[:, :4].reshape(-1, 2, 2)), axis=1).clip(*warp.target.corners())
-        kept = (corners[:, 1] - corners[:, 0]).min(axis=1) > _THINNEST
-        moved: Pixels = np.concatenate([corners.reshape(-1, 4), value[:, 4:]], axis=1)[kept]
-        if out is not None:
-            out[: len(moved)], out[len(moved) :] = moved, -1
-        return moved
-
-    def to_transform(self, value: Pixels, call: Call) -> dict[str, Any]:
-        sides, style = np.array(call.before[::-1] * 2), call.style
-        boxes = value[:, :4].clip(sides * _INSET, sides * (1 - _INSET))
-        boxes = from_xyxy(boxes, _ALBUMENTATIONS[style.box_format], call.before)
-        if style.box_labels:
-            return {"bboxes": boxes, **{name: value[:, 4].astype(np.int64) for name in style.box_labels}}
-        return {"bboxes": np.concatenate([boxes, value[:, 4:]], axis=1)}
-
-    def from_transform(self, result: Mapping[str, Any], value: Pixels, call: Call) -> Pixels:
-        style = call.style
-        try:
-            boxes = np.asarray(result["bboxes"], np.float64)
-            if not len(boxes):
-                return value[:0]
-            labels = np.asarray(result[style.box_labels[0]]) if style.box_labels else boxes[:, 4]
-            moved = np.column_stack([to_xyxy(boxes, _ALBUMENTATIONS[style.box_format], call.after), labels])
-        except (KeyError, IndexError, ValueError):
-            raise TransformError("must return 'bboxes' with their classes, in the form in which it got them.") from None
-        if len(moved) > self.most:
-            raise TransformError(
-                f"made {len(moved)} boxes of {len(value)}, but batches have room for {self.most}, the most in any row. "
-                + MIRRORED_COPIES
-            )
-        return moved
-
-
-class Boxes(Field):
-    """`label_mode="boxes"`. `y_col` may name the boxes or their classes; the other is `boxes` or `label`."""
-
-    usual_column = "boxes"
-    holds_class_numbers = True
-
-    def __init__(self, given: Given) -> None:
-        columns, self._format = given.columns, given.options.bounding_box_format
-        of_boxes, of_labels = given.column, "label"
-        if given.column != "boxes" and columns.has("boxes") and not columns.holds_arrays(given.column):
-            of_boxes, of_labels = "boxes", given.column
+    def read_boxes(self, columns: Columns) -> tuple[IntArray, Parts]:
+        """`y_col` may name the boxes or their classes; the other is `boxes` or `label`."""
+        of_boxes, of_labels = self.column, "label"
+        if self.column != "boxes" and columns.has("boxes") and not columns.holds_arrays(self.column):
+            of_boxes, of_labels = "boxes", self.column
         if of_labels == "label" and columns.has("box_label") and not columns.holds_lists("label"):
             of_labels = "box_label"  # The images have a label of their own.
-        boxes, self._counts = columns.arrays(of_boxes, (4,), "boxes as [x1, y1, x2, y2]")
-        self._starts = starts_of(self._counts)
-        if (box := first_true((boxes[:, 2] < boxes[:, 0]) | (boxes[:, 3] < boxes[:, 1]))) is not None:
+        boxes, counts = columns.arrays(of_boxes, (4,), "boxes as [x1, y1, x2, y2]")
+        if (box := first_true(np.any(boxes[:, 2:] < boxes[:, :2], axis=1))) is not None:
             raise InputError(
-                f"{columns.place(int(np.searchsorted(self._starts, box, 'right')) - 1)}: the box "
+                f"{columns.row_name(int(np.searchsorted(starts_of(counts), box, 'right')) - 1)}: the box "
                 f"{boxes[box].tolist()} ends before it begins. The table holds [x1, y1, x2, y2] in pixels; "
                 "bounding_box_format describes only y."
             )
         if len(boxes) and 0 < boxes.max() <= 1 and (boxes % 1).any():
             raise InputError(f"The boxes in {of_boxes!r} all lie between 0 and 1. Multiply them by width and height.")
-        if columns.has(of_labels) or of_labels != "label":
-            labels, counts, self.class_names = columns.class_lists(of_labels, given.class_names, None)
-            if (row := first_true(counts != self._counts)) is not None:
-                raise InputError(
-                    f"{columns.place(row)} has {self._counts[row]} boxes but {counts[row]} classes in {of_labels!r}. "
-                    "Give a list with one class for each box."
-                )
-        else:
-            labels, self.class_names = np.zeros(len(boxes), np.int64), list(given.class_names or ["object"])
-            if len(self.class_names) > 1:
-                raise InputError("The table has boxes, but no column 'label' with their classes. Name it with y_col=.")
-        self._boxes = np.column_stack([boxes, labels])
-        self.spatial = BoxCorners(max(int(self._counts.max()), 1))
+        labels, self.class_names = columns.classes_of_objects(of_labels, self.class_names, counts)
+        return counts, {"boxes": boxes, "labels": labels}
 
-    def take(self, rows: IntArray) -> Any:
-        runs = zip(self._starts[rows].tolist(), self._counts[rows].tolist(), strict=True)
-        return [self._boxes[start : start + count] for start, count in runs]
+    def read_points(self, columns: Columns, column: Any) -> tuple[IntArray, Parts]:
+        points, counts = columns.arrays(column, (None, 3), "objects, each a list of [x, y, visibility]")
+        if not points.size:
+            raise InputError(f"The column {column!r} holds no keypoint at all. To predict, pass label_mode=None.")
+        return counts, {"keypoints": points}
 
     def identity(self) -> tuple[Any, ...]:
-        return self._boxes.astype(np.float32), self._counts, self._format
+        parts = [np.concatenate([cell[name] for cell in self.cells]).astype(np.float32) for name in self._shapes]
+        return *parts, np.array([len(next(iter(cell.values()))) for cell in self.cells], np.int64)
 
-    def finish(self, y: Pixels, batch: Finishing) -> tuple[Any, Weights | None]:
-        boxes = np.where(y[:, :, 4:] < 0, -1, from_xyxy(y, self._format, batch.canvas))
-        return {"boxes": np.ascontiguousarray(boxes, np.float32), "labels": y[:, :, 4].astype(np.int32)}, batch.weights
+    def specs(self, canvas: Size) -> dict[str, ArraySpec]:
+        types = dict.fromkeys(self._shapes, "float32") | {"labels": "int32"}
+        return {name: ArraySpec((self.most, *shape), types[name]) for name, shape in self._shapes.items()}
+
+    def warp(self, value: Parts, warp: Warp) -> Parts:
+        moved, (low, high) = dict(value), warp.target.corners()
+        if (points := value.get("keypoints")) is not None:
+            xy, visibility = warp.points(points[:, :, :2]), points[:, :, 2:]
+            inside = ((xy >= low - _INSET) & (xy <= high + _INSET)).all(axis=2, keepdims=True)
+            moved["keypoints"] = np.where(inside & (visibility > 0), np.concatenate([xy, visibility], axis=2), 0)
+        if "boxes" not in value:
+            return moved
+        corners = np.sort(warp.points(value["boxes"].reshape(-1, 2, 2)), axis=1).clip(low, high)
+        moved["boxes"], kept = corners.reshape(-1, 4), (corners[:, 1] - corners[:, 0]).min(axis=1) > _THINNEST
+        return {name: part[kept] for name, part in moved.items()}
+
+    def write(self, value: Any, warp: Warp, out: Mapping[str, Array]) -> None:
+        self.fill_slots(self.warp(value, warp), out)
+
+    def fill_slots(self, parts: Parts, out: Mapping[str, Array]) -> None:
+        for name in self._shapes:
+            out[name][: len(parts[name])], out[name][len(parts[name]) :] = parts[name], _EMPTY[name]
+
+    def to_transform(self, value: Parts, call: TransformCall) -> dict[str, Any]:
+        """If the objects have further parts, each box ends in its object's number, because a transform drops some."""
+        arguments = self._points_to_transform(value["keypoints"], call) if "keypoints" in value else {}
+        if "boxes" in value:
+            sides, labels = np.array(call.before[::-1] * 2), value["labels"]
+            boxes = value["boxes"].clip(sides * _INSET, sides * (1 - _INSET))
+            more = [labels] * (not call.box_labels) + [np.arange(len(labels))] * (len(value) > 2)
+            boxes = from_xyxy(boxes, _ALBUMENTATIONS[call.box_format], call.before)
+            arguments["bboxes"] = np.column_stack([boxes, *more])
+            arguments |= dict.fromkeys(call.box_labels, labels.astype(np.int64))
+        return arguments
+
+    def from_transform(self, result: Mapping[str, Any], value: Parts, call: TransformCall) -> Parts:
+        moved = dict(value)
+        if "keypoints" in value:
+            moved["keypoints"] = self._points_from_transform(result, value["keypoints"], call)
+        if "boxes" not in value:
+            return moved
+        try:
+            if not len(boxes := np.asarray(result["bboxes"], np.float64)):
+                return {name: part[:0] for name, part in moved.items()}
+            labels = np.asarray(result[call.box_labels[0]]) if call.box_labels else boxes[:, 4]
+            numbers: Any = np.rint(boxes[:, 5 - bool(call.box_labels)]).astype(np.int64) if len(value) > 2 else []
+            moved = {name: part[numbers] for name, part in moved.items()}
+        except (KeyError, IndexError, ValueError):
+            raise TransformError("must return 'bboxes' with all the columns with which it got them.") from None
+        if len(boxes) > self.most or len(set(numbers)) < len(numbers):
+            raise TransformError(f"made {len(boxes)} boxes of {len(value['boxes'])}. {_MIRRORED_COPIES}")
+        return moved | {"boxes": to_xyxy(boxes, _ALBUMENTATIONS[call.box_format], call.after), "labels": labels}
+
+    def _points_to_transform(self, points: Array, call: TransformCall) -> dict[str, Any]:
+        """The visible points as pixel numbers. A last column numbers them, because a transform drops some."""
+        letters, flat = call.point_format, points.reshape(-1, 3)
+        numbers = np.flatnonzero(flat[:, 2] > 0)
+        given = np.zeros((len(numbers), len(letters) + 1))
+        xy = (flat[numbers, :2] - 0.5).clip(0, np.array(call.before[::-1]) - 1)
+        given[:, [letters.index("x"), letters.index("y")]], given[:, -1] = xy, numbers
+        return {"keypoints": given, **dict.fromkeys(call.point_labels, numbers % points.shape[1])}
+
+    def _points_from_transform(self, result: Mapping[str, Any], points: Array, call: TransformCall) -> Array:
+        letters, flat = call.point_format, points.reshape(-1, 3)
+        moved = np.zeros_like(flat)
+        try:
+            if len(found := np.asarray(result["keypoints"], np.float64)):
+                numbers = np.rint(found[:, len(letters)]).astype(np.int64)
+                if len(np.unique(numbers)) < len(numbers):
+                    raise TransformError(f"gave one keypoint several times. {_MIRRORED_COPIES}")
+                moved[numbers, :2] = found[:, [letters.index("x"), letters.index("y")]] + 0.5
+                moved[numbers, 2] = flat[numbers, 2]
+        except (KeyError, IndexError, ValueError):
+            raise TransformError("must return 'keypoints' with their last column, which numbers them.") from None
+        return moved.reshape(points.shape)
+
+    def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
+        if "boxes" not in values:
+            return values["keypoints"], batch.weights
+        boxes = from_xyxy(values["boxes"], self.options.bounding_box_format, batch.canvas)
+        boxes = np.where(values["labels"][:, :, None] < 0, -1, boxes)
+        return values | {"boxes": np.ascontiguousarray(boxes, np.float32)}, batch.weights
+
+    def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
+        """If no output has the key of this field's coordinates, it is the only one that has their shape."""
+        key, lengths = ("boxes", (4,)) if "bboxes" in self.keywords else ("keypoints", (2, 3))
+        if any(path[-1:] == (key,) for path in outputs):
+            return restorer.unmatched(outputs)
+        shapes = {path: first_shape(column) for path, column in outputs.items()}
+        fitting = [
+            path
+            for path, shape in shapes.items()
+            if shape[-1:] in [(length,) for length in lengths]
+            and not (restorer.scale_of(outputs[path]) and min(shape[:2]) >= _LEAST_HEAT_MAP)
+        ]
+        if len(fitting) > 1 and restorer.original_size:
+            raise InputError(f"Several outputs could be the {key}: {[*shapes.values()]}. Give one the key {key!r}.")
+        return restorer.unmatched(outputs, keys=dict.fromkeys(fitting, key))
+
+
+class Boxes(Objects):
+    """`"boxes"`."""
+
+    usual_column, keywords = "boxes", ("bboxes",)
+
+    def read_table(self, columns: Columns) -> None:
+        self.keep(*self.read_boxes(columns))
+
+
+class Keypoints(Objects):
+    """`"keypoints"`: the same number of points on each object."""
+
+    usual_column, keywords = "keypoints", ("keypoints",)
+
+    def read_table(self, columns: Columns) -> None:
+        holds_classes = self.column == "label" and not columns.holds_arrays(self.column)
+        self.keep(*self.read_points(columns, "keypoints" if holds_classes else self.column))

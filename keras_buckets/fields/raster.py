@@ -1,67 +1,114 @@
-"""The input image, which is itself a spatial field."""
+"""Fields with a value for each pixel: the image, and pictures that go with it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_buckets.fields.base import Call, TransformError
+from keras_buckets.arrays import Array, IntArray, Size, with_channels
+from keras_buckets.errors import InputError
+from keras_buckets.fields.base import BatchContext, FieldSpec, TransformCall, TransformError, Weights, WorkerField
 from keras_buckets.fields.layout import ArraySpec
-from keras_buckets.pixels.arrays import Pixels
-from keras_buckets.pixels.colour import with_channels
-from keras_buckets.pixels.geometry import warped
+from keras_buckets.fields.restoring import Outputs, Restorer
+from keras_buckets.options import Options
+from keras_buckets.pixels.geometry import Padding, warped
 from keras_buckets.pixels.image_ref import ImageRef
-from keras_buckets.pixels.padding import Padding
-from keras_buckets.pixels.reader import Reader
-from keras_buckets.plan.warp import Size, Warp
+from keras_buckets.plan.warp import Warp
+from keras_buckets.store.reader import ImageReader
 
 
-@dataclass
-class ImagePixels:
-    """See `Spatial`. `channels` and `dtype` are those after the transform.
-
-    `only_capped` says that no option but `max_side` sizes the image before it is fitted to its shape.
-    """
+class PixelForm(NamedTuple):
+    """How a raster lies in a batch. A transform may change its `channels`, its `dtype` and the shade of its padding."""
 
     channels: int
     dtype: str
-    interpolation: str
-    pad_value: Padding = 0
+    filter: str = "nearest"
+    padding: Padding = 0
     rescale: float | None = None
-    planar: bool = False
-    only_capped: bool = True
-    keyword = "image"
 
-    def spec(self, canvas: Size) -> ArraySpec:
-        return ArraySpec((*canvas, self.channels), self.dtype if self.rescale is None else "float32", self.planar)
 
-    def read(self, cell: Any, ref: ImageRef, reader: Reader) -> Pixels:
+class Raster(WorkerField):
+    """Its value is (height, width, channels), and is `factor` times as high and wide as the image.
+
+    Attributes:
+        is_picture: Whether it holds shades, which can be blended and rescaled.
+    """
+
+    form: PixelForm
+    factor, is_picture, per_pixel, pads_unasked = 1, False, True, False
+
+    def __init__(self, spec: FieldSpec, options: Options) -> None:
+        super().__init__(spec, options)
+        self.keywords, self.planar = (self.name,), options.batch.channels_first and options.plan.patch_size is None
+
+    def specs(self, canvas: Size) -> dict[str, ArraySpec]:
+        shape = canvas[0] * self.factor, canvas[1] * self.factor, self.form.channels
+        return {"pixels": ArraySpec(shape, self.form.dtype if self.form.rescale is None else "float32", self.planar)}
+
+    def warp(self, value: Any, warp: Warp) -> Any:
+        return warped(value, warp.scaled(self.factor), self.form.filter)
+
+    def write(self, value: Any, warp: Warp, out: Mapping[str, Array]) -> None:
+        form, warp = self.form, warp if self.factor == 1 else warp.scaled(self.factor)
+        warped(value, warp, form.filter, out["pixels"], pad_value=form.padding, rescale=form.rescale)
+
+    def to_transform(self, value: Any, call: TransformCall) -> dict[str, Any]:
+        return {self.keywords[0]: np.require(value, requirements=["C", "W"])}
+
+    def from_transform(self, result: Mapping[str, Any], value: Any, call: TransformCall) -> Any:
+        (keyword,) = self.keywords
+        if np.ndim(result.get(keyword, 0)) not in (2, 3):
+            raise TransformError(f"must return a dict with an array under {keyword!r}, as albumentations does.")
+        pixels = with_channels(np.asarray(result[keyword]))
+        if pixels.shape[:2] != call.after:
+            raise TransformError(
+                f"turned (height, width) {call.before} into {pixels.shape[:2]} for the {keyword}, but the batch was "
+                f"planned for {call.after}. A transform must keep each image's size, or give all images one size, "
+                "declared as output_size=(height, width). To size images, use max_side, min_side, height, area or crop."
+            )
+        return pixels
+
+    def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
+        return values["pixels"], self.pixel_weights(batch)
+
+    def pixel_weights(self, batch: BatchContext, ignored: Array | None = None) -> Weights | None:
+        """A loss is the mean over the canvas. So a padded image's own pixels weigh more, as if it had no padding."""
+        if batch.weights is None or batch.inside is None or self.is_input:
+            return None
+        inside = batch.inside if self.factor == 1 else batch.inside.repeat(self.factor, 1).repeat(self.factor, 2)
+        of_rows = batch.weights.values * inside[0].size / np.maximum(np.count_nonzero(inside, axis=(1, 2)), 1)
+        values, real = of_rows.astype(np.float32)[:, None, None] * inside, batch.weights.real[:, None, None] & inside
+        return Weights(values, real) if ignored is None else Weights(values * ~ignored, real, ignored & real)
+
+    def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
+        return restorer.unmatched(outputs, needs_channels=False)
+
+
+class Image(Raster):
+    """The image itself. With a batch transform, rescaling has to wait until after that."""
+
+    is_picture = True
+
+    def __init__(self, spec: FieldSpec, options: Options) -> None:
+        super().__init__(spec, options)
+        self.pixels = pixels = options.pixels
+        rescale = options.sample.rescale if options.batch.batch_transform is None else None
+        self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, options.sample.padding, rescale)
+        kind, pad_value = np.dtype(pixels.dtype), options.sample.pad_value
+        limits = np.finfo(kind) if kind.kind == "f" else np.iinfo(kind)
+        if options.sample.pads_in_file_units:
+            scaled = isinstance(pad_value, float) and 0 < pad_value <= 1 and options.sample.transform is not None
+            if not float(limits.min) <= pad_value <= float(limits.max) or (scaled and kind.kind != "f"):
+                raise InputError(
+                    f"pad_value is in the files' units, {limits.min} to {limits.max}, whatever a transform or rescale "
+                    f"makes of them. It cannot be {pad_value}."
+                )
+        resampled = pixels.resizes or options.plan.scales or options.plan.shape_mode == "resize"
+        if resampled and (pixels.color_mode, pixels.dtype) == (4, "uint8") and pixels.filter != "nearest":
+            raise InputError('Resizing would take the fourth channel of uint8 for opacity. Pass dtype="float32".')
+
+    def take(self, rows: IntArray) -> Any:
+        return [None] * len(rows)
+
+    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
         return reader.image(ref)
-
-    def warp(self, value: Pixels, warp: Warp, out: Pixels | None = None) -> Pixels:
-        rescale = None if out is None else self.rescale
-        return warped(value, warp, self.interpolation, out, pad_value=self.pad_value, rescale=rescale)
-
-    def padded_with(self, value: Padding) -> "ImagePixels":
-        return replace(self, pad_value=value)
-
-    def to_transform(self, value: Pixels, call: Call) -> dict[str, Any]:
-        return {"image": np.require(value, requirements=["C", "W"])}
-
-    def from_transform(self, result: Mapping[str, Any], value: Pixels, call: Call) -> Pixels:
-        return checked_pixels(result, "image", call)
-
-
-def checked_pixels(result: Mapping[str, Any], keyword: str, call: Call) -> Pixels:
-    """One of a transform's results, with a channel axis. It must have the size that was planned."""
-    if np.ndim(result.get(keyword, 0)) not in (2, 3):
-        raise TransformError(f"must return a dict with an array under {keyword!r}, as albumentations does.")
-    pixels = with_channels(np.asarray(result[keyword]))
-    if pixels.shape[:2] != call.after:
-        raise TransformError(
-            f"turned (height, width) {call.before} into {pixels.shape[:2]} for the {keyword}, but the batch was "
-            f"planned for {call.after}. A transform must keep each image's size, or give all images one size, "
-            "declared as output_size=(height, width). To size images, use max_side, min_side, height, area or crop."
-        )
-    return pixels

@@ -6,29 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import IntArray, starts_of
-from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.fields.base import Field, Given, Moves
+from keras_buckets.arrays import Array, IntArray, starts_of
+from keras_buckets.errors import InputError, counted, listing
+from keras_buckets.fields.base import Columns, Field, FieldSpec, Geometry
+from keras_buckets.fields.scores import Scoring
+from keras_buckets.options import Options
 
 
 class Text(Field):
-    """`label_mode="text"`. A character is a Unicode code point, so a combining mark has a code of its own."""
+    """`"text"`. A character is a Unicode code point, so a combining mark has a code of its own."""
 
-    usual_column = "text"
-    verbatim = holds_class_numbers = True
+    usual_column, own_options = "text", ("text_stride",)
+    verbatim = holds_class_numbers = fits_table = True
+    class_names: list[str]
 
-    def __init__(self, given: Given) -> None:
-        texts = given.columns.texts(given.column, "y_col")
-        self._columns, self._stride = given.columns, given.options.text_stride
+    def __init__(self, spec: FieldSpec, options: Options) -> None:
+        super().__init__(spec._replace(class_names=spec.class_names and _alphabet(spec.class_names)), options)
+
+    def read_table(self, columns: Columns) -> None:
+        texts, self._row_name = columns.texts(self.column, "y_col"), columns.row_name
         points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
         rows = np.repeat(np.arange(len(texts)), [len(text) for text in texts])
-        if given.class_names is None:
-            letters = {*map(chr, np.flatnonzero(np.bincount(points)).tolist()), *given.columns.alphabet(given.column)}
+        if self.class_names is None:
+            letters = {*map(chr, np.flatnonzero(np.bincount(points)).tolist()), *columns.alphabet(self.column)}
             self.class_names = ["", *sorted(letters)]
-        else:
-            self.class_names = _alphabet(given.class_names)
-        if len(self.class_names) == 1:
-            raise InputError(f"The column {given.column!r} holds no text at all. To predict, pass label_mode=None.")
+        if len(self.class_names) <= 1:
+            raise InputError(f"The column {self.column!r} holds no text at all. To predict, pass label_mode=None.")
         code_of = np.zeros(0x110000, np.int32)
         code_of[[ord(letter) for letter in self.class_names[1:]]] = np.arange(1, len(self.class_names))
         codes = code_of[points]
@@ -45,7 +48,7 @@ class Text(Field):
         distinct, first, counts = (each.tolist() for each in np.unique(points, True, False, True))
         found = [
             f"{chr(point)!r} ({unicodedata.name(chr(point), f'U+{point:04X}')}), {counted(count, 'time')}, "
-            f"first in {self._columns.place(rows.item(at))}"
+            f"first in {self._row_name(rows.item(at))}"
             for point, at, count in zip(distinct, first, counts, strict=True)
         ]
         return (
@@ -63,22 +66,30 @@ class Text(Field):
     def identity(self) -> tuple[Any, ...]:
         return self._codes, self._lengths
 
-    def advise(self, moves: Moves) -> None:
-        if moves.cut:
-            warn('These options cut the ends off text lines, but not off their text. Use shape_mode="pad" and no crop.')
-        if self._stride is None:
-            return
-        steps = moves.widths // self._stride
-        if narrow := np.flatnonzero(steps < self._steps_needed).tolist():
-            found = [
-                f"{self._columns.place(row)}: {steps[row]} steps, where its text needs {self._steps_needed[row]}"
-                for row in narrow
-            ]
-            warn(
-                f"At text_stride={self._stride}, there is too little width for {counted(len(narrow), 'line')}:"
-                f"{listing(found)}\nCTC cannot align them, and their loss may be infinite. Use a greater height or a "
-                "smaller stride, or check those transcripts."
+    def check(self, geometry: Geometry) -> None:
+        steps = geometry.widths // (stride := self.options.text_stride or 1)
+        if cut := [self._row_name(row) for row in np.flatnonzero(geometry.ends_cut).tolist()]:
+            self.fault = (
+                f"These options cut the ends off {counted(len(cut), 'line')}, but not off their text:{listing(cut)}\n"
+                'Use shape_mode="pad", and no crop.'
             )
+        elif self.options.text_stride and (narrow := np.flatnonzero(steps < self._steps_needed).tolist()):
+            found = [f"{self._row_name(row)}: {steps[row]} steps, for {self._steps_needed[row]}" for row in narrow]
+            self.fault = (
+                f"At text_stride={stride}, CTC has too few steps for {counted(len(narrow), 'line')}:{listing(found)}\n"
+                'Use wider shapes, or shape_mode="pad" without crop and output_size, which widens such lines.'
+            )
+
+    def columns(self, outputs: list[Array], scoring: Scoring) -> dict[str, list[Any]]:
+        """A text's confidence is the probability of the best character at its least certain step."""
+        columns: dict[str, list[Any]] = {"predicted": self.titles(outputs)}
+        if all(row.ndim == 2 for row in outputs):
+            chances = (scoring.chances(row.astype(np.float64), exclusive=True) for row in outputs)
+            columns["confidence"] = [float(each.max(axis=1).min(initial=1)) for each in chances]
+        return columns
+
+    def titles(self, values: Any) -> list[str]:
+        return decode(values, self.class_names)
 
 
 def _alphabet(given: Sequence[Any]) -> list[str]:

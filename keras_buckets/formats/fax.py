@@ -3,10 +3,8 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-import imagecodecs
-
+from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError
-from keras_buckets.pixels.arrays import Pixels
 
 GROUP_4 = 4
 COMPRESSIONS = (2, 3, GROUP_4)
@@ -17,11 +15,13 @@ _STRIP_TAGS, _TILE_TAGS = (273, 279), (324, 325)  # Offsets and lengths.
 _LONG = 4
 
 
-def decode(parts: Sequence[bytes], size: tuple[int, int], compression: int, layout: Mapping[int, int]) -> Pixels:
+def decode(parts: Sequence[bytes], size: tuple[int, int], compression: int, layout: Mapping[int, int]) -> Array:
     """A page's strips or tiles as a boolean (height, width, 1), true in the runs that the coding calls black.
 
     libtiff takes only whole files, so the parts are put into a small one.
     """
+    import imagecodecs
+
     height, width = size
     lengths, starts, end = [len(part) for part in parts], [], 8
     for length in lengths:
@@ -36,7 +36,7 @@ def decode(parts: Sequence[bytes], size: tuple[int, int], compression: int, layo
     directory = [struct.pack("<H", len(entries)), *(struct.pack("<HHII", *entry) for entry in sorted(entries))]
     data = b"".join([b"II*\0", struct.pack("<I", end + len(tables)), *parts, tables, *directory, bytes(4)])
     try:
-        black: Pixels = imagecodecs.tiff_decode(data)
+        black: Array = imagecodecs.tiff_decode(data)
     except imagecodecs.TiffError as error:
         raise ImageError(f"its fax-coded pixels are damaged ({error})") from None
     return black.reshape(height, width, 1)

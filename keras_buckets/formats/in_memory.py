@@ -10,10 +10,9 @@ from PIL import ExifTags, Image
 
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import npy
-from keras_buckets.formats.header import NotAnImageError
-from keras_buckets.formats.headers import START_BYTES, identify
+from keras_buckets.formats.base import NotAnImageError
+from keras_buckets.formats.registry import START_BYTES, identify
 
-_SUFFIXES = {"JPEG": ".jpg", "JPEG2000": ".jp2"}
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 
@@ -47,10 +46,9 @@ def file_parts(image: Any) -> list[Any]:
 def suffix_for(start: bytes) -> str:
     """Return the usual suffix of a file that begins with these bytes, or an empty string if it is no image."""
     try:
-        kind = identify(start)
+        return identify(start).suffixes[0]
     except NotAnImageError:
         return ""
-    return _SUFFIXES.get(kind, f".{kind.lower()}")
 
 
 def _whole(file: Any) -> bytes:
@@ -71,9 +69,8 @@ def _of_pillow(image: Any) -> list[Any]:
     if plain or image.mode in ("F", "I"):
         return npy.file_parts(np.asarray(image))
     if image.mode not in _PNG_MODES:
-        image = image.convert(
-            "I;16" if image.mode.startswith("I") else "RGBA" if image.has_transparency_data else "RGB"
-        )
+        mode = "I;16" if image.mode.startswith("I") else "RGBA" if image.has_transparency_data else "RGB"
+        image = image.convert(mode)
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=0, exif=tags)
     return [file.getvalue()]

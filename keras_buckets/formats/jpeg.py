@@ -1,13 +1,20 @@
-"""JPEG segments: the header, and the repair of faults that leave all pixels in place."""
+"""JPEG files. simplejpeg decodes the plain ones; the others go to Pillow or imagecodecs."""
 
+import io
 import re
 import struct
 from collections.abc import Iterator
 from typing import IO
 
+import numpy as np
+
+from keras_buckets.arrays import Array, oriented_size, with_channels
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import tiff
-from keras_buckets.formats.header import Header, is_oblong, read_at, xmp_orientation
+from keras_buckets.formats import pillow
+from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, is_oblong, read_at, xmp_orientation
+from keras_buckets.formats.exif import exif_orientation
+from keras_buckets.formats.pillow import PillowFormat
+from keras_buckets.formats.samples import from_pillow, stretched
 
 _SCAN, _END, _JFIF, _EXIF, _ADOBE = 0xDA, 0xD9, 0xE0, 0xE1, 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -19,10 +26,42 @@ _SEGMENT, _FRAME, _DENSITY = struct.Struct(">BBH"), struct.Struct(">BHHB"), stru
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _LINE_COUNT = re.compile(rb"\xff\xdc\x00\x04(..)", re.DOTALL)  # The DNL segment.
 _BLOCK = 1024
+# libjpeg only warns of these, and fills the rest of the page with grey. Lesser faults, such as stray bytes, do no harm.
+_LOST_PIXELS = ("premature end", "bad huffman", "instead of rst")
+_ROUGH_COLOUR_FROM = 1.4  # At this ratio of shrinking, it does not show if colour samples are repeated.
 
 
-def header(file: IO[bytes], block: bytes) -> Header:
-    """The header of a file whose first bytes are `block`."""
+class Jpeg(PillowFormat):
+    name, signature, suffixes = "JPEG", rb"\xff\xd8\xff", (".jpg", ".jpeg", ".jfif", ".jpe", ".mpo")
+
+    def header(self, file: IO[bytes], start: bytes) -> Header:
+        return _header(file, start)
+
+    def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
+        """A colour file that is wanted in grey gives its Y plane. The decoder itself can shrink by 2, 4 or 8."""
+        data, options = with_height(all_bytes(file), header), request.options
+        least = oriented_size(request.least, header.orientation)
+        if header.lossless or header.bits != 8:
+            return Decoded(_unusual(repaired(data), header))
+        ratio = 1 if options.filter == "nearest" else min(header.height // least[0], header.width // least[1])
+        reduction, as_it_is = min(1 << (max(ratio, 1).bit_length() - 1), 8), least == header.size
+        grey = options.channels == 1 or (header.channels == 1 and (options.channels == 4 or not as_it_is))
+        rough = options.filter == "fast" and header.width >= _ROUGH_COLOUR_FROM * least[1]
+        how = header, grey, reduction, rough, request.out if as_it_is and header.orientation == 1 else None
+        try:
+            pixels = _plain(data, *how)
+        except ValueError:
+            data = repaired(data)
+            try:
+                pixels = _plain(data, *how)
+            except ValueError as error:
+                if any(fault in str(error).lower() for fault in _LOST_PIXELS):
+                    raise ImageError(f"the JPEG file is truncated or damaged ({error})") from None
+                pixels = _through_pillow(data, header, grey, reduction)
+        return Decoded(pixels, 1, (header.height / reduction, header.width / reduction) if reduction > 1 else None)
+
+
+def _header(file: IO[bytes], block: bytes) -> Header:
     base, at, exif, xmp, oblong = 0, 2, 0, 0, False  # `block` begins at `base` in the file; `at` is a place in it.
     frame: tuple[int, ...] | None = None
     while True:
@@ -44,7 +83,7 @@ def header(file: IO[bytes], block: bytes) -> Header:
         elif marker == _EXIF and length > 8:
             data = read_at(file, base + at + 4, length - 2)
             if data.startswith(b"Exif\0"):
-                exif = exif or tiff.exif_orientation(data[6:])
+                exif = exif or exif_orientation(data[6:])
             else:
                 xmp = xmp or xmp_orientation(data)
         at += 2 + length
@@ -60,9 +99,10 @@ def header(file: IO[bytes], block: bytes) -> Header:
     return Header(height, width, exif or xmp or 1, oblong, plain_channels, bits, kind in _LOSSLESS, height_at)
 
 
-def with_height(data: bytes, found: Header) -> bytes:
+def with_height(data: bytes, header: Header) -> bytes:
     """The file with its real height in the frame header, where decoders look for it."""
-    return data[: found.height_at] + found.height.to_bytes(2) + data[found.height_at + 2 :]
+    at = header.height_at
+    return data[:at] + header.height.to_bytes(2) + data[at + 2 :] if at else data
 
 
 def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -100,3 +140,39 @@ def repaired(data: bytes) -> bytes:
     if unfinished:
         raise ImageError("the JPEG file is truncated")
     return b"".join([*parts, data[kept_from:], b"\xff\xd9"])
+
+
+def _plain(data: bytes, header: Header, grey: bool, reduction: int, rough_colour: bool, out: Array | None) -> Array:
+    """Raises `ValueError` for any fault in the file."""
+    import simplejpeg
+
+    size = {"min_height": -(-header.height // reduction), "min_width": -(-header.width // reduction)}
+    if not header.channels:
+        # This decodes the file only to check that it is whole, which Pillow does not do.
+        simplejpeg.decode_jpeg(data, "CMYK", **size)
+        return _through_pillow(repaired(data), header, grey, reduction)
+    if out is not None and out.dtype == np.uint8 and out.shape[2] == (1 if grey else 3):
+        simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", buffer=out)
+        return out
+    pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", fastupsample=rough_colour, **size)
+    return pixels
+
+
+def _through_pillow(data: bytes, header: Header, grey: bool, reduction: int) -> Array:
+    with pillow.opened(io.BytesIO(data), "JPEG") as image:
+        image.draft("L" if grey else None, (max(header.width // reduction, 1), max(header.height // reduction, 1)))
+        return from_pillow(image)
+
+
+def _unusual(data: bytes, header: Header) -> Array:
+    """Lossless JPEG, and JPEG of 12 bits."""
+    import imagecodecs
+
+    kind = f"{header.bits}-bit {'lossless ' * header.lossless}JPEG"
+    if not header.channels:
+        raise ImageError(f"{kind} is read only in grey or RGB. Convert it to PNG")
+    try:
+        pixels = with_channels(imagecodecs.jpeg8_decode(data))
+    except imagecodecs.Jpeg8Error as error:
+        raise ImageError(f"this variant of {kind} is not read ({error}). Convert it to PNG") from error
+    return stretched(pixels, header.bits)

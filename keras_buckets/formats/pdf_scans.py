@@ -8,7 +8,7 @@ import ctypes
 from typing import Any, NamedTuple
 
 from keras_buckets.checks import optional_module
-from keras_buckets.formats.pdf import Document
+from keras_buckets.formats.pdf_documents import Document
 
 _FINE = 64  # pdfium gives positions in whole pixels, so they are asked for on a grid that is this many times finer.
 _TOLERANCE = 0.25  # How far, in pixels of the result, an image's corner may lie from the page's.

@@ -5,12 +5,14 @@ import threading
 from collections.abc import Iterator
 from typing import IO
 
+import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from keras_buckets.arrays import Array, with_channels
 from keras_buckets.checks import limit, optional_module, within_limit
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import tiff
-from keras_buckets.formats.header import Header, is_oblong, xmp_orientation
+from keras_buckets.formats.base import Format, Header, is_oblong, xmp_orientation
+from keras_buckets.formats.exif import exif_orientation
 
 
 class _PixelLimit:
@@ -55,9 +57,16 @@ def opened(file: IO[bytes], kind: str) -> Iterator[Image.Image]:
         yield image
 
 
-def header(image: Image.Image, kind: str) -> Header:
-    """The header of an opened image."""
-    orientation = tiff.exif_orientation(image.info.get("exif") or b"")
-    if not orientation and kind == "WEBP":  # AVIF and HEIF have their own field, so an XMP value there is stale.
-        orientation = xmp_orientation(image.info.get("xmp") or b"")
-    return Header(image.height, image.width, orientation or 1, is_oblong(*image.info.get("dpi", (1, 1))))
+class PillowFormat(Format):
+    """A format that Pillow opens."""
+
+    def header(self, file: IO[bytes], start: bytes) -> Header:
+        with opened(file, self.name) as image:
+            orientation = exif_orientation(image.info.get("exif") or b"")
+            if not orientation and self.name == "WEBP":  # AVIF and HEIF have their own field, so their XMP is stale.
+                orientation = xmp_orientation(image.info.get("xmp") or b"")
+            return Header(image.height, image.width, orientation or 1, is_oblong(*image.info.get("dpi", (1, 1))))
+
+    def values(self, file: IO[bytes], header: Header) -> Array:
+        with opened(file, self.name) as image:
+            return with_channels(np.asarray(image))

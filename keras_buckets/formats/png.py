@@ -1,12 +1,32 @@
-"""PNG chunks: the header, and copies of a file that suit a decoder."""
+"""PNG files. Plain grey and colour take a fast decoder, and all others Pillow; they give the same bytes.
 
+The header is parsed here, since Pillow would decode the whole file to find its orientation.
+"""
+
+import contextlib
+import io
 import struct
 import zlib
 from typing import IO
 
+import numpy as np
+
+from keras_buckets.arrays import Array, with_channels
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import tiff
-from keras_buckets.formats.header import METADATA_BYTES, Header, is_oblong, read_at, xmp_orientation
+from keras_buckets.formats import pillow
+from keras_buckets.formats.base import (
+    METADATA_BYTES,
+    Decoded,
+    Header,
+    Request,
+    all_bytes,
+    is_oblong,
+    read_at,
+    xmp_orientation,
+)
+from keras_buckets.formats.exif import exif_orientation
+from keras_buckets.formats.pillow import PillowFormat
+from keras_buckets.formats.samples import from_bits, from_pillow
 
 _IHDR, _CHUNK = struct.Struct(">I4sIIBB"), struct.Struct(">I4s")
 _SIGNATURE_BYTES = 8
@@ -14,8 +34,19 @@ _BARE_CHUNK = 12  # Its length, name and checksum.
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 
 
-def header(file: IO[bytes], block: bytes) -> Header:
-    """The header of a file whose first bytes are `block`."""
+class Png(PillowFormat):
+    name, signature, suffixes = "PNG", rb"\x89PNG\r\n\x1a\n", (".png",)
+
+    def header(self, file: IO[bytes], start: bytes) -> Header:
+        return _header(file, start)
+
+    def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
+        data = all_bytes(file)
+        found = _plain(data, header, request.may_hold_gil) if header.channels and header.bits <= 8 else None
+        return Decoded(_general(without_metadata(data), header, request.options.dtype) if found is None else found)
+
+
+def _header(file: IO[bytes], block: bytes) -> Header:
     length, name, width, height, bits, colour = _IHDR.unpack_from(block, _SIGNATURE_BYTES)
     if name != b"IHDR":
         raise ImageError("the PNG file does not begin with its header chunk")
@@ -33,12 +64,11 @@ def header(file: IO[bytes], block: bytes) -> Header:
         elif name in (b"tRNS", b"acTL"):
             channels = 0
         elif name == b"pHYs":
-            data = (
-                block[position + 8 : position + 16] if position + 16 <= len(block) else read_at(file, position + 8, 8)
-            )
+            in_block = position + 16 <= len(block)
+            data = block[position + 8 : position + 16] if in_block else read_at(file, position + 8, 8)
             oblong = is_oblong(int.from_bytes(data[:4]), int.from_bytes(data[4:]))
         elif name == b"eXIf":
-            exif = tiff.exif_orientation(read_at(file, position + 8, length))
+            exif = exif_orientation(read_at(file, position + 8, length))
         elif name in (b"iTXt", b"tEXt", b"zTXt"):
             keyword, _, text = read_at(file, position + 8, length).partition(b"\0")
             if keyword == b"XML:com.adobe.xmp":
@@ -65,7 +95,7 @@ def _raw_profile_orientation(text: bytes, *, compressed: bool) -> int:
         data = bytes.fromhex(b"".join(text.split(b"\n")[3:]).decode("ascii"))
     except (ValueError, zlib.error):
         return 0
-    return tiff.exif_orientation(data)
+    return exif_orientation(data)
 
 
 def without_metadata(data: bytes) -> bytes:
@@ -90,3 +120,49 @@ def as_packed_rows(data: bytes) -> bytes | None:
         return None
     fields = b"IHDR" + struct.pack(">I", -(-int.from_bytes(data[16:20]) // 8)) + data[20:24] + b"\x08" + data[25:29]
     return b"".join((data[:12], fields, struct.pack(">I", zlib.crc32(fields)), memoryview(data)[33:]))
+
+
+def _plain(data: bytes, header: Header, may_hold_gil: bool) -> Array | None:
+    """`None` if the fast decoder refuses the file."""
+    if header.bits == 1 and (packed := as_packed_rows(data)):
+        rows = _plain(packed, header._replace(width=-(-header.width // 8), bits=8), may_hold_gil)
+        return None if rows is None else from_bits(rows[:, :, 0], header.width)
+    if header.bits == 8 and may_hold_gil:
+        import kornia_rs
+
+        with contextlib.suppress(Exception):  # It raises a bare Exception.
+            mode = "mono" if header.channels == 1 else "rgb"
+            pixels: Array = kornia_rs.io.decode_image_png_u8(data, header.size, mode)
+            return pixels
+        return None
+    import cv2
+
+    flags = cv2.IMREAD_GRAYSCALE if header.channels == 1 else cv2.IMREAD_COLOR_RGB
+    with contextlib.suppress(cv2.error):
+        found = cv2.imdecode(np.frombuffer(data, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
+        return None if found is None else with_channels(found)
+    return None
+
+
+def _general(data: bytes, header: Header, dtype: str) -> Array:
+    with pillow.opened(io.BytesIO(data), "PNG") as image:
+        key = image.info.get("transparency")
+        if header.bits == 16 and image.mode in ("RGB", "RGBA") and (dtype == "uint16" or key is not None):
+            return _deep_colour(data)
+        if image.mode.startswith(("L", "I")) and isinstance(key, int):
+            # Pillow stretches grey of 2 or 4 bits to 8, but not the value that marks transparency.
+            grey = from_pillow(image, transparency=False)
+            white = np.iinfo(grey.dtype).max
+            clear = grey == key * (white // (2**header.bits - 1))
+            return np.dstack([grey, np.where(clear, 0, white).astype(grey.dtype)])
+        return from_pillow(image)
+
+
+def _deep_colour(data: bytes) -> Array:
+    """Colour of 16 bits, of which Pillow would keep only the upper 8."""
+    import cv2
+
+    deep = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if deep is None:
+        raise ImageError("the PNG file is truncated or damaged")
+    return np.ascontiguousarray(deep[:, :, [2, 1, 0, 3][: deep.shape[2]]])

@@ -1,24 +1,29 @@
-"""TIFF directories: the pages of a TIFF file, and the orientation in an EXIF block."""
+"""TIFF files. The pages are found here, several times as fast as a library does, and tifffile decodes their samples."""
 
-import contextlib
+import copy
 import io
+import math
 import struct
+import threading
+from collections.abc import Callable, Hashable
 from typing import IO, Any, NamedTuple, cast
 
+import numpy as np
+from cachetools import LRUCache, cached
+
+from keras_buckets.arrays import Array
 from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.header import Header, RawPhotoError, is_oblong
+from keras_buckets.formats import exif, fax
+from keras_buckets.formats import tiff_colours as colours
+from keras_buckets.formats.base import Decoded, Format, Header, RawPhotoError, Request, no_such_page
 
-_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, ORIENTATION = 254, 256, 257, 262, 274
-_X_RESOLUTION, _Y_RESOLUTION, _SUB_DIRECTORIES = 282, 283, 330
-_WANTED = {_SUBFILE_TYPE, _WIDTH, _HEIGHT, _PHOTOMETRIC, ORIENTATION, _X_RESOLUTION, _Y_RESOLUTION, _SUB_DIRECTORIES}
-EXIF, THUMBNAIL, THUMBNAIL_LENGTH = 34665, 513, 514
-_WANTED |= {EXIF, THUMBNAIL, THUMBNAIL_LENGTH}
-_SENSOR_DATA = (32803, 34892)  # Values of the photometric tag.
-_RATIONAL = 5
+_SENSOR_DATA, _LOG_LUMINANCE = (32803, 34892), (32844, 32845)  # Values of the tag Photometric.
+_UNCOMPRESSED, _OLD_JPEG = 1, 6
 _RAW = "a camera's raw file, which holds no picture but a preview. Export it as TIFF, PNG or JPEG"
 _THUMBNAIL_OR_MASK = 0b101
-_INTEGER_TYPES = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
+_SAMPLE_KINDS = {2: "signed", 3: "floats", 5: "complex", 6: "complex"}
+_MOST_SAMPLES = 8
 
 
 class Page(NamedTuple):
@@ -28,73 +33,47 @@ class Page(NamedTuple):
     offset: int
 
 
-class Directories:
-    def __init__(self, file: IO[bytes], *, resolutions: bool = False) -> None:
-        self._file, self._resolutions = file, resolutions
-        self._size = file.seek(0, 2)
-        file.seek(0)
-        start = file.read(16)
-        self._order = "<" if start.startswith(b"II") else ">"
-        self.is_canon_raw = start[8:11] == b"CR\x02"
-        big = b"+" in start[2:4]
-        self._count = struct.Struct(self._order + ("Q" if big else "H"))
-        self._entry = struct.Struct(self._order + ("HHQ8s" if big else "HHI4s"))
-        self.pointer = struct.Struct(self._order + ("Q" if big else "I"))
-        self.first: int = self.pointer.unpack_from(start, self.pointer.size)[0]
+class Tiff(Format):
+    name, signature, suffixes = "TIFF", rb"II[*+]\0|MM\0[*+]", (".tiff", ".tif")
 
-    def read(self, offset: int) -> tuple[dict[int, int], bool, int]:
-        """The integer tags that matter here, whether the pixels are oblong, and the offset of the next directory."""
-        self._file.seek(min(offset, self._size))
-        (count,) = self._count.unpack(self._file.read(self._count.size))
-        entries = self._file.read(min(count, 0xFFFF) * self._entry.size)
-        following = self._file.read(self.pointer.size)
-        tags, fractions = {}, {}
-        for tag, kind, _, value in self._entry.iter_unpack(entries):
-            if tag in _WANTED and kind in _INTEGER_TYPES:
-                with contextlib.suppress(struct.error):  # The value's type is too wide for its field.
-                    tags[tag] = struct.unpack_from(self._order + _INTEGER_TYPES[kind], value)[0]
-            elif tag in _WANTED and kind == _RATIONAL and self._resolutions:
-                fractions[tag] = self._fraction(value)
-        across, down = ((tags | fractions).get(tag, 0) for tag in (_X_RESOLUTION, _Y_RESOLUTION))
-        next_offset = self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0
-        return tags, is_oblong(across, down), next_offset
+    def headers(self, file: IO[bytes], start: bytes, dpi: float) -> list[Header]:
+        return [page.header.checked() for page in pages(file)]
 
-    def entries(self, offset: int) -> dict[int, tuple[int, int, bytes]]:
-        """The type, the count and the value or its place, for each tag of a directory."""
-        self._file.seek(min(offset, self._size))
-        entries = self._file.read(self._count.unpack(self._file.read(self._count.size))[0] % 2**16 * self._entry.size)
-        return {tag: (kind, count, value) for tag, kind, count, value in self._entry.iter_unpack(entries)}
+    def page(
+        self, file: IO[bytes], start: bytes, number: int, version: Callable[[], Hashable] | None = None
+    ) -> tuple[IO[bytes], Header]:
+        found = _remembered_pages(version(), file) if number and version else pages(file, most=number + 1)
+        if number >= len(found):
+            raise no_such_page(number)
+        return from_page(file, found[number]), found[number].header.checked()
 
-    def put(self, offset: int, changes: dict[int, tuple[int, int, bytes] | int]) -> None:
-        """Replace entries of a directory, by other entries or by numbers."""
-        entries = self.entries(offset)
-        for tag, new in changes.items():
-            kind = entries[tag][0]
-            entry = (kind, 1, struct.pack(self._order + _INTEGER_TYPES[kind], new)) if isinstance(new, int) else new
-            self._file.seek(offset + self._count.size + list(entries).index(tag) * self._entry.size)
-            self._file.write(self._entry.pack(tag, *entry))
+    def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
+        with _opened(file) as opened:
+            page = _first_page(opened, header)
+            if _needs_libtiff(page):
+                return Decoded(_through_libtiff(page))
+            if page.sampleformat in _SAMPLE_KINDS:
+                raise ImageError(
+                    f"its samples are {_SAMPLE_KINDS[page.sampleformat]}, which have no fixed black and white. "
+                    "Convert it to 8 or 16 bits"
+                )
+            if page.photometric not in colours.COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
+                model = colours.name_of(page.photometric)
+                raise ImageError(f"its colour model, {model}, is not read. Convert it to grey or RGB")
+            return Decoded(colours.as_colours(samples_of(page), page, request.options.dtype))
 
-    def _fraction(self, value: bytes) -> float:
-        """A rational, which BigTIFF holds in the entry and TIFF elsewhere. A broken one is 0."""
-        if len(value) < 8:
-            self._file.seek(min(self.pointer.unpack(value)[0], self._size))
-            value = self._file.read(8).ljust(8, b"\0")
-        numerator, denominator = struct.unpack(self._order + "II", value)
-        return float(numerator / denominator) if denominator else 0
+    def values(self, file: IO[bytes], header: Header) -> Array:
+        with _opened(file) as opened:
+            page = _first_page(opened, header)
+            values = samples_of(page)
+            inverted = page.photometric == colours.WHITE_IS_ZERO and values.itemsize == 1
+            return 2**page.bitspersample - 1 - values.view(np.uint8) if inverted else values
 
 
-def _orientation(tags: dict[int, int]) -> int:
-    value = tags.get(ORIENTATION, 0)
-    return value if 1 <= value <= 8 else 0
-
-
-def exif_orientation(block: bytes) -> int:
-    """The orientation in an EXIF block, or 0. A damaged block has none, as in every viewer."""
-    try:
-        directories = Directories(io.BytesIO(block.removeprefix(b"Exif\0\0")))
-        return _orientation(directories.read(directories.first)[0])
-    except struct.error:
-        return 0
+@cached(LRUCache(256), lambda version, file: version, threading.Lock())
+def _remembered_pages(version: Hashable, file: IO[bytes]) -> list[Page]:
+    """With these, a late page costs what an early one does."""
+    return pages(file)
 
 
 def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
@@ -104,18 +83,19 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
     seen = {0}
     hidden = False  # Whether there are images in sub-directories.
     try:
-        directories = Directories(file, resolutions=True)
+        directories = exif.Directories(file, resolutions=True)
         offset, allowed = directories.first, limit("MAX_PAGES")
         while offset not in seen and len(found) != most:
             if len(seen) > allowed:
                 within_limit("MAX_PAGES", len(seen), "pages or more")
             seen.add(offset)
             tags, oblong, following = directories.read(offset)
-            if directories.is_canon_raw or tags.get(_PHOTOMETRIC) in _SENSOR_DATA:
+            if directories.is_canon_raw or tags.get(exif.PHOTOMETRIC) in _SENSOR_DATA:
                 raise RawPhotoError(_RAW)
-            hidden |= _SUB_DIRECTORIES in tags
-            page = Page(Header(tags.get(_HEIGHT, 0), tags.get(_WIDTH, 0), _orientation(tags) or 1, oblong), offset)
-            (lesser if tags.get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK else found).append(page)
+            hidden |= exif.SUB_DIRECTORIES in tags
+            header = Header(tags.get(exif.HEIGHT, 0), tags.get(exif.WIDTH, 0), exif.orientation_in(tags) or 1, oblong)
+            page = Page(header, offset)
+            (lesser if tags.get(exif.SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK else found).append(page)
             offset = following
     except struct.error:
         raise ImageError("the TIFF file is cut short or damaged") from None
@@ -128,7 +108,7 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
 
 def from_page(file: IO[bytes], page: Page) -> IO[bytes]:
     """Return a view of the file in which `page` is the first. A reader would otherwise parse all pages before it."""
-    directories = Directories(file)
+    directories = exif.Directories(file)
     if directories.first == page.offset:
         return file
     file.seek(0)
@@ -159,3 +139,107 @@ class _WithStart(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+def _opened(file: IO[bytes]) -> Any:
+    import tifffile
+
+    file.seek(0)
+    # The flags keep tifffile from reading every page of a microscope's file.
+    return tifffile.TiffFile(file, name="page.tif", is_lsm=False, is_scanimage=False, is_ndpi=False)
+
+
+def _first_page(opened: Any, header: Header) -> Any:
+    page = opened.pages.first
+    if (page.imagelength, page.imagewidth) != header[:2]:
+        raise ImageError("the TIFF file is damaged: it states two sizes")
+    if page.imagedepth > 1:
+        raise ImageError(f"it is a volume of {page.imagedepth} slices in one page. Save the slices as pages")
+    if page.samplesperpixel > _MOST_SAMPLES:
+        raise colours.many_bands(page)
+    within_limit("MAX_PIXELS", page.tilelength * page.tilewidth * page.tiledepth, "pixels in a tile")
+    if not page.is_contiguous and page.compression != _OLD_JPEG:  # The decoders would fill a missing strip with black.
+        parts = list(zip(page.dataoffsets, page.databytecounts, strict=False))
+        lost = any(bool(start) != bool(length) or start + length > opened.filehandle.size for start, length in parts)
+        if lost or len(parts) < math.prod(page.chunked):
+            raise ImageError("the TIFF file is cut short or damaged")
+    return page
+
+
+def samples_of(page: Any) -> Array:
+    """The page's numbers, as (height, width, samples)."""
+    import imagecodecs
+    import tifffile
+
+    if page.compression in fax.COMPRESSIONS and page.bitspersample == page.samplesperpixel == 1:
+        return _fax(page)
+    if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        try:
+            planes = imagecodecs.tiff_decode(_all(page)).reshape(page.shaped)[:, 0]
+        except (imagecodecs.TiffError, IndexError, ValueError) as error:
+            raise ImageError(
+                f"its compression, {colours.name_of(page.compression)}, is not read. Save it with LZW or Deflate"
+            ) from error
+    elif page.bitspersample == 24:
+        planes = _three_byte_samples(page)
+    else:
+        if page.compression in colours.JPEGS and page.photometric in (colours.LAB, colours.ICC_LAB):
+            page = _changed(page, photometric=colours.RGB)  # tifffile would convert them as if they were YCbCr.
+        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    samples: Array = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
+    return samples
+
+
+def _three_byte_samples(page: Any) -> Array:
+    """tifffile unpacks these wrongly, so they are read as three samples of one byte each."""
+    if page.predictor != 1:
+        raise ImageError("24-bit samples with a predictor are not read. Convert it to 8 or 16 bits")
+    shape, byte = (*page.shaped[:-1], page.shaped[-1] * 3), np.dtype(np.uint8)
+    samples = page.samplesperpixel * (3 if page.planarconfig == 1 else 1)
+    as_bytes = _changed(page, bitspersample=8, samplesperpixel=samples, shaped=shape, dtype=byte, _dtype=byte)
+    parts = as_bytes.asarray(squeeze=False, maxworkers=1).reshape(*page.shaped, 3)[:, 0]
+    return np.asarray(parts @ np.array([65536, 256, 1], np.uint32)[:: 1 if page.parent.byteorder == ">" else -1])
+
+
+def _changed(page: Any, **attributes: Any) -> Any:
+    page = copy.copy(page)
+    vars(page).update(attributes)
+    return page
+
+
+def _all(page: Any) -> bytes:
+    page.parent.filehandle.seek(0)
+    return bytes(page.parent.filehandle.read())
+
+
+def _fax(page: Any) -> Array:
+    file, parts = page.parent.filehandle, []
+    if sum(page.databytecounts) > file.size:
+        raise ImageError("the TIFF file is damaged: its strips overlap")
+    for start, length in zip(page.dataoffsets, page.databytecounts, strict=False):
+        file.seek(start)
+        parts.append(file.read(length))
+    layout = {tag: int(page.tags.valueof(tag)) for tag in fax.LAYOUT_TAGS if tag in page.tags}
+    return fax.decode(parts, (page.imagelength, page.imagewidth), page.compression, layout)
+
+
+def _needs_libtiff(page: Any) -> bool:
+    """Whether this is one of the layouts that libtiff turns into colours, and tifffile does not."""
+    if page.compression == _OLD_JPEG:
+        return bool(page.samplesperpixel == 3)
+    if page.photometric == colours.YCBCR and (page.compression not in colours.JPEGS or page.planarconfig == 2):
+        plain = page.compression == _UNCOMPRESSED and not page.is_subsampled
+        return bool(page.bitspersample == 8 and page.samplesperpixel == 3 and not plain)
+    return page.photometric in _LOG_LUMINANCE
+
+
+def _through_libtiff(page: Any) -> Array:
+    import imagecodecs
+
+    try:
+        rgba: Array = imagecodecs.tiff_decode(_all(page), asrgb=True)
+    except (imagecodecs.TiffError, IndexError) as error:
+        raise ImageError(f"this variant of {colours.name_of(page.photometric)} is not read ({error})") from error
+    # libtiff has applied the mirroring part of the orientation.
+    axes = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(page.tags.valueof("Orientation"), ())
+    return np.ascontiguousarray(np.flip(rgba, axes)[:, :, :3])

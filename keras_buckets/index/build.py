@@ -9,6 +9,7 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.checks import column_names, whole_number
 from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns, gather
 from keras_buckets.index.annotations.attach import annotated_table
 from keras_buckets.index.annotations.finder import ImageFinder
@@ -18,9 +19,10 @@ from keras_buckets.index.listed import listed_files, listed_members
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.reading import DEFAULT_DPI
 from keras_buckets.index.scan import Scanned, ScanOptions
-from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
+from keras_buckets.index.walk import walk
 from keras_buckets.sources import storage_for
-from keras_buckets.sources.places import warn_if_slow
+from keras_buckets.sources.locations import warn_if_slow
+from keras_buckets.tables.columns import require_column
 
 # A list may hold paths, and images as bytes, PIL images or arrays.
 IndexLike = files.PathLike | pd.DataFrame | Iterable[Any]
@@ -129,9 +131,8 @@ def build(
         images = images or [name for name in in_folder if files.suffix(name) == ".npy"]
         finder = finder or ImageFinder(str(folder), zip(images, gather.placed(images, str(folder)), strict=True))
         scanned = found and found.scanned
-        return finish(
-            annotated_table(finder, annotations, options, x_col=x_col, known=known, scanned=scanned), batch_size
-        )
+        table = annotated_table(finder, annotations, options, x_col=x_col, known=known, scanned=scanned)
+        return finish(table, batch_size)
     if sheet is not None and not (folder or finder):
         raise InputError(
             f"A label table goes with a folder of images, but {source if isinstance(source, str) else 'source'} "
@@ -148,9 +149,9 @@ def build(
         raise InputError(f"There is no image in {path or 'the source'}.")
     for column in text_cols:
         if rule != "captions" or column != "text":
-            columns.require_column(table, column, "text_cols")
+            require_column(table, column, "text_cols")
     if page_col is not None:
-        page_col = columns.require_column(table, page_col, "page_col")
+        page_col = require_column(table, page_col, "page_col")
     if "batch_idx" in table.columns and not is_index(table) and batch_size is not None:
         raise columns.reserved_error("batch_idx", "this table is not an index")
 

@@ -2,16 +2,19 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from keras_buckets.arrays import IntArray
+from keras_buckets.checks import finite_number
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.index.columns import RESERVED, box_columns, find_column, image_ids, place
+from keras_buckets.index.columns import RESERVED, box_columns, image_ids
 from keras_buckets.tables.cells import SHEET_ERROR, warn_of_spellings
+from keras_buckets.tables.columns import find_column, row_name
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,400}))(\.0*)?", re.ASCII)
@@ -93,7 +96,7 @@ def encode(table: pd.DataFrame, column: Any, class_names: Sequence[Any] | None) 
 
     The classes of a container keep the order that it states.
     """
-    numbers, names = encode_cells(table[column], column, class_names, lambda row: place(table, row))
+    numbers, names = encode_cells(table[column], column, class_names, lambda row: row_name(table, row))
     if class_names is None and f"{column}{CLASS_NUMBER}" in table.columns:
         stated = pd.to_numeric(table[f"{column}{CLASS_NUMBER}"], errors="coerce").groupby(numbers).median()
         order = np.argsort(stated.to_numpy(np.float64), kind="stable")
@@ -153,7 +156,7 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collec
         named = column in (find_column(table, "label"), find_column(table, "rotation"))
         filled = table[column] if named else table[column].astype(object).where(table[column].notna(), "(empty)")
         if named or not table[x_col].is_unique:
-            classes = encode_cells(filled, column, None, lambda row: place(table, row), warns=False)[0]
+            classes = encode_cells(filled, column, None, lambda row: row_name(table, row), warns=False)[0]
     if table[x_col].is_unique:
         return
     images = image_ids(table, x_col, "page", "turn")
@@ -161,7 +164,7 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collec
     repeats = np.flatnonzero(first != np.arange(len(table)))
 
     def pair(row: int) -> str:
-        return f"{table[x_col].iloc[row]}: {place(table, int(first[row]))} and {place(table, row)}"
+        return f"{table[x_col].iloc[row]}: {row_name(table, int(first[row]))} and {row_name(table, row)}"
 
     # Each row of a table of boxes names its image again.
     hint = "" if box_columns(table) is None else "\nIf each row is a box, pass the table as annotations=."
@@ -178,3 +181,29 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collec
             f"{counted(len(repeats), 'row')} repeat an image, which will come that much more often:"
             f"{listing([pair(row) for row in repeats[:20].tolist()])}{hint}"
         )
+
+
+def class_weights(given: Mapping[Any, float], names: list[Any]) -> NDArray[np.float32]:
+    """Keys are class numbers, as in Keras; if they cannot be, class names. Other classes weigh 1."""
+    keys, values = list(given), [finite_number(f"class_weight[{class_name(key)!r}]", given[key]) for key in given]
+    if values and min(values) < 0:
+        raise InputError(f"class_weight[{keys[values.index(min(values))]!r}] is {min(values)}. A weight is 0 or more.")
+
+    def weights_at(numbers: list[Any]) -> NDArray[np.float32]:
+        weights = np.ones(len(names), np.float32)
+        weights[numbers] = values
+        return weights
+
+    if not all(not isinstance(key, str) and key in range(len(names)) for key in keys):
+        if None in (by_name := class_numbers(keys, names)):
+            unknown = keys[by_name.index(None)]
+            raise InputError(f"class_weight has the key {unknown!r}. Use the class numbers, or the names {names}.")
+        return weights_at(by_name)
+    weights, numbers = weights_at([int(key) for key in keys]), {class_key(name): at for at, name in enumerate(names)}
+    if all(key in numbers for key in keys) and (weights_at([numbers[key] for key in keys]) != weights).any():
+        warn(
+            f"The keys of class_weight are read as class numbers, as in Keras, so {keys} mean the labels "
+            f"{[names[int(key)] for key in keys]}. To mean the labels themselves, write the keys as text, such as "
+            f"{str(keys[0])!r}."
+        )
+    return weights

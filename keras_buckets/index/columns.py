@@ -1,7 +1,6 @@
 """The columns of an index: finding them, checking them, and deriving `wxh` and `batch_idx`."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,8 +13,9 @@ from keras_buckets.checks import whole_number
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats import in_memory
 from keras_buckets.index import reading
+from keras_buckets.sources.locations import is_member
 from keras_buckets.sources.memory import HeldName, hold
-from keras_buckets.sources.places import is_member
+from keras_buckets.tables.columns import find_column, row_name
 from keras_buckets.tables.lists import is_empty
 
 RESERVED = (
@@ -47,23 +47,6 @@ _BOX_COLUMNS = (
 )
 
 
-def normalise_column_name(name: object) -> str:
-    """Remove the differences between column names that people do not intend, such as letter case.
-
-    >>> normalise_column_name(" File_Name ")
-    'filename'
-    """
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
-
-
-def find_column(table: pd.DataFrame, name: Any) -> Any:
-    """The table's own spelling of the column `name`, or `None`."""
-    if name in table.columns:
-        return name
-    alike = [column for column in table.columns if normalise_column_name(column) == normalise_column_name(name)]
-    return alike[0] if len(alike) == 1 else None
-
-
 def box_columns(table: pd.DataFrame) -> tuple[list[Any], bool] | None:
     """The four columns of a table that has a row for each box, and whether the last two are its width and height."""
     for names in _BOX_COLUMNS:
@@ -71,29 +54,6 @@ def box_columns(table: pd.DataFrame) -> tuple[list[Any], bool] | None:
         if None not in found:
             return found, names.endswith(("h", "height"))
     return None
-
-
-def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
-    """As `find_column`, but an absent column is an error that names `argument`."""
-    column = find_column(table, name)
-    if column is None:
-        raise InputError(
-            f"{_file_of(table) or 'The table'} has no column {name!r}; it has {list(table.columns)}. "
-            f"Name the right one with {argument}=."
-        )
-    if not isinstance(table[column], pd.Series):
-        raise InputError(f"The table has several columns named {column!r}. Rename all but one.")
-    return column
-
-
-def place(table: pd.DataFrame, position: int) -> str:
-    """Name a row for a message. A table that was just read from a file has the file's line numbers as its index."""
-    return f"{table.index.name} {table.index[position]}" if _file_of(table) else f"row {position}"
-
-
-def _file_of(table: pd.DataFrame) -> str:
-    name, _, unit = str(table.index.name).rpartition(", ")
-    return name if unit in ("line", "row", "record") else ""
 
 
 def reserved_error(column: str, found: str) -> InputError:
@@ -120,7 +80,7 @@ def integers(table: pd.DataFrame, column: str) -> IntArray:
         good &= values % (90 if column == "turn" else 1) == 0
     if not (good | empty).all():
         row = int(np.argmin(good | empty))
-        raise reserved_error(column, f"{place(table, row)} holds {cells.iloc[row : row + 1].tolist()[0]!r}")
+        raise reserved_error(column, f"{row_name(table, row)} holds {cells.iloc[row : row + 1].tolist()[0]!r}")
     return (np.where(empty, default or 0, values) if empty.any() else values).astype(np.int64, copy=False)
 
 
@@ -167,7 +127,7 @@ def _with_images_held(table: pd.DataFrame, column: Any, cells: list[Any]) -> lis
             try:
                 parts = in_memory.file_parts(cell)
             except (OSError, ValueError, TypeError, RuntimeError) as error:
-                raise ImageError(f"{place(table, position)}: the image cannot be used: {error}.") from error
+                raise ImageError(f"{row_name(table, position)}: the image cannot be used: {error}.") from error
             images[position] = f"{position}{in_memory.suffix_for(parts[0])}", parts
     held = dict(zip(images, hold(list(images.values())), strict=True)) if images else {}
     return [held.get(position, cell) for position, cell in enumerate(cells)]
@@ -201,7 +161,7 @@ def file_name(table: pd.DataFrame, column: Any, position: int, cell: object) -> 
     if isinstance(cell, str | os.PathLike) and cell != "":
         return str(os.fspath(cell))
     raise InputError(
-        f"{place(table, position)}: the column {column!r} holds {cell!r:.200}, not a file name. "
+        f"{row_name(table, position)}: the column {column!r} holds {cell!r:.200}, not a file name. "
         "Fill it in or remove the row."
     )
 
@@ -247,6 +207,4 @@ def assign_batches(table: pd.DataFrame, *, batch_size: int | None = 32) -> pd.Da
 def require_sizes(table: object) -> None:
     """Refuse anything but a DataFrame with sizes."""
     if not isinstance(table, pd.DataFrame) or not {"width", "height"} <= set(table.columns):
-        raise InputError(
-            "This needs a DataFrame with the columns 'width' and 'height'. Make one with build_index or read_index."
-        )
+        raise InputError("This needs a DataFrame with the columns 'width' and 'height'. Make one with build_index.")

@@ -14,7 +14,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for, storage_for
-from keras_buckets.sources.places import is_member, place_of
+from keras_buckets.sources.locations import is_member, location_of
 
 _SAMPLE = 16 * 1024
 
@@ -32,7 +32,7 @@ def content_ids(table: pd.DataFrame, column: str, storage: files.StorageOptions)
 
     def sample(name: str) -> int:
         if is_member(name):
-            return int(place_of(name).checksum, 16)
+            return int(location_of(name).checksum, 16)
         return _digest(storage_for(name, storage).read_part(name, length_of[name] // 2, _SAMPLE))
 
     unknown = np.flatnonzero(lengths < 0)

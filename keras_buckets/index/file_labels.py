@@ -11,13 +11,13 @@ from keras_buckets.index.names import NameFinder
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for
-from keras_buckets.sources.places import is_member, member_of
+from keras_buckets.sources.locations import is_member, member_of
 from keras_buckets.tables.cells import caption
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 
 
-def with_inferred_labels(table: pd.DataFrame, folder: str | None) -> pd.DataFrame:
+def with_inferred_labels(table: pd.DataFrame, folder: str | None, way_out: str = "") -> pd.DataFrame:
     """Under a folder the class is the first sub-folder, as in Keras; in a list, the file's own folder.
 
     In containers it is the first folder in which the images differ, since an archive often wraps all in one.
@@ -35,9 +35,7 @@ def with_inferred_labels(table: pd.DataFrame, folder: str | None) -> pd.DataFram
     else:
         classes = [(member_of(name) if is_member(name) else files.own_path(name)).split("/")[-2:-1] for name in names]
     if loose := [name for name, each in zip(names, classes, strict=True) if not each]:
-        raise InputError(
-            f'labels="inferred" needs a sub-folder for each class, but these images are in none:{listing(loose)}'
-        )
+        raise InputError(f"Each class needs a sub-folder, but these images lie in none:{listing(loose)}{way_out}")
     labels = [each[0] for each in classes]
     splits = sorted(label for label in set(labels) if label.lower() in _SPLITS)
     if len(splits) > 1 or len(splits) == len(set(labels)):

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import object_column
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.formats.header import NotAnImageError, RawPhotoError
+from keras_buckets.formats.base import NotAnImageError, RawPhotoError
 from keras_buckets.formats.in_memory import is_image
+from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns
 from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
-from keras_buckets.index.walk import IMAGE_SUFFIXES, in_order, is_companion
+from keras_buckets.index.walk import in_order, is_companion
 from keras_buckets.sources import exists, storage_for
-from keras_buckets.sources.base import is_litter
-from keras_buckets.sources.places import is_member, member_of, place_of
+from keras_buckets.sources.base import is_hidden_or_system_file
+from keras_buckets.sources.locations import is_member, location_of, member_of
 from keras_buckets.tables.files import TABLE_SUFFIXES
-from keras_buckets.tables.lists import object_column
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _MOST_IN_A_RANGE = 1_000_000
@@ -59,7 +60,8 @@ def placed(names: list[str], folder: str) -> list[str]:
 def with_paths(names: list[str]) -> Iterable[tuple[str, str]]:
     """Each image's path within its container, and its name. Of several containers, each counts as a folder."""
     members = [name for name in names if is_member(name)]
-    folders = {name: os.path.basename(files.own_path(place_of(name).container)).partition(".")[0] for name in members}
+    containers = {name: files.own_path(location_of(name).container) for name in members}
+    folders = {name: os.path.basename(path).partition(".")[0] for name, path in containers.items()}
     several = len(set(folders.values())) > 1
     return [(f"{folders[name]}/" * several + member_of(name), name) for name in members]
 
@@ -77,9 +79,8 @@ def from_source(
         return _from_names([name], x_col, options, known, named=True)
     axes = len(getattr(source, "shape", ()))
     if axes in (2, 3):
-        raise InputError(
-            f"An array of shape {tuple(source.shape)} may be one image or several. Pass [array] or list(array)."
-        )
+        shape = tuple(source.shape)
+        raise InputError(f"An array of shape {shape} may be one image or several. Pass [array] or list(array).")
     if not axes and not is_image(source) and not isinstance(source, Iterable):
         raise InputError(f"The source must be a path, a DataFrame or a list, not {type(source).__name__}.")
     is_one = not axes and is_image(source)
@@ -149,7 +150,8 @@ def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
         return [match for each in names for match in _expanded(each, storage) or [each]]
     fixed = re.split(r"[*?[]", files.own_path(name))[0].rfind("/") + 1
     matches = storage_for(name, storage).glob(name)
-    matches = [each for each in matches if not any(map(is_litter, files.own_path(each)[fixed:].split("/")))]
+    parts = {each: files.own_path(each)[fixed:].split("/") for each in matches}
+    matches = [each for each in matches if not any(map(is_hidden_or_system_file, parts[each]))]
     if not matches:
         raise InputError(f"There is no folder or file {name}, and no file matches it as a pattern.")
     return in_order(matches)

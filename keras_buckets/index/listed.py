@@ -9,9 +9,11 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
+from keras_buckets.index.annotations.columns import with_annotations_restored
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.names import NameFinder
 from keras_buckets.index.scan import Scanned
+from keras_buckets.tables.columns import require_column
 from keras_buckets.tables.files import read_table
 
 
@@ -24,8 +26,9 @@ def _opened(
         base = os.getcwd()
     else:
         path = files.absolute(source)
-        table, base = read_table(path, x_col=x_col, storage_options=storage, text_cols=text_cols), files.parent(path)
-    column = columns.require_column(table, x_col, "x_col")
+        table = with_annotations_restored(read_table(path, x_col=x_col, storage_options=storage, text_cols=text_cols))
+        base = files.parent(path)
+    column = require_column(table, x_col, "x_col")
     if column != "filename" and "filename" in table.columns:
         raise columns.reserved_error("filename", f"the names are to come from {column!r}")
     return table, column, base

@@ -10,9 +10,10 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.arrays import IntArray, first_true, places_in_runs, starts_of
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
-from keras_buckets.index.columns import RESERVED, integers, place, reserved_error, text_column
+from keras_buckets.index.columns import RESERVED, integers, reserved_error, text_column
 from keras_buckets.index.reading import COLUMNS, record_reading
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.tables.columns import row_name
 
 
 def is_index(table: pd.DataFrame) -> bool:
@@ -91,7 +92,7 @@ def _report_unreadable(
     table: pd.DataFrame, names: list[str], results: list[Scanned | Exception], options: ScanOptions
 ) -> None:
     faults = [
-        f"{place(table, row)}: {names[row]}: {files.reason(error)}"
+        f"{row_name(table, row)}: {names[row]}: {files.reason(error)}"
         for row, error in enumerate(results)
         if isinstance(error, Exception) and not (options.ignore_error and options.ignore_error(names[row], error))
     ]
@@ -101,9 +102,8 @@ def _report_unreadable(
             if all(isinstance(result, FileNotFoundError) for result in results)
             else 'Repair them, or leave them out with on_error="skip" (--on-error skip).'
         )
-        raise ImageError(
-            f"{len(faults):,} of {counted(len(names), 'file')} cannot be read:{listing(faults)}\n{way_out}"
-        )
+        share = f"{len(faults):,} of {counted(len(names), 'file')}"
+        raise ImageError(f"{share} cannot be read:{listing(faults)}\n{way_out}")
     if faults:
         warn(f"Left out {counted(len(faults), 'file')} that cannot be read:{listing(faults)}")
 
@@ -123,7 +123,7 @@ def _rows_and_pages(table: pd.DataFrame, counts: IntArray, page_col: Any) -> tup
     pages = integers(table[[page_col]].set_axis(["page"], axis=1), "page")
     if (row := first_true((pages >= counts) | (table[page_col].isna().to_numpy() & (counts > 1)))) is not None:
         raise InputError(
-            f"{place(table, int(row))}: the column {page_col!r} holds {table[page_col].iloc[row]}, but the file "
+            f"{row_name(table, int(row))}: the column {page_col!r} holds {table[page_col].iloc[row]}, but the file "
             f"has {counted(int(counts[row]), 'page')}. Pages count from 0."
         )
     return rows, pages
@@ -145,5 +145,5 @@ def _protect_own_columns(table: pd.DataFrame, measured: Mapping[str, Any]) -> No
         if (row := first_true(differs)) is not None:
             raise reserved_error(
                 column,
-                f"{place(table, int(row))} holds {table[column].iloc[row]} where the file has {measured[column][row]}",
+                f"{row_name(table, int(row))} holds {table[column].iloc[row]}, but its file {measured[column][row]}",
             )

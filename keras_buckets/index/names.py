@@ -14,9 +14,9 @@ from typing import Any
 
 from keras_buckets import files
 from keras_buckets.errors import InputError
-from keras_buckets.index.walk import IMAGE_SUFFIXES
+from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.sources import storage_for
-from keras_buckets.sources.places import is_member
+from keras_buckets.sources.locations import is_member
 
 
 def plain_name(name: str) -> str:

@@ -49,9 +49,7 @@ def chosen_reading(recorded: dict[str, Any], **given: Any) -> dict[str, Any]:
     chosen = DEFAULTS | recorded | {name: value for name, value in given.items() if value is not None}
     for name, value in chosen.items():
         if value == MIXED:
-            raise InputError(
-                f"The files of the index were not all read with one {name}. Pass the {name} for new files."
-            )
+            raise InputError(f"The index's files were not all read with one {name}. Pass the {name} for new files.")
     check_values(**chosen)
     return chosen
 

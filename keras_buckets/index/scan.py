@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 from keras_buckets import files
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.headers import HeaderReader
+from keras_buckets.formats.registry import read_headers
 from keras_buckets.index.names import NameFinder
 from keras_buckets.index.reading import DEFAULT_DPI, check_values
 from keras_buckets.progress import map_files
@@ -66,7 +66,7 @@ class Scanner:
     def __init__(self, options: ScanOptions, known: Mapping[str, Scanned]) -> None:
         self._storage, self._dpi, self._known = options.storage_options, options.dpi, known
         self._apply_exif = options.exif == "apply"
-        self._headers, self._finder = HeaderReader(), NameFinder(options.storage_options)
+        self._finder = NameFinder(options.storage_options)
 
     def scan_or_fault(self, name: str) -> Scanned | Exception:
         """The result bears the name of the file that was found; see `names.py`."""
@@ -106,7 +106,7 @@ class Scanner:
 
     def pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
         """The `pages` and `oblong` of a `Scanned`."""
-        pages = self._headers.pages(file, dpi=self._dpi)
+        pages = read_headers(file, dpi=self._dpi)
         if len(pages) == 1 and pages[0].orientation == 1:  # Nearly every file takes this short path.
             return (pages[0][:3],), pages[0].oblong
         oblong = any(page.oblong for page in pages)

@@ -20,7 +20,8 @@ from keras_buckets.index import columns
 from keras_buckets.index.classes import class_key, encode
 from keras_buckets.index.copies import content_ids
 from keras_buckets.index.whole import remember_whole
-from keras_buckets.sources.places import is_member, place_of
+from keras_buckets.sources.locations import is_member, location_of
+from keras_buckets.tables.columns import find_column, require_column
 
 
 def split_index(
@@ -48,7 +49,7 @@ def split_index(
     batch_size, seed = columns.stored_batch_size(table), whole_number("seed", seed, minimum=0)
     if not 0 < finite_number("test_size", test_size) < 1:
         raise InputError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
-    x_col = columns.require_column(table, "filename", "x_col")
+    x_col = require_column(table, "filename", "x_col")
     units = content_ids(table, x_col, storage_options)
     if group is None:
         lots = _lots_of_files(table, x_col, units, seed)
@@ -64,15 +65,14 @@ def split_index(
         np.zeros(len(sizes), np.int64) if stratify is None else _rarest(units, _codes(table, stratify, "stratify")[0])
     )
     chosen = _test_side(sizes, strata, lots, test_size)[units]
-    train, test = (
-        columns.assign_batches(table[side].reset_index(drop=True), batch_size=batch_size) for side in (~chosen, chosen)
-    )
-    remember_whole(table, (train, test), labels=[] if stratify is None else [columns.find_column(table, stratify)])
+    sides = (table[side].reset_index(drop=True) for side in (~chosen, chosen))
+    train, test = (columns.assign_batches(side, batch_size=batch_size) for side in sides)
+    remember_whole(table, (train, test), labels=[] if stratify is None else [find_column(table, stratify)])
     return train, test
 
 
 def _codes(table: pd.DataFrame, name: Any, argument: str) -> tuple[IntArray, list[Any]]:
-    return encode(table, columns.require_column(table, name, argument), None)
+    return encode(table, require_column(table, name, argument), None)
 
 
 def _first_by(units: IntArray, *keys: IntArray) -> list[int]:
@@ -89,7 +89,7 @@ def _lots_of_files(table: pd.DataFrame, x_col: Any, units: IntArray, seed: int) 
     lengths, keys = columns.integers(table, "file_size"), []
     for row in _first_by(units, ids, np.array([len(path[-1]) for path in paths])[ids]):
         name, path = names[ids[row]], paths[ids[row]]
-        own = place_of(name).checksum if is_member(name) else path[-1]  # A member's name may be only its position.
+        own = location_of(name).checksum if is_member(name) else path[-1]  # A member's name may be only its position.
         keys.append((f"{own} {lengths[row]}", "/".join(path[-2:])))
     return _lots(keys, seed)
 

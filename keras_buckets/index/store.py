@@ -11,15 +11,17 @@ from keras_buckets import files
 from keras_buckets.checks import column_names
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
+from keras_buckets.index.annotations.columns import with_annotations_restored
 from keras_buckets.index.build import IndexLike, build, finish
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.gather import is_table
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.reading import MIXED, reading_of
 from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.whole import from_column
-from keras_buckets.sources.places import is_member, place_of
+from keras_buckets.sources.locations import is_member, location_of
+from keras_buckets.tables.columns import require_column
 from keras_buckets.tables.files import read_table, write_table
+from keras_buckets.tables.notes import from_column
 
 
 def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: files.StorageOptions = None) -> None:
@@ -35,7 +37,7 @@ def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: f
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"write_index takes the table first, then the path; got {type(table).__name__} first.")
     name = files.absolute(path)
-    column = columns.require_column(table, "filename", "x_col")
+    column = require_column(table, "filename", "x_col")
     stored = table.reset_index(drop=True)
     columns.make_names_absolute(stored, column, os.getcwd())
     for each in dict.fromkeys([column, *columns.member_columns(stored)]):
@@ -64,7 +66,7 @@ def _relative(names: list[Any], folder: str) -> list[Any]:
             return name[len(before) : len(name) - len(after)].replace(os.sep, "/")
         if files.is_url(name) or files.is_url(folder):
             return name
-        container = place_of(name).container if is_member(name) else name
+        container = location_of(name).container if is_member(name) else name
         head = os.path.dirname(container)
         tail = name[len(head) :].lstrip(os.sep).replace(os.sep, "/")
         if head not in folders:
@@ -102,11 +104,10 @@ def read_index(
     options = ScanOptions(storage_options=storage_options)
     if files.suffix(name) == ".parquet" and not is_table(name, None, options):
         return build(name, None, options, batch_size=None, text_cols=text_cols)
-    table = read_table(
-        name, x_col="filename", trust_pickle=trust_pickle, storage_options=storage_options, text_cols=text_cols
-    )
+    how: dict[str, Any] = {"trust_pickle": trust_pickle, "storage_options": storage_options, "text_cols": text_cols}
+    table = read_table(name, x_col="filename", **how)
     for column in text_cols:
-        columns.require_column(table, column, "text_cols")
+        require_column(table, column, "text_cols")
     folder = _folder_of(name) if directory is None else files.absolute(directory)
     table = _complete(table, "filename", folder, options, text_cols, sheet=True)
     return table if columns.stored_batches(table) is not None else finish(table, None)
@@ -137,7 +138,8 @@ def open_index(
 def _complete(
     table: pd.DataFrame, x_col: Any, folder: str, options: ScanOptions, text_cols: Collection[Any], *, sheet: bool
 ) -> pd.DataFrame:
-    table = table.rename(columns={columns.require_column(table, x_col, "x_col"): x_col})
+    table = with_annotations_restored(table) if sheet else table
+    table = table.rename(columns={require_column(table, x_col, "x_col"): x_col})
     columns.make_names_absolute(table, x_col, folder)
     # A column `orientation` that this package did not write may be the user's label, so it is compared with the
     # headers.

@@ -7,11 +7,6 @@ from collections.abc import Iterable
 from keras_buckets import files
 from keras_buckets.sources import storage_for
 
-IMAGE_SUFFIXES = frozenset(
-    """
-    .avif .bmp .gif .heic .heif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pdf .pgm .png .pnm .ppm .tif .tiff .webp
-    """.split()
-)
 _COMPANION_NAMES = frozenset({"license", "licence", "readme", "copying", "notice"})
 _COMPANION_SUFFIXES = frozenset(
     """

@@ -14,8 +14,8 @@ from keras_buckets.errors import InputError, without_passwords
 from keras_buckets.index.classes import class_name, encode, label_column
 from keras_buckets.index.columns import RESERVED
 from keras_buckets.tables.lists import as_list, is_empty
+from keras_buckets.tables.notes import KEY
 
-KEY = "whole_table"
 _FEW_CLASSES, _MOST_CLASSES = 100, 100_000
 
 
@@ -65,20 +65,3 @@ def _contents(cells: "pd.Series[Any]", most: int) -> dict[str, set[Any]]:
         if getattr(cell, "ndim", 1) == 1 and not isinstance(cell, int | float) and len(found["items"]) <= most:
             found["items"].update(class_name(item) for item in as_list(cell) or () if isinstance(item, str | int))
     return {kind: values for kind, values in found.items() if values and (kind == "characters" or len(values) <= most)}
-
-
-def as_column(table: pd.DataFrame) -> pd.DataFrame:
-    """For formats without `attrs`: the table with what it remembers in the first cell of a further column."""
-    if KEY not in table.attrs or table.empty:
-        return table
-    return table.assign(**{KEY: pd.Series([table.attrs[KEY], *[None] * (len(table) - 1)], table.index, object)})
-
-
-def from_column(table: pd.DataFrame) -> pd.DataFrame:
-    """The inverse of `as_column`."""
-    if KEY not in table.columns or "wxh" not in table.columns:
-        return table
-    cells, table = [cell for cell in table[KEY].tolist() if not is_empty(cell) and cell], table.drop(columns=KEY)
-    if cells:
-        table.attrs = {**table.attrs, KEY: cells[0] if isinstance(cells[0], str) else json.dumps(cells[0])}
-    return table

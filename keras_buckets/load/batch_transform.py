@@ -1,36 +1,40 @@
 """`batch_transform=`. It runs in the caller, since a Keras layer must not run in a worker."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import sys
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from keras_buckets.arrays import Array
+from keras_buckets.checks import takes_rng
 from keras_buckets.errors import InputError
-from keras_buckets.fields.base import Field
-from keras_buckets.load.transforms import takes_rng
-from keras_buckets.nested import to_numpy
+from keras_buckets.fields.base import Field, WorkerField
+from keras_buckets.fields.collection import Fields
+from keras_buckets.fields.raster import Raster
+from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import Options
-from keras_buckets.pixels.arrays import Pixels
+from keras_buckets.patching import patched
 from keras_buckets.plan.streams import Stream, generator
 
 _MIXING = {"MixUp", "CutMix", "Mosaic"}
 
 
-class Parts(NamedTuple):
+@dataclass
+class Contents:
     """What a batch transform can change.
 
     Attributes:
-        dense: Masks or paired images, if they are the target.
-        labels: The other targets, under their outputs' keys.
+        rasters: The pixels of each raster, the image first.
+        labels: The targets that do not lie on the pixels.
         weights: The weights that the user gave to the rows, if any.
         inside: (rows, height, width) and false on padding, if that is needed.
     """
 
-    images: Pixels
-    dense: Pixels | None
-    labels: dict[Any, Pixels]
-    weights: Pixels | None
-    inside: Pixels | None
+    rasters: dict[Raster, Array]
+    labels: dict[Field, Array]
+    weights: Array | None
+    inside: Array | None
 
 
 def _from_keras(thing: Any) -> bool:
@@ -57,109 +61,103 @@ def _steps_of(transform: Any) -> list[Any]:
 
 
 class BatchTransform:
-    """It sees images in the batch's data format, unless it is a Keras layer that states another.
+    """It sees images in the batch's data format, unless it is a Keras layer that states another."""
 
-    Unless the images are centred, Keras's image layers also move the marks of padding where there is no dense target.
-    """
-
-    def __init__(self, options: Options, fields: Mapping[Any, Field]) -> None:
-        transform = options.batch.batch_transform
-        self._transform, self._steps = transform, _steps_of(transform)
-        self._takes_rng = takes_rng("batch_transform", transform)
-        self._axis, self._moves_padding = 1 if options.batch.channels_first else -1, options.plan.align != "center"
+    def __init__(self, options: Options, fields: Fields) -> None:
+        self._transform = transform = options.batch.batch_transform
+        self._steps, self._takes_rng = _steps_of(transform), takes_rng("batch_transform", transform)
+        self._axis, self._image = 1 if options.batch.channels_first else -1, fields.image
         mixing = sorted({kind for step in self._steps for kind in _keras_kinds(step) & _MIXING})
-        for field in fields.values():
-            if field.spatial is not None and field.spatial.keyword != "mask":
+        for field in fields.all[1:]:
+            if (
+                isinstance(field, WorkerField)
+                and field.keywords
+                and not (isinstance(field, Raster) and field.factor == 1)
+            ):
                 raise InputError(
                     "batch_transform would move the pixels, but not boxes, keypoints or a target of another size. "
                     "Augment with transform=, or change images and targets together with map_batch=."
                 )
             if field.per_pixel and "MixUp" in mixing:
                 raise InputError("MixUp blends whole images, which would blend the classes of masks. Use CutMix.")
-            if mixing and not field.per_pixel and not field.mixable:
+            if mixing and not (field.per_pixel or field.mixable or field.is_input):
                 raise InputError(
                     f"{mixing[0]} mixes the labels of several images, which class numbers cannot express. "
                     'Pass label_mode="categorical", with a loss such as categorical_crossentropy.'
                 )
 
-    def __call__(self, parts: Parts, seed: int, place: tuple[int, ...]) -> Parts:
-        """The dense target comes back in its own dtype."""
-        extra = {"rng": generator(seed, Stream.BATCH, *place)} if self._takes_rng else {}
+    def __call__(self, contents: Contents, seed: int, draw: tuple[int, ...]) -> None:
+        """Change the `contents`. Every raster but the image keeps its dtype."""
+        extra = {"rng": generator(seed, Stream.BATCH, *draw)} if self._takes_rng else {}
         for step in self._steps:
-            parts = self._apply(step, parts, extra)
-        return parts
-
-    def _apply(self, step: Any, parts: Parts, extra: dict[str, Any]) -> Parts:
-        stated = getattr(step, "data_format", None)
-        axis = 1 if stated == "channels_first" else -1 if stated == "channels_last" else self._axis
-        layer, mixing = _is_image_layer(step), bool(_keras_kinds(step) & _MIXING)
-        given = {"images": np.moveaxis(parts.images, self._axis, axis)}
-        # Keras's image layers want a channel axis on everything that lies on the pixels.
-        planes = []
-        if parts.dense is not None and (layer or step is self._transform):
-            dense = parts.dense
-            planes.append(np.expand_dims(dense, axis) if dense.ndim == 3 else np.moveaxis(dense, self._axis, axis))
-        marks = parts.inside is not None and layer and bool(planes or (self._moves_padding and not mixing))
-        if marks:
-            planes.append(np.expand_dims(np.asarray(parts.inside, np.uint8), axis))
-        if planes:
-            given["segmentation_masks"] = np.concatenate(planes, axis)
-        if layer and parts.labels and (mixing or None in parts.labels):
-            given["labels"] = _side_by_side(parts) if mixing else parts.labels[None]
-        if len(given) == 1:
-            results = {"images": to_numpy(step(given["images"], **extra))}
-        else:
-            returned = step(dict(given), **extra)
-            results = {name: to_numpy(returned[name]) for name in given}
-
-        size = slice(2, 4) if axis == 1 else slice(1, 3)
-        before, after = given["images"].shape, results["images"].shape
-        if after[:1] != before[:1] or (parts.inside is not None and after[size] != before[size]):
-            raise InputError(
-                f"batch_transform turned a batch of shape {before} into {after}. It must keep the rows, "
-                "and with return_mask or weighted masks the height and width too."
-            )
-        parts = parts._replace(images=self._in_our_format(results["images"], axis))
-        if planes:
-            moved = np.moveaxis(results["segmentation_masks"], axis, -1)
-            if marks:
-                parts, moved = parts._replace(inside=moved[..., -1] > 0.5), moved[..., :-1]
-            if parts.dense is not None:
-                parts = parts._replace(dense=self._like(parts.dense, moved))
-        if "labels" in given:
-            parts = _taken_apart(parts, results["labels"]) if mixing else _with_labels(parts, results["labels"])
-        return parts
-
-    def _in_our_format(self, array: Pixels, axis: int) -> Pixels:
-        return array if axis == self._axis else np.ascontiguousarray(np.moveaxis(array, axis, self._axis))
-
-    def _like(self, dense: Pixels, moved: Pixels) -> Pixels:
-        whole = np.rint(moved) if moved.dtype.kind == "f" else moved
-        if dense.ndim > 3:
-            return self._in_our_format(whole, -1).astype(dense.dtype, order="C")
-        if (np.abs(moved - whole) > 1e-3).any():
-            raise InputError(
-                "batch_transform blended the classes of the masks into fractions. It must resample masks with nearest "
-                "interpolation. Or augment with transform=."
-            )
-        return whole[..., 0].astype(dense.dtype)
+            stated = getattr(step, "data_format", None)
+            axis = 1 if stated == "channels_first" else -1 if stated == "channels_last" else self._axis
+            images, *others = (np.moveaxis(pixels, self._axis, axis) for pixels in contents.rasters.values())
+            inside = None if contents.inside is None else np.expand_dims(contents.inside, axis)
+            if _is_image_layer(step):
+                moved, others, inside = _through_layer(step, contents, images, others, inside)
+            elif step is self._transform and others:
+                returned = step({"images": images, "segmentation_masks": np.concatenate(others, axis)}, **extra)
+                moved = to_numpy(returned["images"])
+                ends = np.cumsum([each.shape[axis] for each in others[:-1]], dtype=int)
+                others = np.split(to_numpy(returned["segmentation_masks"]), ends, axis)
+            else:
+                moved = to_numpy(step(images, **extra))
+            size = slice(2, 4) if axis == 1 else slice(1, 3)
+            if moved.shape[:1] != images.shape[:1] or (inside is not None and moved.shape[size] != images.shape[size]):
+                raise InputError(
+                    f"batch_transform turned a batch of shape {images.shape} into {moved.shape}. It must keep the "
+                    "rows, and with return_mask or weighted masks the height and width too."
+                )
+            contents.inside = None if inside is None else inside.squeeze(axis)
+            for (field, before), after in zip(contents.rasters.items(), (moved, *others), strict=True):
+                after = after if axis == self._axis else np.ascontiguousarray(np.moveaxis(after, axis, self._axis))
+                contents.rasters[field] = after if field is self._image else _like(before, after, field)
 
 
-def _side_by_side(parts: Parts) -> Pixels:
-    """All labels and the weights as the columns of one matrix, so that they are mixed alike."""
-    arrays = [*parts.labels.values(), *([] if parts.weights is None else [parts.weights])]
-    return np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1).astype(np.float32)
+def _through_layer(
+    layer: Any, contents: Contents, images: Array, others: list[Array], inside: Array | None
+) -> tuple[Array, list[Array], Array | None]:
+    """Apply one draw of a Keras image layer to the images, the `others` and the padding, and mix the labels.
+
+    The layer's own call would resample masks as it does images, and before Keras 3.16 it overwrites its draw.
+    """
+    keras, mixing = sys.modules["keras"], bool(_keras_kinds(layer) & _MIXING)
+    drawn = layer.get_random_transformation(keras.ops.convert_to_tensor(images), training=True)
+
+    def through(method: Any, array: Array, *, nearest: bool = False) -> Array:
+        given = keras.ops.convert_to_tensor(array if array is images else array.astype(np.float32))
+        own = mapped(lambda part: keras.ops.copy(part) if keras.ops.is_tensor(part) else part, drawn)
+        with patched([(layer, "interpolation", "nearest")] * nearest):
+            return array if (result := method(given, own, training=True)) is given else to_numpy(result)
+
+    def followed(plane: Array, *, is_picture: bool = False) -> Array:
+        moved = through(layer.transform_segmentation_masks, plane, nearest=True)  # A change of colour leaves it alone.
+        return through(layer.transform_images, plane) if is_picture and moved is not plane else moved
+
+    labels = contents.labels
+    if mixing and labels:  # All labels and the weights are the columns of one matrix, so they are mixed alike.
+        arrays = [*labels.values(), *([] if contents.weights is None else [contents.weights])]
+        matrix = np.concatenate([each.reshape(len(each), -1) for each in arrays], axis=1)
+        ends = np.cumsum([y[0].size for y in labels.values()])
+        *columns, rest = np.split(through(layer.transform_labels, matrix).astype(np.float32), ends, 1)
+        labels.update({key: new.reshape(labels[key].shape).copy() for key, new in zip(labels, columns, strict=True)})
+        contents.weights = None if contents.weights is None else rest[:, 0]
+    elif len(labels) == 1 and not _from_keras(type(layer).transform_labels):
+        labels.update({key: through(layer.transform_labels, y).astype(y.dtype) for key, y in labels.items()})
+    pictures = [field.is_picture for field in contents.rasters][1:]
+    others = [followed(plane, is_picture=each) for plane, each in zip(others, pictures, strict=True)]
+    if inside is not None and not _keras_kinds(layer) & {"MixUp"}:
+        inside = np.abs(followed(inside) - 1.0) < 0.5
+    return through(layer.transform_images, images), others, inside
 
 
-def _taken_apart(parts: Parts, matrix: Pixels) -> Parts:
-    *columns, rest = np.split(matrix.astype(np.float32), np.cumsum([y[0].size for y in parts.labels.values()]), axis=1)
-    labels = {key: part.reshape(y.shape).copy() for (key, y), part in zip(parts.labels.items(), columns, strict=True)}
-    return parts._replace(labels=labels, weights=None if parts.weights is None else rest[:, 0])
-
-
-def _with_labels(parts: Parts, labels: Pixels) -> Parts:
-    """Put the mixed labels back. Labels that a layer did not change are kept, since a backend may narrow their type."""
-    before = parts.labels[None]
-    if np.array_equal(labels, before.astype(labels.dtype)):
-        return parts
-    return parts._replace(labels={None: labels.astype(before.dtype)})
+def _like(before: Array, after: Array, field: Raster) -> Array:
+    """`after` in the dtype of `before`."""
+    whole = np.rint(after) if after.dtype.kind == "f" and before.dtype.kind != "f" else after
+    if field.holds_class_numbers and (np.abs(after - whole) > 1e-3).any():
+        raise InputError(
+            "batch_transform blended the classes of the masks into fractions. It must resample masks with nearest "
+            "interpolation. Or augment with transform=."
+        )
+    return whole.astype(before.dtype, order="C")

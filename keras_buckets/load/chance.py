@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.load.hidden_pipelines import is_pipeline, reachable
-from keras_buckets.load.transforms import takes_rng
+from keras_buckets.checks import takes_rng
+from keras_buckets.load.pipelines import is_pipeline, reachable
 from keras_buckets.nested import leaves, to_numpy
 
 

@@ -1,122 +1,104 @@
-"""Running the user's transforms so that their random choices depend only on the seed, the epoch and the row."""
+"""`transform=`. Its random choices depend only on the seed, the epoch and the row, and it moves every field."""
 
 import copy
-import functools
-import inspect
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from keras_buckets.errors import InputError, WorkerError, warn
-from keras_buckets.load.hidden_pipelines import HiddenPipelines, is_pipeline, reseed_generators, seed_pipeline
+from keras_buckets.arrays import Size
+from keras_buckets.checks import takes_rng
+from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.fields.base import TransformCall, TransformError, WorkerField
+from keras_buckets.fields.raster import Raster
+from keras_buckets.load.pipelines import Pipelines, is_pipeline
 from keras_buckets.plan.streams import Stream, generator
 
-_T = TypeVar("_T")
 _PARAMS = {"bboxes": ("bbox_params", {"format": "pascal_voc"}), "keypoints": ("keypoint_params", {"format": "xy"})}
-
-
-def takes_rng(name: str, function: Any) -> bool:
-    """Whether `function`, the argument `name`, has a parameter `rng`."""
-    if not callable(function):
-        raise InputError(f"{name} must be callable, not {type(function).__name__}. Wrap a list in A.Compose.")
-    try:
-        return "rng" in inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return False
-
-
-class PerThread(Generic[_T]):
-    """`prepare(original)`, made once for each thread on first use."""
-
-    def __init__(self, original: Any, prepare: Callable[[Any], _T]) -> None:
-        self.original, self._prepare = original, prepare
-        self._local = threading.local()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PerThread, (self.original, self._prepare)
-
-    def get(self) -> _T:
-        if not hasattr(self._local, "value"):
-            self._local.value = self._prepare(self.original)
-        value: _T = self._local.value
-        return value
-
-
-class Style(NamedTuple):
-    """How a transform takes targets: albumentations's formats and `label_fields`, and its name for a paired image."""
-
-    box_format: str = "pascal_voc"
-    box_labels: tuple[str, ...] = ()
-    point_format: str = "xy"
-    point_labels: tuple[str, ...] = ()
-    paired: str = "mask"
 
 
 def _params(pipelines: Sequence[Any], keyword: str) -> Any:
     """The first `bbox_params` or `keypoint_params` among these pipelines, or `None`."""
-    return next(
-        (each.processors[keyword].params for each in pipelines if keyword in getattr(each, "processors", ())), None
-    )
-
-
-def _style_of(pipelines: Sequence[Any]) -> Style:
-    style = Style()
-    if (boxes := _params(pipelines, "bboxes")) is not None:
-        style = style._replace(box_format=boxes.format, box_labels=tuple(boxes.label_fields or ()))
-    if (points := _params(pipelines, "keypoints")) is not None:
-        style = style._replace(point_format=points.format, point_labels=tuple(points.label_fields or ()))
-    extra = (item for each in pipelines for item in getattr(each, "_additional_targets", {}).items())
-    return style._replace(paired=next((name for name, kind in extra if kind in ("image", "mask")), "mask"))
-
-
-def _prepared(keywords: Collection[str], transform: Any) -> tuple[Any, HiddenPipelines, Style]:
-    if not is_pipeline(transform):
-        hidden = HiddenPipelines(transform)
-        return transform, hidden, _style_of(hidden.pipelines)
-    pipeline = copy.deepcopy(transform)
-    if missing := [keyword for keyword in _PARAMS if keyword in keywords and _params([pipeline], keyword) is None]:
-        # Without them, albumentations takes coordinates for its own relative ones, and moves them wrongly.
-        import albumentations
-
-        pipeline = albumentations.Compose([pipeline], **dict(_PARAMS[keyword] for keyword in missing))
-    return pipeline, HiddenPipelines(None), _style_of([pipeline])
-
-
-def warn_of_missing_params(transform: Any, keywords: Collection[str | None]) -> None:
-    """A pipeline inside a function cannot be given `bbox_params` or `keypoint_params` from outside."""
-    pipelines = [] if is_pipeline(transform) else HiddenPipelines(transform).pipelines
-    for keyword, (argument, _) in _PARAMS.items():
-        if keyword in keywords and pipelines and _params(pipelines, keyword) is None:
-            warn(f"The transform holds a pipeline without {argument}. If it gets the {keyword}, it will misplace them.")
+    return next((each.processors[keyword].params for each in pipelines if keyword in each.processors), None)
 
 
 class SampleTransform:
-    """`transform=`: an albumentations pipeline, or a callable in its convention. `keywords` are what it will get."""
+    """An albumentations pipeline, or a callable in its convention, for some `fields`. The first is the image.
 
-    def __init__(self, transform: Any, keywords: Collection[str] = ()) -> None:
-        self._takes_rng = takes_rng("transform", transform)
-        self._copies = PerThread(transform, functools.partial(_prepared, keywords))
+    The only further raster is its `mask`. Several get their own names.
+    """
 
-    def enter_worker_process(self) -> None:
-        reseed_generators(self._copies.original)
+    def __init__(self, transform: Any, fields: Sequence[WorkerField] = ()) -> None:
+        self._takes_rng, self._fields, pipelines = takes_rng("transform", transform), fields, Pipelines(transform).found
+        rasters = [field for field in fields[1:] if isinstance(field, Raster)]
+        if any(field.factor != 1 for field in rasters):
+            raise InputError(
+                "A transform cannot move an image and a target of another size together. Augment with crop= and the "
+                "index's turn, or change both with map_batch=."
+            )
+        declared = [
+            name for each in pipelines for name, kind in each._additional_targets.items() if kind in ("image", "mask")
+        ]
+        if len(rasters) == 1 and not rasters[0].is_input and rasters[0].name not in declared:
+            rasters[0].keywords = (declared[0] if declared and rasters[0].is_picture else "mask",)
+        keywords = [keyword for field in fields for keyword in field.keywords]
+        if twice := [keyword for keyword in keywords if keywords.count(keyword) > 1]:
+            raise InputError(
+                f"Two fields would be the transform's {twice[0]!r}. Rename one, or derive it in map_batch."
+            )
+        missing = dict(
+            _PARAMS[keyword] for keyword in _PARAMS if keyword in keywords and not _params(pipelines, keyword)
+        )
+        if missing and is_pipeline(transform):  # Albumentations would take the coordinates for its own relative ones.
+            import albumentations
 
-    @property
-    def style(self) -> Style:
-        return self._copies.get()[2]
+            pipelines = [transform := albumentations.Compose([copy.deepcopy(transform)], **missing)]
+        elif missing and pipelines:
+            raise InputError(
+                f"The transform holds a pipeline without {next(iter(missing))}, which would misplace coordinates. "
+                "Give it that argument, or pass the pipeline itself as the transform."
+            )
+        self._original, self._copies, self._formats = transform, threading.local(), dict[str, Any]()
+        for kind, params in (("box", _params(pipelines, "bboxes")), ("point", _params(pipelines, "keypoints"))):
+            if params is not None:
+                self._formats |= {f"{kind}_format": params.format, f"{kind}_labels": tuple(params.label_fields or ())}
 
-    def __call__(self, arguments: dict[str, Any], what: object, seed: int, place: tuple[int, ...]) -> Mapping[str, Any]:
-        """The transform's result, which holds an image. `what` names the sample in messages."""
-        transform, hidden, style = self._copies.get()
-        if is_pipeline(transform):
-            seed_pipeline(transform, generator(seed, Stream.SAMPLE, *place))
-            # It demands its label fields even where it gets no boxes or points, as when predicting.
-            arguments = {**{name: [] for name in (*style.box_labels, *style.point_labels)}, **arguments}
-        elif self._takes_rng:
-            arguments = {**arguments, "rng": generator(seed, Stream.SAMPLE, *place)}
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_copies": None}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        vars(self).update(values, _copies=threading.local())
+
+    def __call__(
+        self, values: list[Any], size: Size | None, what: object, seed: int, draw: tuple[int, ...]
+    ) -> list[Any]:
+        """The value of each field after the transform, which must give this `size` if there is one."""
+        pairs, call = (
+            list(zip(self._fields, values, strict=True)),
+            TransformCall(values[0].shape[:2], size or (0, 0), **self._formats),
+        )
+        arguments = {name: each for field, value in pairs for name, each in field.to_transform(value, call).items()}
+        result = self.run(arguments, what, seed, draw)
+        call = call if size else call._replace(after=np.shape(result["image"])[:2])
         try:
-            with hidden.seeded(seed, place):
+            return [field.from_transform(result, value, call) for field, value in pairs]
+        except TransformError as error:
+            raise InputError(f"{what}: the transform {error}") from None
+
+    def run(self, arguments: dict[str, Any], what: object, seed: int, draw: tuple[int, ...]) -> Mapping[str, Any]:
+        """The transform's result, which holds an image. `what` names the sample in messages."""
+        if not hasattr(self._copies, "own"):  # Each thread has its own copy of a pipeline, so that none has to wait.
+            own = copy.deepcopy(self._original) if is_pipeline(self._original) else self._original
+            self._copies.own = own, Pipelines(own)
+        transform, pipelines = self._copies.own
+        if is_pipeline(transform):  # It demands its label fields even where it gets no boxes or points.
+            labels = (*self._formats.get("box_labels", ()), *self._formats.get("point_labels", ()))
+            arguments = {name: [] for name in labels} | arguments
+        elif self._takes_rng:
+            arguments = arguments | {"rng": generator(seed, Stream.SAMPLE, *draw)}
+        try:
+            with pipelines.seeded(seed, draw):
                 result = transform(**arguments)
         except Exception as error:
             raise WorkerError(f"{what}: the transform raised {type(error).__name__}: {error}") from error

@@ -9,8 +9,7 @@ import math
 import cv2
 import numpy as np
 
-from keras_buckets.pixels.arrays import Pixels
-from keras_buckets.pixels.colour import with_channels
+from keras_buckets.arrays import Array, with_channels
 from keras_buckets.plan.warp import Box
 
 _HALVE_FROM = 3.0  # At a lower ratio, halving would blur more than the triangle does.
@@ -21,7 +20,7 @@ _SIZE_LIMIT = 2**15 - 1  # This is a limit of warpAffine.
 _BILEVEL_FROM = 1.8
 
 
-def suits(pixels: Pixels, window: Box, size: tuple[int, int]) -> bool:
+def suits(pixels: Array, window: Box, size: tuple[int, int]) -> bool:
     """Whether the steps come close to Pillow's filter here.
 
     They do not for alpha, for results of a few pixels, or for a black-and-white page that is hardly shrunk.
@@ -38,7 +37,7 @@ def suits(pixels: Pixels, window: Box, size: tuple[int, int]) -> bool:
     return True
 
 
-def resize(pixels: Pixels, window: Box, size: tuple[int, int], *, reduced: bool = False) -> Pixels:
+def resize(pixels: Array, window: Box, size: tuple[int, int], *, reduced: bool = False) -> Array:
     """The `window` of `pixels` at (height, width). `reduced` pixels are means of blocks, as a JPEG decoder gives."""
     down, across = window.height / size[0], window.width / size[1]
     # Where the centre of the first new pixel lies, counted from the centre of the first old one.

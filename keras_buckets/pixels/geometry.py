@@ -3,10 +3,10 @@
 import cv2
 import numpy as np
 
-from keras_buckets.pixels.arrays import Pixels
-from keras_buckets.pixels.padding import Padding, pad
-from keras_buckets.pixels.resize import resize, resize_window
-from keras_buckets.plan.warp import Warp, oriented_size
+from keras_buckets.arrays import Array, oriented_size
+from keras_buckets.options import BACKGROUND, REPEAT
+from keras_buckets.pixels.resize import resize
+from keras_buckets.plan.warp import Warp
 
 _ROTATIONS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_COUNTERCLOCKWISE}
 # For the mirrored orientations, the rotation that comes before a flip from left to right.
@@ -14,9 +14,12 @@ _MIRRORED = {2: 1, 4: 3, 5: 6, 7: 8}
 _QUARTERS = {8: 1, 3: 2, 6: 3}
 _SMALL_PART = 4
 _OPENCV_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
+# One of the FILLS, a number, or a number for each channel.
+Padding = str | float | tuple[float, ...]
+_EDGE_SAMPLES = 64
 
 
-def orient(pixels: Pixels, orientation: int) -> Pixels:
+def orient(pixels: Array, orientation: int) -> Array:
     """Apply an EXIF orientation."""
     if orientation == 1:
         return pixels
@@ -29,14 +32,14 @@ def orient(pixels: Pixels, orientation: int) -> Pixels:
 
 
 def warped(
-    pixels: Pixels,
+    pixels: Array,
     warp: Warp,
     interpolation: str,
-    out: Pixels | None = None,
+    out: Array | None = None,
     *,
     pad_value: Padding = 0,
     rescale: float | None = None,
-) -> Pixels:
+) -> Array:
     """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
     small_part = warp.window.height * warp.window.width * _SMALL_PART < warp.size[0] * warp.size[1]
     if small_part and warp.orientation in _QUARTERS:  # A view, so that only the part is copied.
@@ -54,7 +57,7 @@ def warped(
     return out
 
 
-def write(pixels: Pixels, out: Pixels, rescale: float | None = None) -> None:
+def write(pixels: Array, out: Array, rescale: float | None = None) -> None:
     """Copy `pixels` to `out`, which may be a view of a channels-first batch, and rescale them."""
     if out.shape[2] > 1 and out.strides[2] > out.strides[0]:
         # OpenCV separates channels several times as fast as NumPy's strided copy.
@@ -67,15 +70,51 @@ def write(pixels: Pixels, out: Pixels, rescale: float | None = None) -> None:
         np.multiply(pixels, np.float32(rescale), out=out, dtype=np.float32)
 
 
-def _window(pixels: Pixels, warp: Warp, interpolation: str) -> Pixels:
+def _window(pixels: Array, warp: Warp, interpolation: str) -> Array:
     """The window of oriented `pixels`, at the size of the target."""
     height, width = oriented_size(warp.size, warp.orientation)
-    wanted = warp.target.rounded_size()
-    if pixels.shape[:2] == wanted and warp.window[2:] == (height, width):
-        return pixels
-    down, across = wanted[0] / warp.window.height, wanted[1] / warp.window.width
-    keep, size = warp.window.scaled(down, across), (height * down, width * across)
-    if all(abs(value - round(value)) < 1e-6 for value in (*keep, *size)):  # A part of the whole, resized.
-        return resize(pixels, (round(size[0]), round(size[1])), interpolation, keep=keep)
-    window = warp.window.scaled(pixels.shape[0] / height, pixels.shape[1] / width)
-    return resize_window(pixels, window, wanted, interpolation)
+    window, wanted = warp.window.scaled(pixels.shape[0] / height, pixels.shape[1] / width), warp.target.rounded_size()
+    if window.rounded_size() == wanted and all(abs(edge - round(edge)) < 1e-6 for edge in window):
+        return pixels[window.slices()]
+    return resize(pixels, window, wanted, interpolation)
+
+
+def pad(canvas: Array, rows: slice, columns: slice, fill: Padding, rescale: float | None = None) -> None:
+    """Fill the `canvas` around the image that lies in these `rows` and `columns`. Numbers are multiplied by `rescale`.
+
+    >>> line = np.array([0, 0, 0, 1, 2, 0, 0, 0]).reshape(1, 8, 1)
+    >>> pad(line, slice(0, 1), slice(3, 5), REPEAT)
+    >>> line.ravel().tolist()
+    [2, 1, 2, 1, 2, 1, 2, 1]
+    """
+    if fill == REPEAT:
+        _repeat(canvas[rows].swapaxes(0, 1), columns)
+        _repeat(canvas, rows)
+        return
+    value = _background(canvas[rows, columns]) if fill == BACKGROUND else np.asarray(fill)
+    if rescale is not None and fill != BACKGROUND:
+        value = value.astype(np.float32) * np.float32(rescale)
+    # NumPy copies whole lines several times as fast as it broadcasts a few channels.
+    line = np.empty_like(canvas[0])
+    line[...] = value
+    canvas[: rows.start] = canvas[rows.stop :] = line
+    canvas[rows, : columns.start], canvas[rows, columns.stop :] = line[: columns.start], line[columns.stop :]
+
+
+def _repeat(canvas: Array, filled: slice) -> None:
+    """Continue the `filled` part of the first axis periodically to both ends."""
+    start, stop, period = filled.start, filled.stop, filled.stop - filled.start
+    while start or stop < len(canvas):
+        periods = (stop - start) // period * period
+        before, after = min(start, periods), min(len(canvas) - stop, periods)
+        canvas[start - before : start] = canvas[start + periods - before : start + periods]
+        canvas[stop : stop + after] = canvas[stop - periods : stop - periods + after]
+        start, stop = start - before, stop + after
+
+
+def _background(image: Array) -> Array:
+    """For each channel, the median of the pixels along the image's four edges."""
+    down, across = (-(-side // _EDGE_SAMPLES) for side in image.shape[:2])
+    edges = np.concatenate([image[0, ::across], image[-1, ::across], image[::down, 0], image[::down, -1]])
+    median: Array = np.partition(edges, len(edges) // 2, axis=0)[len(edges) // 2]
+    return median

@@ -28,19 +28,29 @@ class ImageRef(NamedTuple):
     length: int = 0
     checksum: int = 0
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        return self.out_height, self.out_width
+
     def __str__(self) -> str:
         return f"row {self.row}, {self.name}" + (f", page {self.page}" if self.page else "")
 
 
 class RefBlock(NamedTuple):
-    """The `ImageRef`s of some rows, as plain lists, which are quick to make and to pickle."""
+    """The `ImageRef`s of some rows, as plain lists, which are quick to make and to pickle.
+
+    `stored` says where each lies in a cache or pack.
+    """
 
     rows: list[int]
     names: list[str]
     numbers: list[list[int]]
-    places: list[list[int]] | None
+    stored: list[list[int]] | None
 
     def refs(self) -> list[ImageRef]:
-        places = self.places or [[]] * len(self.rows)
-        columns = zip(self.rows, self.names, self.numbers, places, strict=True)
-        return [ImageRef(row, name, *numbers, *place) for row, name, numbers, place in columns]
+        columns = zip(self.rows, self.names, self.numbers, self.stored or [[]] * len(self.rows), strict=True)
+        return [ImageRef(row, name, *numbers, *stored) for row, name, numbers, stored in columns]

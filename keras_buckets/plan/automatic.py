@@ -9,8 +9,8 @@ import functools
 import numpy as np
 
 from keras_buckets.arrays import IntArray
+from keras_buckets.options import PlanOptions
 from keras_buckets.plan.shapes import assign_shapes, best_shapes, distinct_sizes, own_shapes, padded_and_cut
-from keras_buckets.plan.step import PlanOptions
 
 _FEW_SIZES, _SOME_SIZES, _FULL_ENOUGH = 8, 32, 0.85
 _MOST_SHAPES, _MOST_WASTE = 16, 0.1
@@ -32,7 +32,7 @@ def automatic_shapes(sizes: IntArray, counts: IntArray, options: PlanOptions, ba
     @functools.cache
     def search(number: int, *, thorough: bool) -> tuple[float, IntArray]:
         shapes = best_shapes(sizes, counts, number, mode, multiple_of, thorough=thorough)
-        return _waste(sizes, assign_shapes(sizes, shapes, mode, multiple_of), counts, mode), shapes
+        return _waste(sizes, assign_shapes(sizes, shapes, options), counts, mode), shapes
 
     # A quick search finds about the right number. The thorough one may then do with fewer.
     numbers = range(1, _MOST_SHAPES)

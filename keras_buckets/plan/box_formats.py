@@ -5,12 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.plan.warp import Size
-
-BOX_FORMATS = (
-    *("xyxy", "yxyx", "xywh", "center_xywh", "center_yxhw"),
-    *("rel_xyxy", "rel_yxyx", "rel_xywh", "rel_center_xywh"),
-)
+from keras_buckets.arrays import Size
 
 
 def from_xyxy(boxes: NDArray[Any], box_format: str, size: Size) -> NDArray[Any]:

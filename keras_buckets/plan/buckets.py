@@ -4,21 +4,21 @@ How many batches there are, and the shape and length of each, is fixed at constr
 which rows fill them, and in which order they come. So `len()` and the compiled shapes never change.
 """
 
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_buckets.arrays import IntArray, group_sizes, places_in_runs, stable_order, starts_of, usable_batches
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.options import AUTO, PlanOptions
 from keras_buckets.plan.automatic import automatic_shapes
-from keras_buckets.plan.balance import Balance
-from keras_buckets.plan.scales import draw_scales, lead_with_unlike_scales, scaled
-from keras_buckets.plan.shapes import assign_shapes, best_shapes, nearest_aspects, own_shapes
-from keras_buckets.plan.step import ALONE, AUTO, PlanOptions, Ranks, Step
+from keras_buckets.plan.base import THIN, Plan, PlanInput
+from keras_buckets.plan.shapes import assign_shapes, best_shapes, own_shapes
+from keras_buckets.plan.sizing import draw_scales, lead_with_unlike_scales, scaled
+from keras_buckets.plan.step import ALONE, Ranks, Step
 from keras_buckets.plan.streams import Stream, generator
+
+_MANY_COMPILES = 50
 
 
 class _Epoch(NamedTuple):
@@ -28,78 +28,35 @@ class _Epoch(NamedTuple):
     scales: IntArray  # For each step, a position in the plan's scales.
 
 
-class BucketPlan:
-    """Batches for images of these sizes. See `Plan`.
+class BucketPlan(Plan):
+    """Batches of one shape each. `batch_shape` and `batch_real` hold each step's shape and its rows over all ranks."""
 
-    The arrays `batch_shape`, `batch_real` and `batch_length` describe each step: its shape's number, its real
-    rows over all ranks, and its length on one rank. `canvases` holds each shape at each of the `scales`.
-    `weight` is that of a real row; see `weights`.
-
-    Args:
-        heights: One for each row.
-        widths: One for each row.
-        options: How rows become batches.
-        ranks: This process's share of each step.
-        stored: The index's `batch_idx`, which is kept if the options allow.
-        balance: Each row's value of the column `options.balance`, as a number.
-        fill_rare: Whether `remainder="fill"` also fills a shape that has fewer rows than one batch. Training needs
-            that, to keep its steps alike. Serving does not: the shape is compiled once at either length.
-        aspects: Each row's size before a sizing rule. With it, `"resize"` gives each row the shape of nearest aspect.
-        fixed: The sizes are those that a transform gives, so `crop` and `scales` do not change them.
-    """
-
-    def __init__(
-        self,
-        heights: IntArray,
-        widths: IntArray,
-        options: PlanOptions,
-        ranks: Ranks = ALONE,
-        *,
-        stored: IntArray | None = None,
-        balance: IntArray | None = None,
-        fill_rare: bool = True,
-        aspects: IntArray | None = None,
-        fixed: bool = False,
-    ) -> None:
-        self.options, self.ranks, self.fill_rare = options, ranks, fill_rare
-        self._aspects, self._fixed = aspects, fixed
-        self.crop = None if fixed else options.crop
-        self.shape_mode = options.shape_mode if self.crop is None else "pad"
-        self.scales: tuple[float, ...] = options.scales or (1.0,)
-        self.size_ids, self.sizes = group_sizes(heights, widths)
+    def __init__(self, rows: PlanInput, options: PlanOptions, ranks: Ranks = ALONE, *, fill_rare: bool = True) -> None:
+        super().__init__(rows, options, ranks, fill_rare=fill_rare)
         if options.batch_size is None:
-            stored, self.batch_size = usable_batches(stored, self.size_ids)
+            self.stored, self.batch_size = usable_batches(rows.stored, self.size_ids)
         else:
-            stored, self.batch_size = None, int(options.batch_size)
+            self.batch_size = int(options.batch_size)
         self.chosen = self._choose_shapes()
-        self.automatic = options.max_shapes == AUTO and self.chosen is not None
         self.exact = self.chosen is None and options.multiple_of == 1 and self.crop is None
         self.shape_ids, self.shapes = self._assign_shapes()
         self.canvases = np.stack([self._shapes_at(scale) for scale in self.scales])
-        self.largest_shapes: IntArray = self.canvases.max(axis=0)
-
-        if self.batch_size % ranks.devices:
-            raise InputError(
-                f"batch_size={self.batch_size} cannot be split over {ranks.devices} local devices. "
-                f"Pass a multiple of {ranks.devices}."
-            )
-        self._balance = None if balance is None else Balance(self.shape_ids, balance)
-        self.draw_counts = np.bincount(self.shape_ids) if self._balance is None else self._balance.shape_counts
+        self._most_pixels = self.canvases.max(axis=0).prod(axis=1)
+        self._count_draws()
         self.may_fill = options.remainder == "fill" or ranks.world_size * ranks.devices > 1
-        plain = self.exact and balance is None and not self.may_fill and options.remainder == "keep"
-        self.stored = stored
-        if stored is not None and plain and options.pixels_per_batch is None:
-            self._keep_stored(stored)
+        plain = self.exact and not self.may_fill and options.remainder == "keep" and not options.pixels_per_batch
+        if self.stored is not None and plain and rows.balance is None and rows.left_out is None:
+            self._keep_stored(self.stored)
         else:
             self._cut()
-        self.weight = 1 + self.filler / int(self.batch_real.sum())
+        real, filler = self.rows_and_filler(0)
+        self.weight = 1 + filler / real
         self._epoch: _Epoch | None = None
 
     @classmethod
     def of_rows(cls, count: int, options: PlanOptions, ranks: Ranks = ALONE) -> "BucketPlan":
         """Plan batches for rows that have no size, such as those of a table of numbers."""
-        ones = np.ones(count, np.int64)
-        return cls(ones, ones, options, ranks)
+        return cls(PlanInput(np.ones((count, 2), np.int64)), options, ranks)
 
     def _choose_shapes(self) -> IntArray | None:
         options, counts = self.options, np.bincount(self.size_ids)
@@ -117,32 +74,18 @@ class BucketPlan:
             return self.size_ids, self.sizes
         if self.crop is not None:
             return np.zeros_like(self.size_ids), np.array([self.crop], np.int64)
-        ids = self.size_ids
-        if self.shape_mode == "resize" and self._aspects is not None and self.chosen is not None:
-            ids, aspects = group_sizes(self._aspects[:, 0], self._aspects[:, 1])
+        ids, sizes, aspects = self.size_ids, self.sizes, None
+        if self.shape_mode == "resize" and self.rows.aspects is not None and self.options.area_weight < 1:
+            ids, aspects = group_sizes(*self.rows.aspects.T)
             sizes = np.empty_like(aspects)
-            sizes[ids] = self.sizes[self.size_ids]
-            fitted = nearest_aspects(aspects, sizes, self.chosen)
-        else:
-            fitted = assign_shapes(self.sizes, self.chosen, self.shape_mode, self.options.multiple_of)
-        numbers, shapes = group_sizes(fitted[:, 0], fitted[:, 1])
+            sizes[ids] = self.rows.sizes
+        numbers, shapes = group_sizes(*assign_shapes(sizes, self.chosen, self.options, aspects).T)
         return numbers[ids], shapes
 
     def _shapes_at(self, scale: float) -> IntArray:
-        if scale == 1 or self._fixed or self.crop is not None:
+        if scale == 1 or self.rows.fixed or self.crop is not None:
             return self.shapes
         return own_shapes(scaled(self.shapes, scale), self.shape_mode, self.options.multiple_of)
-
-    def sizes_at(self, scale: float) -> IntArray:
-        """`sizes` as they are fitted into the canvases of one of the scales."""
-        return self.sizes if self._fixed else scaled(self.sizes, scale)
-
-    @cached_property
-    def shape_of_size(self) -> IntArray:
-        """The shape number of each of `sizes`."""
-        numbers = np.empty(len(self.sizes), np.int64)
-        numbers[self.size_ids] = self.shape_ids
-        return numbers
 
     def _keep_stored(self, stored: IntArray) -> None:
         self.batch_real = self.batch_length = np.bincount(stored)
@@ -158,7 +101,7 @@ class BucketPlan:
         options, ranks, counts = self.options, self.ranks, self.draw_counts
         lengths = np.full(len(self.shapes), self.batch_size)
         if options.pixels_per_batch is not None:
-            lengths = np.minimum(lengths, options.pixels_per_batch // self.largest_shapes.prod(axis=1))
+            lengths = np.minimum(lengths, options.pixels_per_batch // self._most_pixels)
         lengths = np.maximum(lengths // ranks.devices, 1) * ranks.devices
         steps = lengths * ranks.world_size
         batches = counts // steps if options.remainder == "drop" else -(-counts // steps)
@@ -167,7 +110,7 @@ class BucketPlan:
                 f'remainder="drop" leaves no batch: no shape has {int(steps.min())} rows. '
                 'Use remainder="keep", a smaller batch_size, or max_shapes.'
             )
-        self._rows = stable_order(self.shape_ids)
+        self._rows = self.drawn_rows[stable_order(self.shape_ids[self.drawn_rows])]
         self.batch_shape = shape = np.repeat(np.arange(len(counts)), batches)
         within = places_in_runs(batches) * steps[shape]
         self._batch_start = starts_of(counts)[shape] + within
@@ -178,60 +121,60 @@ class BucketPlan:
         else:
             self.batch_length = np.where(self.fill_rare | (counts >= steps)[shape], lengths[shape], needed)
 
-    def __len__(self) -> int:
-        return len(self.batch_shape)
+    def rows_and_filler(self, epoch: int) -> tuple[int, int]:
+        real = int(self.batch_real.sum())
+        return real, int(self.batch_length.sum()) * self.ranks.world_size - real
 
-    @property
-    def filler(self) -> int:
-        """Filler rows in an epoch, over all ranks."""
-        return int(self.batch_length.sum() * self.ranks.world_size - self.batch_real.sum())
+    def fill(self) -> float:
+        room = np.full(len(self), self.batch_size)
+        if self.options.pixels_per_batch is not None:
+            room = np.clip(self.options.pixels_per_batch // self._most_pixels[self.batch_shape], 1, room)
+        return float(self.batch_real.sum() / (np.maximum(room, self.batch_length).sum() * self.ranks.world_size))
 
-    @property
-    def may_pad(self) -> bool:
-        """Whether batches can hold padding. When cropping, only an image below its shape is padded."""
-        if self.shape_mode == "crop" or self.crop is not None:
-            pairs = zip(self.scales, self.canvases, strict=True)
-            return any((shapes[self.shape_of_size] > self.sizes_at(scale)).any() for scale, shapes in pairs)
-        return self.shape_mode == "pad" and not self.exact
-
-    @property
     def mixes_rows(self) -> bool:
-        """Whether each batch is a random sample of the table, as BatchNormalization assumes."""
         return len(self.shapes) == 1 and (len(self) == 1 or (self.options.shuffle and self.batch_size > 1))
 
-    def _options_for_every_row(self, *, full: bool, crop: bool) -> PlanOptions:
-        return replace(
-            self.options,
-            batch_size=self.batch_size,
-            shuffle=False,
-            max_shapes=None,
-            shapes=self.chosen,
-            remainder="fill" if full or self.options.remainder == "fill" else "keep",
-            scales=None,
-            crop=self.options.crop if crop else None,
-        )
+    def shapes_in_use(self) -> int:
+        return len(np.unique(self.batch_shape))
 
-    def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> "BucketPlan":
-        options, (heights, widths) = self._options_for_every_row(full=full, crop=crop), self.sizes[self.size_ids].T
-        return BucketPlan(heights, widths, options, ranks, fill_rare=full, aspects=self._aspects, fixed=self._fixed)
+    def compiled_shapes(self) -> int:
+        pairs = np.unique(self.batch_shape * (self.batch_size + 1) + self.batch_length)
+        shapes, lengths = np.divmod(pairs, self.batch_size + 1)
+        programs = np.concatenate([np.column_stack([lengths, canvases[shapes]]) for canvases in self.canvases])
+        return len(programs if len(self.canvases) == 1 else np.unique(programs, axis=0))
 
-    def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
-        """The weights of a batch in which only the `real` rows count, or all.
+    def largest_batch(self, per_pixel: int, per_row: int = 0) -> int:
+        return int(((self._most_pixels * float(per_pixel) + per_row)[self.batch_shape] * self.batch_length).max())
 
-        Keras averages the loss over filler rows too. One factor for the whole epoch undoes that exactly.
-        """
-        weights = np.full(length, self.weight, np.float32)
-        return weights if real is None else weights * real
+    def advise(self, *, compiling: bool, where: str = "") -> None:
+        """`where` names the class that has the options which are advised, if it is not the caller."""
+        options, name = self.options, "height {}, width {}".format
+        seen = np.bincount(self.batch_shape, minlength=len(self.shapes)) > 0
+        if unseen := np.flatnonzero(~seen & (self.draw_counts > 0)).tolist():
+            lost = int(self.draw_counts.sum() - self.batch_real.sum())
+            shapes = [f"{name(*self.shapes[at])}: {counted(self.draw_counts.item(at), 'row')}" for at in unseen]
+            warn(
+                f'remainder="drop" leaves out {counted(lost, "row")} in each epoch, and {counted(len(unseen), "shape")}'
+                f' will never be seen:{listing(shapes)}\nUse max_shapes, or remainder="fill".'
+            )
+        if over := np.flatnonzero((self._most_pixels > (options.pixels_per_batch or np.inf))[self.shape_ids]).tolist():
+            rows = [f"row {row}: {name(*self.shapes[self.shape_ids[row]])}" for row in over]
+            warn(
+                f"Over pixels_per_batch={options.pixels_per_batch:,}, and so alone in a batch:{listing(rows)}\n"
+                "Shrink them with max_side, or raise the budget."
+            )
+        fewer = ("max_shapes=8" if self.chosen is None else "a lower max_shapes") + (where and f" in {where}")
+        automatic = options.max_shapes == AUTO and self.chosen is not None
+        if options.shuffle and len(self.shapes) > 1 and (fill := self.fill()) < THIN and not automatic and not where:
+            warn(f"The batches are only {fill:.0%} full, in {len(self.shapes):,} shapes, which is slow. Try {fewer}.")
+        if compiling and (programs := self.compiled_shapes()) > _MANY_COMPILES:
+            warn(
+                f"The batches are of {programs:,} distinct shapes, and this backend compiles for each, "
+                f'which takes seconds. Try {fewer} with remainder="fill".'
+            )
 
     def identity(self) -> tuple[Any, ...]:
-        """All that the batches depend on, but for the rank."""
-        options = self.options
-        seed, world_size = int(options.seed), int(self.ranks.world_size)
-        settings = seed, bool(options.shuffle), options.shape_mode, options.remainder, world_size
-        structure = (self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows)
-        placing = options.scales, options.crop, options.align
-        later = [] if placing == (None, None, "center") else [placing]
-        return settings, self.size_ids, self.sizes, self.shapes, *structure, *later
+        return *super().identity(), self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows
 
     def step(self, epoch: int, index: int) -> Step:
         """This rank's batch at one step. Rows are dealt to the ranks in turn, which spreads the filler."""

@@ -4,23 +4,28 @@ Which lengths share a row is fixed at construction, so `len()` never changes. An
 reorders the rows.
 """
 
+import collections
+import itertools
 import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from keras_buckets.arrays import DEFAULT_BATCH_SIZE, IntArray, places_in_runs, stable_order, starts_of
-from keras_buckets.errors import InputError, counted, listing
-from keras_buckets.plan.bins import fill_bins
-from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.options import PlanOptions
+from keras_buckets.plan.base import THIN, Plan, PlanInput
 from keras_buckets.plan.shapes import own_shapes
-from keras_buckets.plan.step import ALONE, PlanOptions, Ranks, Slots, Step
+from keras_buckets.plan.step import ALONE, Ranks, Slots, Step
 from keras_buckets.plan.streams import Stream, generator
 
 # A small table may have no two images of one length to swap. It is packed anew for each epoch, unless that needs more
 # rows.
 _PACKED_ANEW_UP_TO, _TRIES = 2000, 8
+_LOOK_AHEAD = 24  # Looking at more images would fill the rows at most half a point better, and take far longer.
+_CLOSING_ITEMS = 4  # About this many images of a row are chosen to fit. The ones before them are taken as they come.
+_GOOD_ENOUGH = 0.995
 
 
 class _Bins(NamedTuple):
@@ -38,41 +43,24 @@ class _PackedEpoch(NamedTuple):
     order: IntArray
 
 
-def patch_canvases(sizes: IntArray, options: PlanOptions, *, fixed: bool) -> IntArray:
-    """The sizes of images in whole patches. A crop is not padded to its size, since that would only waste tokens."""
-    kept = sizes if options.crop is None or fixed else np.minimum(sizes, options.crop)
-    mode = options.shape_mode if options.crop is None or fixed else "pad"
-    return own_shapes(kept, mode, math.lcm(options.patch_size or 1, options.multiple_of))
+class PatchPlan(Plan):
+    """Here `shapes` are the images' sizes in whole patches, and `batch_size` counts rows of tokens."""
 
+    slots: int
 
-def over_budget_advice(options: PlanOptions) -> str:
-    """The end of the error for an image with more patches than a row holds."""
-    area = (options.tokens_per_row or 0) * (options.patch_size or 0) ** 2 // 2
-    return f"Shrink the images with area={area} or less, or with max_side; or raise tokens_per_row"
-
-
-class PatchPlan(BucketPlan):
-    """See `BucketPlan`. Here `shapes` are the images' sizes in whole patches, and `batch_size` counts rows of tokens.
-
-    Attributes:
-        slots: The images that a row of tokens has room for, which is the second axis of `y`.
-        fill: The share of all tokens that belong to an image.
-    """
-
-    def __init__(
-        self, heights: IntArray, widths: IntArray, options: PlanOptions, ranks: Ranks = ALONE, **more: Any
-    ) -> None:
+    def __init__(self, rows: PlanInput, options: PlanOptions, ranks: Ranks = ALONE, *, fill_rare: bool = True) -> None:
+        super().__init__(rows, options, ranks, fill_rare=fill_rare)
         self.patch_size, self.tokens_per_row = int(options.patch_size or 1), int(options.tokens_per_row or 1)
-        options = replace(options, batch_size=options.batch_size or DEFAULT_BATCH_SIZE)
-        super().__init__(heights, widths, options, ranks, **more)
-        self.exact, self.may_fill = bool((self.shapes[self.shape_of_size] == self.sizes).all()), True
+        self.batch_size = int(options.batch_size or DEFAULT_BATCH_SIZE)
+        # A crop is not padded to its size, since that would only waste tokens.
+        kept = self.sizes if self.crop is None else np.minimum(self.sizes, self.crop)
+        fitted = own_shapes(kept, self.shape_mode, math.lcm(self.patch_size, options.multiple_of))
+        self.shapes, numbers = np.unique(fitted, axis=0, return_inverse=True)
+        self.shape_ids, self.canvases = numbers.reshape(-1)[self.size_ids], self.shapes[None]
+        self.exact, self.may_fill = bool((fitted == self.sizes).all()), True
+        self._count_draws()
+        self._cut()
         self._packed: _PackedEpoch | None = None
-
-    def _assign_shapes(self) -> tuple[IntArray, IntArray]:
-        shapes, numbers = np.unique(
-            patch_canvases(self.sizes, self.options, fixed=self._fixed), axis=0, return_inverse=True
-        )
-        return numbers.reshape(-1)[self.size_ids], shapes
 
     def _cut(self) -> None:
         options, ranks = self.options, self.ranks
@@ -80,50 +68,56 @@ class PatchPlan(BucketPlan):
         if over := np.flatnonzero(self._tokens[self.shape_ids] > self.tokens_per_row).tolist():
             rows = [f"row {row}: {self._tokens[self.shape_ids[row]]:,} patches" for row in over]
             raise InputError(
-                f"{counted(len(over), 'image')} would not fit into tokens_per_row={self.tokens_per_row}:"
-                f"{listing(rows)}\n{over_budget_advice(options)}."
+                f"{counted(len(over), 'image')} would not fit into tokens_per_row={self.tokens_per_row}:{listing(rows)}"
+                f"\nShrink the images with area={self.tokens_per_row * self.patch_size**2 // 2} or less, or with "
+                "max_side; or raise tokens_per_row."
             )
-        self._rows = stable_order(self.shape_ids)
         lengths = np.sort(np.repeat(self._tokens, self.draw_counts))
-        self._bins = self._filled(np.random.default_rng(0).permutation(lengths), options.images_per_row)
-        self.slots = options.images_per_row or int(self._bins.counts.max())
-        count, length = len(self._bins.counts), self.batch_size
+        self.bins = self._filled(np.random.default_rng(0).permutation(lengths), options.images_per_row)
+        self.slots = options.images_per_row or int(self.bins.counts.max())
+        count, length = len(self.bins.counts), self.batch_size
         if count < length * ranks.world_size and not self.fill_rare:
             length = -(-count // (ranks.world_size * ranks.devices)) * ranks.devices
         in_a_step = length * ranks.world_size
         steps = count // in_a_step if options.remainder == "drop" else -(-count // in_a_step)
         if not steps:
-            raise InputError(
-                f'remainder="drop" leaves no batch: the images fill only {counted(count, "row")} of tokens.'
-            )
-        self._room = steps * length * ranks.world_size
-        self.batch_length, self.batch_shape = np.full(steps, length), np.zeros(steps, np.int64)
-        # How many images a step has changes with the epoch. These are even shares of their expected number.
-        seen = round(len(lengths) * min(self._room / count, 1))
-        self.batch_real = np.diff(np.arange(steps + 1) * seen // steps)
-        self.fill = float(lengths.sum() / (max(self._room, count) * self.tokens_per_row))
+            rows_filled = counted(count, "row")
+            raise InputError(f'remainder="drop" leaves no batch: the images fill only {rows_filled} of tokens.')
+        self._room, self.batch_length = steps * in_a_step, np.full(steps, length)
+        self.expected_rows = round(len(lengths) * min(self._room / count, 1))  # Under "drop" it varies with the epoch.
+        self.weight = self._room * self.slots / self.expected_rows
 
     def _filled(self, lengths: IntArray, most: int | None) -> _Bins:
         order, counts = fill_bins(lengths.tolist(), self.tokens_per_row, most or self.tokens_per_row)
         return _Bins(np.array(order, np.int64), np.array(counts, np.int64))
 
-    @property
-    def filler(self) -> int:
-        """Empty slots in an epoch, over all ranks."""
-        return int(self._room * self.slots - self.batch_real.sum())
+    def rows_and_filler(self, epoch: int) -> tuple[int, int]:
+        packed = self._pack(epoch)
+        real = int(packed.bins.counts[packed.order[: self._room]].sum())
+        return real, self._room * self.slots - real
 
-    @property
+    def fill(self) -> float:
+        return float(self.bins.lengths.sum() / (max(self._room, len(self.bins.counts)) * self.tokens_per_row))
+
     def mixes_rows(self) -> bool:
         return self.options.shuffle or len(self) == 1
 
-    def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> "PatchPlan":
+    def compiled_shapes(self) -> int:
+        return 1
+
+    def largest_batch(self, per_pixel: int, per_row: int = 0) -> int:
+        return int(self.batch_length[0]) * self.tokens_per_row * self.patch_size**2 * per_pixel
+
+    def advise(self, *, compiling: bool) -> None:
+        if self.options.shuffle and len(self) > 1 and (fill := self.fill()) < THIN:
+            warn(f"Only {fill:.0%} of the tokens belong to an image. Raise images_per_row, or lower tokens_per_row.")
+
+    def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> Self:
         """A `crop` is always kept, since a row of tokens may have no room for the whole image."""
-        options = replace(self._options_for_every_row(full=False, crop=True), images_per_row=self.slots)
-        heights, widths = self.sizes[self.size_ids].T
-        return PatchPlan(heights, widths, options, ranks, fill_rare=full, fixed=self._fixed)
+        return super().every_row_once(ranks, full=full, crop=True)
 
     def identity(self) -> tuple[Any, ...]:
-        return *super().identity(), self.patch_size, self.tokens_per_row, self.slots, *self._bins
+        return *super().identity(), self.batch_length, self.shape_ids, self.slots, *self.bins
 
     def step(self, epoch: int, index: int) -> Step:
         """This rank's rows of tokens. Those of the last step that no image is left for stay empty."""
@@ -143,9 +137,9 @@ class PatchPlan(BucketPlan):
         return Step(epoch, rows, len(rows), copies, (self.tokens_per_row, 1), slots=places)
 
     def _pack(self, epoch: int) -> _PackedEpoch:
-        options, bins = self.options, self._bins
+        options, bins = self.options, self.bins
         rng = generator(options.seed, Stream.PLAN, epoch)
-        draws = np.arange(len(self.shape_ids)) if self._balance is None else self._balance.draw(rng)
+        draws = self.drawn_rows if self._balance is None else self._balance.draw(rng)
         if options.shuffle:
             draws = rng.permutation(draws)
             for _ in range(_TRIES if len(draws) <= _PACKED_ANEW_UP_TO and options.remainder != "drop" else 0):
@@ -157,3 +151,52 @@ class PatchPlan(BucketPlan):
         mixed = options.shuffle or options.remainder == "drop"
         order = rng.permutation(len(bins.counts)) if mixed else np.arange(len(bins.counts))
         return _PackedEpoch(epoch, bins, starts_of(bins.counts), rows, order)
+
+
+def fill_bins(lengths: Sequence[int], room: int, most: int) -> tuple[list[int], list[int]]:
+    """The lengths in a new order, and how many of them go into each bin of `room` tokens and `most` items.
+
+    A bin takes the items that are next in turn, and is closed with those among the following ones that fill it best.
+    So a bin is close to a random sample if the lengths come in random order. Packing the longest first would be as
+    tight, but would put like sizes together.
+
+    >>> fill_bins([5, 4, 4, 3, 2, 2], room=10, most=3)
+    ([5, 3, 2, 4, 4, 2], [3, 3])
+    """
+    waiting, closing = collections.deque(lengths), _CLOSING_ITEMS * sum(lengths) // len(lengths)
+    order: list[int] = []
+    counts = []
+    while waiting:
+        items = [waiting.popleft()]
+        left = room - items[0]
+        while waiting and len(items) < most and left - waiting[0] >= closing:
+            items.append(waiting.popleft())
+            left -= items[-1]
+        if len(items) < most:
+            best = _best_fit(itertools.islice(waiting, _LOOK_AHEAD), left, enough=left - int(room * (1 - _GOOD_ENOUGH)))
+            for length in sorted(best, reverse=True)[: most - len(items)]:
+                waiting.remove(length)
+                items.append(length)
+        order += items
+        counts.append(len(items))
+    return order, counts
+
+
+def _best_fit(lengths: "itertools.islice[int]", room: int, *, enough: int) -> list[int]:
+    """Those of the lengths whose sum is greatest within `room`, or the earliest whose sum is `enough`.
+
+    Bit n of `sums` says that some of the lengths so far add up to n.
+    """
+    sums, within, steps = 1, (2 << room) - 1, []
+    for length in lengths:
+        if length <= room:
+            steps.append((length, sums))
+            sums |= sums << length & within
+            if sums.bit_length() > enough:
+                break
+    total, chosen = sums.bit_length() - 1, []
+    for length, before in reversed(steps):
+        if not before >> total & 1:
+            chosen.append(length)
+            total -= length
+    return chosen

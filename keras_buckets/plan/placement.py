@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from keras_buckets.arrays import Size
+from keras_buckets.plan.base import Plan
 from keras_buckets.plan.streams import Stream, generator
-from keras_buckets.plan.warp import CENTRE, TOP_LEFT, TURNS, Size, Warp, fit, whole
+from keras_buckets.plan.warp import CENTRE, TOP_LEFT, TURNS, Warp, covering, fit, whole
 
 
 class Warps(NamedTuple):
@@ -13,33 +15,37 @@ class Warps(NamedTuple):
     after: Warp
 
     def both(self) -> Warp:
-        """Return the warp from the file to the batch. If a transform changes the size, it is assumed to stretch the
-        image.
-        """
+        """The warp from the file to the batch. A transform that changes the size is taken to stretch the image."""
         return self.before._replace(canvas=self.after.size).then(self.after)
 
 
 class Placement(NamedTuple):
-    """The options that place an image. `output_size` is the size that a transform gives to all images.
+    """How the images of a plan are placed. `output_size` is the size that a transform gives to all of them.
 
     If it is `centred`, what would lie at random lies in the centre.
     """
 
-    shape_mode: str = "pad"
-    align: str = "center"
-    crop: Size | None = None
-    output_size: Size | None = None
-    seed: int = 0
-    centred: bool = False
+    shape_mode: str
+    align: str
+    crop: Size | None
+    seed: int
+    output_size: Size | None
+    centred: bool
 
-    def warps(self, size: Size, turn: int, planned: Size, canvas: Size, place: tuple[int, ...]) -> Warps:
+    @classmethod
+    def of(cls, plan: Plan, output_size: Size | None, *, centred: bool = False) -> "Placement":
+        return cls(plan.shape_mode, plan.options.align, plan.options.crop, plan.options.seed, output_size, centred)
+
+    def warps(self, size: Size, turn: int, planned: Size, canvas: Size, draw: tuple[int, ...]) -> Warps:
         """For an image of the displayed `size`, which is to have the `planned` size once it is turned.
 
-        `place` is the epoch, the row and the number of its repeat. With the seed it decides all that is random.
+        `draw` is the epoch, the row and the number of its repeat. With the seed it decides all that is random.
         """
+        if self.shape_mode == "resize" and self.output_size is None:  # So the image is resampled before a transform.
+            planned = covering(planned, canvas)
         before, window, anchor = whole(size, TURNS[turn], planned), CENTRE, CENTRE
         if not self.centred and (self.crop is not None or self.align == "random"):
-            top, left, down, across = generator(self.seed, Stream.SIZING, *place).random(4).tolist()
+            top, left, down, across = generator(self.seed, Stream.SIZING, *draw).random(4).tolist()
             window, anchor = (top, left), (down, across) if self.align == "random" else CENTRE
         if self.crop is not None:  # The padding comes later, so that a transform does not see it.
             kept = min(planned[0], self.crop[0]), min(planned[1], self.crop[1])

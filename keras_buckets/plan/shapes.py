@@ -8,13 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 from keras_buckets.arrays import IntArray, group_sizes
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.options import SHAPE_MODES, PlanOptions
 from keras_buckets.plan.corners import best_corners, cheapest
 
-SHAPE_MODES = ("pad", "crop", "resize")
 _RESTARTS = 8
 _ITERATIONS = 40
 _MOST_SIZES = 6000
-_ASPECT_FIRST = np.array([1, 1e-6])
 
 
 def choose_shapes(
@@ -81,17 +80,32 @@ def own_shapes(sizes: NDArray[Any], shape_mode: str, multiple_of: int) -> IntArr
     return steps * multiple_of
 
 
-def assign_shapes(sizes: IntArray, shapes: IntArray | None, shape_mode: str, multiple_of: int) -> IntArray:
-    """The shape of each size. One that no shape can be padded or cropped to gets a shape of its own."""
+def assign_shapes(
+    sizes: IntArray, shapes: IntArray | None, options: PlanOptions, aspects: IntArray | None = None
+) -> IntArray:
+    """The shape of each size. One that no shape can be padded or cropped to gets a shape of its own.
+
+    `"resize"` takes the shape that is nearest in aspect to the size in `aspects`; see `PlanOptions`.
+    """
+    shape_mode, multiple_of = options.shape_mode, options.multiple_of
     own = own_shapes(sizes, shape_mode, multiple_of)
     if shapes is None:
         return own
     if shape_mode == "resize":
-        return shapes[_nearest(_features(sizes), _features(shapes))[0]]
+        points, weights = _features(sizes), np.array([1, options.area_weight])
+        points[:, 0] = points[:, 0] if aspects is None else _features(aspects)[:, 0]
+        return shapes[_nearest(points * weights, _features(shapes) * weights)[0]]
     sign = 1 if shape_mode == "pad" else -1
     # An image below `multiple_of` has to be padded even when cropping.
     served = cheapest(sign * np.maximum(sizes, multiple_of), sign * shapes, sign=sign)
     return np.where(served[:, None] < 0, own, shapes[served])
+
+
+def placed_sizes(sizes: IntArray, shapes: IntArray, shape_mode: str) -> IntArray:
+    """The sizes that whole images have when they are put into their shapes; see `warp.covering`."""
+    if shape_mode != "resize":
+        return sizes
+    return np.asarray(np.maximum(np.rint(sizes * (shapes / sizes).max(axis=1, keepdims=True)), shapes), np.int64)
 
 
 def padded_and_cut(sizes: IntArray, shapes: IntArray, counts: IntArray, shape_mode: str) -> tuple[float, float]:
@@ -101,15 +115,6 @@ def padded_and_cut(sizes: IntArray, shapes: IntArray, counts: IntArray, shape_mo
         outer = np.minimum(outer / (outer / own).max(axis=1, keepdims=True), own)
     real, whole, kept = ((each.prod(axis=1) * counts).sum() for each in (own, outer, np.minimum(own, outer)))
     return float((whole - kept) / real), float((real - kept) / real)
-
-
-def nearest_aspects(aspects: IntArray, sizes: IntArray, shapes: IntArray) -> IntArray:
-    """For each image, the shape that is nearest in aspect to its size in `aspects`.
-
-    Among shapes of one aspect, it gets the one that is nearest in area to its size in `sizes`.
-    """
-    points = np.stack([_features(aspects)[:, 0], _features(sizes)[:, 1]], axis=1)
-    return shapes[_nearest(points * _ASPECT_FIRST, _features(shapes) * _ASPECT_FIRST)[0]]
 
 
 def _features(sizes: NDArray[Any]) -> NDArray[np.float64]:

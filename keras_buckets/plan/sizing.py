@@ -1,81 +1,55 @@
-"""The rules for how large images are loaded. Arrays of sizes are (rows, 2), with the height first."""
+"""How large images are loaded: the sizing rule, and a scale for each batch. Sizes are rows of (height, width)."""
 
-from dataclasses import dataclass
-from typing import Protocol
+import itertools
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets.arrays import IntArray
-from keras_buckets.plan.scales import scaled
+from keras_buckets.options import PixelOptions
 
 
-class Sizing(Protocol):
-    """A rule for how large images are loaded."""
+def sized(sizes: IntArray, options: PixelOptions, *, stored: bool = False) -> IntArray:
+    """The sizes that the plan groups, or those at which the images are `stored`: decoded, cached and packed.
 
-    @property
-    def by_aspect(self) -> bool:
-        """Whether `shape_mode="resize"` gives each image the shape of nearest aspect, whatever its area."""
+    A stored image is never enlarged, and it suits any `turn`, because its turned copies share its pixels.
 
-    def stored(self, sizes: IntArray) -> IntArray:
-        """The sizes at which images of these displayed `sizes` are decoded, cached and packed.
-
-        They must suit the image at any `turn`, because its turned copies share the stored pixels.
-        """
-
-    def planned(self, sizes: IntArray) -> IntArray:
-        """The sizes that the plan groups, for images that have these `sizes` after `turn`."""
-
-
-@dataclass(frozen=True)
-class MaxSide:
-    """Shrinks images to a long side of `max_side`, keeping their aspect. It never enlarges. See `Sizing`."""
-
-    max_side: int | None
-    by_aspect = False
-
-    def planned(self, sizes: IntArray) -> IntArray:
-        if self.max_side is None:
-            return sizes
-        long = np.maximum(np.maximum(sizes[:, :1], sizes[:, 1:]), self.max_side)
-        shrunk: IntArray = np.maximum((sizes * self.max_side + long // 2) // long, 1)
-        return shrunk
-
-    stored = planned
-
-
-@dataclass(frozen=True)
-class Measure:
-    """Keeps the aspect, and gives the `kind` of measure its `value` unless `max_side` forbids it. See `Sizing`.
-
-    An image is never stored enlarged: that would cost memory, and it may be scaled again on its way into a batch.
-
-    >>> Measure("height", 32, None).planned(np.array([[64, 1000], [16, 9]])).tolist()
+    >>> sized(np.array([[64, 1000], [16, 9]]), PixelOptions(height=32)).tolist()
     [[32, 500], [32, 18]]
     """
+    if not options.resizes:
+        return sizes
+    long, short = sizes.max(axis=1, keepdims=True), sizes.min(axis=1, keepdims=True)
+    if options.max_side is not None and not options.measures():
+        long = np.maximum(long, options.max_side)
+        return np.asarray(np.maximum((sizes * options.max_side + long // 2) // long, 1))
+    ((kind, value),) = options.measures().items()
+    side = sizes[:, :1] if kind == "height" and not stored else short  # After a quarter turn the width is the height.
+    factors = np.sqrt(value / (long * short)) if kind == "area" else value / side
+    factors = np.minimum(factors, (options.max_side or np.inf) / long)
+    return scaled(sizes, np.minimum(factors, 1) if stored else factors)
 
-    kind: str
-    value: int
-    max_side: int | None
 
-    @property
-    def by_aspect(self) -> bool:
-        return self.kind != "min_side"
+def scaled(sizes: IntArray, scale: float | NDArray[np.float64]) -> IntArray:
+    """Sizes times one scale, or times a column of scales."""
+    result: IntArray = np.maximum(sizes * scale + 0.5, 1).astype(np.int64)
+    return result
 
-    def planned(self, sizes: IntArray) -> IntArray:
-        return scaled(sizes, self._factors(self.kind, sizes))
 
-    def stored(self, sizes: IntArray) -> IntArray:
-        # After a quarter turn the width is the height, so both sides must be long enough.
-        return scaled(sizes, np.minimum(self._factors(self.kind.replace("height", "min_side"), sizes), 1))
+def draw_scales(rng: np.random.Generator, scales: int, batches: int) -> IntArray:
+    """The number of each batch's scale. The scales share an epoch as evenly as they can, so all epochs cost alike."""
+    return rng.permutation(np.resize(rng.permutation(scales), batches))
 
-    def _factors(self, kind: str, sizes: IntArray) -> NDArray[np.float64]:
-        """A column, with one factor for each size."""
-        heights, widths = sizes.T.astype(np.float64)
-        if kind == "area":
-            factors = np.sqrt(self.value / (heights * widths))
-        else:
-            factors = self.value / (heights if kind == "height" else np.minimum(heights, widths))
-        if self.max_side is not None:
-            factors = np.minimum(factors, self.max_side / np.maximum(heights, widths))
-        return np.asarray(factors, np.float64)[:, None]
+
+def lead_with_unlike_scales(drawn: IntArray, leaders: IntArray, canvases: IntArray) -> None:
+    """Swap into places 0 and 1 scales at which those two batches differ on every axis that can vary.
+
+    `canvases` is (scales, shapes, 2), and `leaders` is the same for the shapes of the first two batches. On TensorFlow,
+    Keras freezes each axis on which they agree.
+    """
+    varies = (canvases != canvases[0, 0]).any(axis=(0, 1))
+    pairs = (drawn[:2].tolist(), *itertools.product(range(len(canvases)), repeat=2))
+    pair = next((pair for pair in pairs if ((leaders[pair[0], 0] != leaders[pair[1], 1]) == varies).all()), ())
+    for place, scale in enumerate(pair):
+        other = place + int(np.argmax(drawn[place:] == scale))
+        drawn[other], drawn[place] = drawn[place], scale

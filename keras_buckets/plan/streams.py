@@ -16,6 +16,6 @@ class Stream(enum.IntEnum):
     MAP_BATCH = 5
 
 
-def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
-    """The generator for one purpose at one place, such as (epoch, row)."""
-    return np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=(int(stream), *place)))
+def generator(seed: int, stream: Stream, *draw: int) -> np.random.Generator:
+    """The generator for one purpose in one draw, such as (epoch, row)."""
+    return np.random.default_rng(np.random.SeedSequence(int(seed), spawn_key=(int(stream), *draw)))

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from keras_buckets.arrays import IntArray
-from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.patches import PatchPlan
+from keras_buckets.plan.base import Plan
 from keras_buckets.plan.shapes import padded_and_cut
 
 
@@ -25,7 +24,7 @@ class Summary:
         padding: The pixels that are added, as a share of the images' own.
         cropped: The share of the images' pixels that is cut off.
         filler_rows: The number of repeats that only fill up a batch.
-        dropped_rows: The number of rows that `remainder="drop"` leaves out.
+        dropped_rows: The number of rows that are left out, by `remainder="drop"` or because they show only crowds.
         repeated_rows: The number of rows that `balance` adds.
         largest_batch_bytes: The size of the largest batch.
         shape_accuracy: The best accuracy that a model could reach on this table from the shape alone.
@@ -66,58 +65,31 @@ class Summary:
         return "\n".join(lines)
 
 
-def fill(plan: BucketPlan) -> float:
-    """Real rows, or under patch packing real tokens, as a share of what the batches could hold."""
-    if isinstance(plan, PatchPlan):
-        return plan.fill
-    room = np.full(len(plan), plan.batch_size)
-    if plan.options.pixels_per_batch is not None:
-        room = np.clip(plan.options.pixels_per_batch // plan.largest_shapes.prod(axis=1)[plan.batch_shape], 1, room)
-    return float(plan.batch_real.sum() / (np.maximum(room, plan.batch_length).sum() * plan.ranks.world_size))
-
-
-def compiled_shapes(plan: BucketPlan) -> int:
-    """Distinct (batch, height, width): the programs that a compiling backend builds."""
-    shapes, lengths = np.divmod(
-        np.unique(plan.batch_shape * (plan.batch_size + 1) + plan.batch_length), plan.batch_size + 1
-    )
-    programs = np.concatenate([np.column_stack([lengths, canvases[shapes]]) for canvases in plan.canvases])
-    return len(programs if len(plan.canvases) == 1 else np.unique(programs, axis=0))
-
-
-def largest_batch(plan: BucketPlan, *, per_pixel: int, per_row: int = 0) -> int:
-    """The most bytes in one batch, given those of a pixel, and those of a row that do not depend on its size."""
-    if isinstance(plan, PatchPlan):
-        return int(plan.batch_length[0]) * plan.tokens_per_row * plan.patch_size**2 * per_pixel
-    row_bytes = plan.largest_shapes.prod(axis=1, dtype=np.float64) * per_pixel + per_row
-    return int((row_bytes[plan.batch_shape] * plan.batch_length).max())
-
-
-def summarise(plan: BucketPlan, classes: IntArray | None, *, bytes_per_pixel: int, bytes_per_row: int = 0) -> Summary:
-    """The figures of a plan. `classes` holds each row's class number. Shares are means over the scales."""
+def summarise(plan: Plan, classes: IntArray | None, row_bytes: tuple[int, int] = (1, 0), epoch: int = 0) -> Summary:
+    """The figures of a plan, as means over its scales. `classes` holds each row's class number."""
     counts = np.bincount(plan.size_ids)
     shares = [
         padded_and_cut(plan.sizes_at(scale), shapes[plan.shape_of_size], counts, plan.shape_mode)
         for scale, shapes in zip(plan.scales, plan.canvases, strict=True)
     ]
     padding, cropped = np.mean(shares, axis=0).tolist()
-    drawn = int(plan.draw_counts.sum())
+    repeated, (real, filler) = int(plan.draw_counts.sum()) - len(plan.drawn_rows), plan.rows_and_filler(epoch)
     return Summary(
         rows=len(plan.size_ids),
         sizes=len(plan.sizes),
-        shapes=len(np.unique(plan.batch_shape)),
-        compiled_shapes=compiled_shapes(plan),
+        shapes=plan.shapes_in_use(),
+        compiled_shapes=plan.compiled_shapes(),
         batches=len(plan),
         batch_size=plan.batch_size,
-        fill=fill(plan),
+        fill=plan.fill(),
         padding=padding,
         cropped=cropped,
-        filler_rows=plan.filler,
-        dropped_rows=drawn - int(plan.batch_real.sum()),
-        repeated_rows=drawn - len(plan.size_ids),
-        largest_batch_bytes=largest_batch(plan, per_pixel=bytes_per_pixel, per_row=bytes_per_row),
+        filler_rows=filler,
+        dropped_rows=len(plan.size_ids) + repeated - real,
+        repeated_rows=repeated,
+        largest_batch_bytes=plan.largest_batch(*row_bytes),
         shape_accuracy=None if classes is None else _shape_accuracy(plan.shape_ids, classes),
-        images_per_row=plan.slots if isinstance(plan, PatchPlan) else None,
+        images_per_row=plan.slots,
         majority_accuracy=None if classes is None else float(np.bincount(classes).max() / len(classes)),
     )
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Size = tuple[int, int]
+from keras_buckets.arrays import Size, oriented_size
+
 # Where an image lies in its shape: the shares of the spare rows and columns that come before it, each below 1.
 Anchor = tuple[float, float]
 CENTRE, TOP_LEFT = (0.5, 0.5), (0.0, 0.0)
@@ -100,14 +101,8 @@ class Warp(NamedTuple):
     def scaled(self, factor: int) -> "Warp":
         """The same warp for an image and a canvas that are `factor` times as large."""
         size, canvas = ((height * factor, width * factor) for height, width in (self.size, self.canvas))
-        return Warp(
-            size, self.orientation, self.window.scaled(factor, factor), self.target.scaled(factor, factor), canvas
-        )
-
-
-def oriented_size(size: Size, orientation: int) -> Size:
-    """A size after an EXIF orientation, or before it."""
-    return (size[1], size[0]) if orientation > 4 else size
+        window, target = self.window.scaled(factor, factor), self.target.scaled(factor, factor)
+        return Warp(size, self.orientation, window, target, canvas)
 
 
 def whole(size: Size, orientation: int, canvas: Size) -> Warp:
@@ -118,13 +113,16 @@ def whole(size: Size, orientation: int, canvas: Size) -> Warp:
 @functools.lru_cache(maxsize=4096)
 def fit(size: Size, canvas: Size, shape_mode: str, anchor: Anchor = CENTRE) -> Warp:
     """An image placed on a canvas, cut or padded on each axis. `"resize"` first scales it to cover the canvas."""
-    scaled = size
-    if shape_mode == "resize":
-        scale = max(canvas[0] / size[0], canvas[1] / size[1])
-        scaled = max(round(size[0] * scale), canvas[0]), max(round(size[1] * scale), canvas[1])
+    scaled = covering(size, canvas) if shape_mode == "resize" else size
     kept = min(scaled[0], canvas[0]), min(scaled[1], canvas[1])
     window = _placed(kept, scaled, anchor).scaled(size[0] / scaled[0], size[1] / scaled[1])
     return Warp(size, 1, window, _placed(kept, canvas, anchor), canvas)
+
+
+def covering(size: Size, canvas: Size) -> Size:
+    """The least size with the same aspect that covers the canvas."""
+    scale = max(canvas[0] / size[0], canvas[1] / size[1])
+    return max(round(size[0] * scale), canvas[0]), max(round(size[1] * scale), canvas[1])
 
 
 def _placed(inner: Size, outer: Size, anchor: Anchor) -> Box:

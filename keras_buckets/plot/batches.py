@@ -1,16 +1,23 @@
 """One batch, with its targets drawn on it."""
 
+import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import InputError
-from keras_buckets.fields.options import IMAGE_KEY
-from keras_buckets.fields.text import decode
+from keras_buckets.feed.subclasses import changing_batches
+from keras_buckets.fields.base import Field, FieldSpec
+from keras_buckets.fields.collection import SINGLE
+from keras_buckets.fields.objects import Objects
+from keras_buckets.fields.registry import LABEL_MODES
+from keras_buckets.load.loader import Loader
 from keras_buckets.nested import leaves, mapped, to_numpy
+from keras_buckets.options import IMAGE_KEY, Options
 from keras_buckets.plan.box_formats import to_xyxy
-from keras_buckets.plot.grids import grid, names_of
+from keras_buckets.plot.grids import grid
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,68 +34,83 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
         class_names: The names that the numbers of the classes stand for. By default they are the sequence's own.
         columns: The number of images side by side.
     """
-    options = source.get_config()["options"] if hasattr(source, "get_config") else {}
+    loader: Loader | None = getattr(source, "_bucket_loader", None)
+    kind = type(source)
     if hasattr(source, "state_dict"):
-        class_names = class_names or getattr(source, "class_names", None)
         source = source._peek([index])[0] if hasattr(source, "_peek") else source[index]
-    x, y, weights = (*source, None, None)[:3] if isinstance(source, tuple | list) else (source, None, None)
+    x, y, weights = cast(Any, (*source, None, None)[:3] if isinstance(source, tuple | list) else (source, None, None))
     if isinstance(x, dict) and "patches" in x and IMAGE_KEY not in x:
-        raise InputError(
-            "A batch of patches holds no whole images. Draw seq.like(table, patch_size=None) in its place."
-        )
+        raise InputError("A batch of patches holds no whole images. Draw seq.like(table, patch_size=None) instead.")
     images: Any = to_numpy(x[IMAGE_KEY] if isinstance(x, dict) and IMAGE_KEY in x else leaves(x)[0])
-    if y is not None:
-        y = mapped(to_numpy, y) if isinstance(y, dict) else to_numpy(y)
-    first = options.get("data_format") == "channels_first"
-    if first := first or (images.ndim == 4 and images.shape[1] in (1, 3, 4) and images.shape[3] > 4):
+    y = mapped(to_numpy, np.asarray(y) if isinstance(y, list) else y)
+    options = Options() if loader is None else loader.options
+    if first := options.batch.channels_first or (
+        images.ndim == 4 and images.shape[1] in (1, 3, 4) and images.shape[3] > 4
+    ):
         images = np.moveaxis(images, 1, -1)
-    titles = _titles(y, len(images), class_names, options.get("label_mode"))
-    if weights is not None and not isinstance(weights, dict):
-        counts = [to_numpy(weight).any() for weight in weights]
+    if loader is not None and options.batch.map_batch is None and not changing_batches(kind):
+        fields = [(field, y[name] if options.fields.several else y) for name, field in loader.fields.targets.items()]
+        further = list(loader.fields.inputs.values())[1:]
+        fields += [(field, to_numpy(x[field.name])) for field in further if field.per_pixel]
+    else:
+        class_names = class_names or (loader and not options.fields.several and loader.fields.class_names) or None
+        mode = _likely_mode(y, images, first, class_names)
+        fields = [(LABEL_MODES[mode](FieldSpec(SINGLE, mode, None, class_names), options), y)] if mode else []
+    if class_names is not None and len(fields) == 1:
+        fields = [(copy.copy(fields[0][0]), fields[0][1])]
+        fields[0][0].class_names = list(class_names)
+    words = [field.titles(values) for field, values in fields]
+    titles = [", ".join(each[row] for each in words if each) for row in range(len(images))]
+    if weights is not None:
+        counts = np.any([to_numpy(each).reshape(len(images), -1).any(axis=1) for each in leaves(weights)], axis=0)
         titles = [title if used else f"{title} (weight 0)" for title, used in zip(titles, counts, strict=True)]
-
-    if (paired := _paired_images(y, images, first)) is not None:
-        both = [each for pair in zip(images, paired, strict=True) for each in pair]
-        titles = [each for title in titles for each in (title, "its target")]
-        return grid(both, titles, ["black"] * len(both), columns + columns % 2)
-    figure = grid(images, titles, ["black"] * len(images), columns)
-    _draw_targets(figure, y, images.shape[:3], options.get("bounding_box_format", "xyxy"), class_names)
+    beside = {
+        "its target" if field.name == SINGLE else field.name: np.moveaxis(values, 1, -1) if first else values
+        for field, values in fields
+        if field.per_pixel and not field.holds_class_numbers
+    }
+    pictures = [each for row in zip(images, *beside.values(), strict=True) for each in row]
+    titles = [each for title in titles for each in (title, *beside)]
+    figure = grid(pictures, titles, ["black"] * len(pictures), columns + -columns % (1 + len(beside)))
+    for row, axes in enumerate(figure.axes[:: 1 + len(beside)]):
+        for field, values in fields:
+            if isinstance(field, Objects):
+                parts = values if isinstance(values, dict) else {"keypoints": values}
+                _draw_objects(axes, {name: part[row] for name, part in parts.items()}, field, images.shape[1:3])
+            elif field.per_pixel and field.holds_class_numbers:
+                _draw_classes(axes, values[row])
     return figure
 
 
-def _draw_targets(figure: Any, y: Any, shape: tuple[int, int, int], box_format: str, class_names: Any) -> None:
-    """Boxes, keypoints or masks, over images of this (rows, height, width)."""
-    for row, axes in enumerate(figure.axes):
-        if isinstance(y, dict) and {"boxes", "labels"} <= set(y):
-            _draw_boxes(axes, to_xyxy(y["boxes"][row], box_format, shape[1:]), y["labels"][row], class_names)
-        elif getattr(y, "ndim", 0) == 4 and y.shape[3] == 3:
-            for number, points in enumerate(y[row]):
-                if (points[:, 2] > 0).any():
-                    axes.scatter(*points[points[:, 2] > 0, :2].T, s=9, color=f"C{number % 10}")
-        elif getattr(y, "shape", None) == shape:
-            colours = {"cmap": "tab20", "vmin": 0, "vmax": 19, "interpolation": "nearest", "alpha": 0.55}
-            axes.imshow(np.ma.masked_where(y[row] == 0, y[row] % 20), extent=axes.images[0].get_extent(), **colours)
+def _likely_mode(y: Any, images: Any, channels_first: bool, class_names: Sequence[Any] | None) -> str | None:
+    """The `label_mode` that a batch looks like, where no field says."""
+    if isinstance(y, dict) or y is None:
+        return "boxes" if {"boxes", "labels"} <= set(y or ()) else None
+    if y.ndim == 4:
+        size = y.shape[2:] if channels_first else y.shape[1:3]
+        factor = size[0] // images.shape[1]
+        is_picture = size == (images.shape[1] * factor, images.shape[2] * factor)
+        return "image" if is_picture else "keypoints" if y.shape[3] == 3 else None
+    if y.ndim > 2 or class_names is None:
+        return "segmentation" if y.shape == images.shape[:3] else "raw" if y.ndim == 1 else None
+    if y.ndim == 1:
+        return "int" if y.dtype.kind in "iu" and 0 <= y.min() <= y.max() < len(class_names) else "raw"
+    by_width = {1: "binary", len(class_names): "multi"}
+    return "text" if class_names[0] == "" else by_width.get(y.shape[1])
 
 
-def _paired_images(y: Any, images: Any, channels_first: bool) -> Any:
-    """`y` with its channels last, if it holds images of a whole multiple of the size."""
-    if getattr(y, "ndim", 0) != 4:
-        return None
-    paired = np.moveaxis(y, 1, -1) if channels_first else y
-    factor = paired.shape[1] // images.shape[1]
-    return paired if factor and paired.shape[1:3] == (images.shape[1] * factor, images.shape[2] * factor) else None
+def _draw_classes(axes: Any, classes: Array) -> None:
+    colours = {"cmap": "tab20", "vmin": 0, "vmax": 19, "interpolation": "nearest", "alpha": 0.55}
+    axes.imshow(np.ma.masked_where(classes == 0, classes % 20), extent=axes.images[0].get_extent(), **colours)
 
 
-def _titles(y: Any, count: int, class_names: Sequence[Any] | None, mode: Any) -> list[str]:
-    axes = getattr(y, "ndim", 0)
-    if axes == 2 and class_names is not None and not isinstance(class_names, dict):
-        if class_names[0] == "" and y.dtype.kind in "iu":
-            return decode(y, class_names)
-        if mode == "multi" or (y.shape[1] == len(class_names) and ((y > 0).sum(axis=1) != 1).any()):
-            return [", ".join(str(class_names[number]) for number in np.flatnonzero(row >= 0.05).tolist()) for row in y]
-    elif axes != 1:
-        return [""] * count
-    return [str(title) for title in names_of("labels", y, count, class_names)]
+def _draw_objects(axes: Any, parts: dict[str, Array], field: Field, size: Size) -> None:
+    for number, points in enumerate(parts.get("keypoints", ())):
+        if (points[:, 2] > 0).any():
+            axes.scatter(*points[points[:, 2] > 0, :2].T, s=9, color=f"C{number % 10}")
+    if "boxes" in parts:
+        boxes = to_xyxy(parts["boxes"], field.options.bounding_box_format, size)
+        _draw_boxes(axes, boxes, parts["labels"], field.class_names)
 
 
 def _draw_boxes(axes: Any, boxes: Any, labels: Any, class_names: Sequence[Any] | None) -> None:

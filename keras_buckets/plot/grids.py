@@ -1,5 +1,6 @@
 """Images side by side, under their titles."""
 
+import io
 import math
 import os
 import textwrap
@@ -8,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_buckets.checks import whole_number
+from keras_buckets.arrays import with_channels
+from keras_buckets.checks import optional_module, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index.classes import class_key
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.load.transforms import SampleTransform
-from keras_buckets.pixels.colour import with_channels
-from keras_buckets.plot.figures import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,6 +25,8 @@ SHOWN_SIDE = 1024  # Files are shrunk to this for drawing.
 _WIDTH = 2.6  # This is the side of one cell, in inches.
 _LINE_ASPECT = 4  # Images that are so much wider than high are text lines, and get a whole row each.
 _LETTERS_PER_INCH = 11
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def image_grid(
@@ -55,9 +57,8 @@ def image_grid(
         for number, (truth, guess) in enumerate(zip(truths, guesses, strict=True)):
             right = class_key(truth) == class_key(guess)
             titles[number], colours[number] = (str(truth), "green") if right else (f"{guess} (is {truth})", "red")
-    return grid(
-        [_read(image) if isinstance(image, str | os.PathLike) else image for image in images], titles, colours, columns
-    )
+    pixels = [_read(image) if isinstance(image, str | os.PathLike) else image for image in images]
+    return grid(pixels, titles, colours, columns)
 
 
 def _read(path: Any) -> Any:
@@ -122,8 +123,20 @@ def augmentations(image: Any, transform: Any, *, count: int = 7, seed: int = 0, 
     if not hasattr(image, "shape"):
         image = ImageDataset([image], label_mode=None, verify=False)[0]
     pixels, apply = with_channels(np.asarray(image)), SampleTransform(transform)
-    results = [
-        apply({"image": pixels.copy()}, "the image", seed, (draw,))["image"]
-        for draw in range(whole_number("count", count))
-    ]
+    draws = range(whole_number("count", count))
+    results = [apply.run({"image": pixels.copy()}, "the image", seed, (draw,))["image"] for draw in draws]
     return image_grid([pixels, *results], ["original", *(f"draw {draw + 1}" for draw in range(count))], columns=columns)
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """Return an empty figure of this size in inches."""
+    base = optional_module("matplotlib.figure", extra="plot").Figure
+
+    def as_png(self: Any) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
+
+    figure: Figure = base(figsize=(width, height), layout="constrained")
+    vars(figure)["_repr_png_"] = as_png.__get__(figure)  # Notebooks draw figures only once pyplot is in use.
+    return figure

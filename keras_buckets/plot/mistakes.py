@@ -9,10 +9,9 @@ import pandas as pd
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index.classes import class_key, label_column
-from keras_buckets.index.columns import find_column, require_column
 from keras_buckets.load.items.images import ImageDataset
-from keras_buckets.plot.figures import new_figure
-from keras_buckets.plot.grids import SHOWN_SIDE, grid
+from keras_buckets.plot.grids import SHOWN_SIDE, grid, new_figure
+from keras_buckets.tables.columns import find_column, require_column
 from keras_buckets.tables.lists import as_list, is_empty
 
 if TYPE_CHECKING:
@@ -76,9 +75,8 @@ def _judged(table: pd.DataFrame, y_col: Any, options: dict[str, Any]) -> tuple[A
     elif y_col is None:
         key = y_col = own[0] if isinstance(own, list) else own
     if y_col in (None, "label") and find_column(table, "label") is None:
-        given = table.drop(
-            columns=[name for name in table.columns if str(name).startswith(("predicted", "confidence"))]
-        )
+        ours = [name for name in table.columns if str(name).startswith(("predicted", "confidence"))]
+        given = table.drop(columns=ours)
         y_col = find_column(table, "text") or label_column(given)
     truth = require_column(table, y_col or "label", "y_col")
     suffix = f"_{key}" if f"predicted_{key}" in table.columns else ""

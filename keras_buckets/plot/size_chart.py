@@ -8,10 +8,11 @@ from keras_buckets.errors import InputError, counted
 from keras_buckets.index.columns import integers
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
+from keras_buckets.options import PlanOptions
+from keras_buckets.plan.base import Plan, PlanInput
 from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.step import PlanOptions
 from keras_buckets.plan.summary import summarise
-from keras_buckets.plot.figures import new_figure
+from keras_buckets.plot.grids import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,11 +36,11 @@ def sizes(
         multiple_of: Both sides of every chosen shape are multiples of this number.
     """
     options = PlanOptions(max_shapes=max_shapes, shapes=shapes, shape_mode=shape_mode, multiple_of=multiple_of)
-    plan = source if isinstance(source, BucketPlan) else getattr(source, "_plan", None)
+    plan = source if isinstance(source, Plan) else getattr(source, "_plan", None)
     if plan is None:
         has_sizes = {"width", "height"} <= set(getattr(source, "columns", ()))
         table = source if has_sizes else open_index(source, x_col="filename", directory=None, options=ScanOptions())[0]
-        plan = BucketPlan(integers(table, "height"), integers(table, "width"), options)
+        plan = BucketPlan(PlanInput(np.stack([integers(table, "height"), integers(table, "width")], axis=1)), options)
     elif options != PlanOptions(max_shapes=None):
         raise InputError("A sequence brings its own shapes. To try others, pass its index.")
     figure = new_figure(7, 6)
@@ -54,12 +55,11 @@ def sizes(
                 axes.plot([1, width, width], [height, height, 1], color=f"C{number % 10}", linewidth=0.6, alpha=0.6)
         axes.scatter(plan.shapes[:, 1], plan.shapes[:, 0], marker="+", s=90, color="black", zorder=3, label="shapes")
         axes.legend(loc="lower right")
-        figures = summarise(plan, None, bytes_per_pixel=1)
+        figures = summarise(plan, None)
         loss = f"{figures.padding:.1%} padding" if plan.shape_mode == "pad" else f"{figures.cropped:.1%} cropped"
         title += f"; {counted(len(plan.shapes), 'shape')}, {loss}"
-    axes.scatter(
-        plan.sizes[:, 1], plan.sizes[:, 0], s=6 + 300 * counts / counts.max(), c=colours, alpha=0.55, linewidths=0
-    )
+    areas = 6 + 300 * counts / counts.max()
+    axes.scatter(plan.sizes[:, 1], plan.sizes[:, 0], s=areas, c=colours, alpha=0.55, linewidths=0)
     everything = np.concatenate([plan.sizes, plan.shapes])
     least, most = everything.min(axis=0) * 0.85, everything.max(axis=0) * 1.08
     if (most / least).max() > 30:

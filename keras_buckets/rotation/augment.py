@@ -46,9 +46,8 @@ def _clouds(shape: tuple[int, ...], low: float, high: float, cells: int, rng: np
 def _printed_places(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Random points (x, y), most of them where there is print."""
     cells = WINDOW // _CELL
-    edges = cv2.resize(
-        cv2.absdiff(window[1:, 1:], window[:-1, :-1])[::3, ::3], (cells, cells), None, 0, 0, cv2.INTER_AREA
-    )
+    changes = cv2.absdiff(window[1:, 1:], window[:-1, :-1])[::3, ::3]
+    edges = cv2.resize(changes, (cells, cells), None, 0, 0, cv2.INTER_AREA)
     chances = np.minimum(edges.ravel(), 12.0) ** 2 + 0.1
     rows, columns = np.divmod(rng.choice(cells**2, CROPS_IN_A_WINDOW, p=chances / chances.sum()), cells)
     return np.asarray((np.stack([columns, rows], 1) + rng.random((CROPS_IN_A_WINDOW, 2))) * _CELL)

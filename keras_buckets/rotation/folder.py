@@ -13,10 +13,11 @@ from keras_buckets import files
 from keras_buckets.cores import available_cores
 from keras_buckets.errors import InputError
 from keras_buckets.formats import npy
+from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index.build import finish
 from keras_buckets.index.measure import measure
 from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.walk import IMAGE_SUFFIXES, walk
+from keras_buckets.index.walk import walk
 from keras_buckets.progress import progress_bar
 from keras_buckets.rotation import report, turning
 from keras_buckets.rotation.copies import OWN_FILES, Copies, Entry

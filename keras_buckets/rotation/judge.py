@@ -44,9 +44,8 @@ class Verdict(NamedTuple):
 
 def as_table(verdicts: Iterable[tuple[str, Verdict]]) -> pd.DataFrame:
     """A row for each file's name and verdict."""
-    table = pd.DataFrame(
-        [(name, *each) for name, each in verdicts], columns=["filename", *Verdict._fields], dtype=object
-    )
+    rows = [(name, *each) for name, each in verdicts]
+    table = pd.DataFrame(rows, columns=["filename", *Verdict._fields], dtype=object)
     return table.astype({"page": "Int64", "angle": "Int64", "confidence": float})
 
 

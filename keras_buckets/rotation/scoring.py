@@ -86,10 +86,8 @@ class Scorer:
     def answer(self, page: np.ndarray) -> tuple[int, float]:
         """The angle by which a grey page is turned anticlockwise, and the confidence."""
         scales = list(zip(tiles := tiles_of(page), _FIRST_TILES, strict=True))
-        places, pictures = (
-            self.places(np.concatenate([each[:first] for each, first in scales])),
-            _weight_of_pictures(tiles),
-        )
+        places = self.places(np.concatenate([each[:first] for each, first in scales]))
+        pictures = _weight_of_pictures(tiles)
         if (chances := softmax(self._sharpness * _mean_of_the_surest(places, pictures))).max() < _CERTAIN:
             places = np.concatenate([places, *(self.places(each[first:]) for each, first in scales)])
             chances = softmax(self._sharpness * _mean_of_the_surest(places, pictures))

@@ -115,10 +115,8 @@ def trained_weights(pages: pd.DataFrame, recipe: Recipe, say: Say) -> Weights:
         say(f"Training on crops of {len(pages):,} pages")
         fit(network, crops_of(pages, recipe), epochs, _RATE, keras.optimizers.Adam, say)
     say(f"Calibrating on {len(validation):,} pages")
-    weights, rng = (
-        Weights(network.get_weights(), shipped.sharpness, recipe.max_side),
-        np.random.default_rng(recipe.seed),
-    )
+    weights = Weights(network.get_weights(), shipped.sharpness, recipe.max_side)
+    rng = np.random.default_rng(recipe.seed)
     images = kb.ImageDataset(validation, label_mode=None, color_mode="grayscale", max_side=recipe.max_side)
     copies = (copy for row in range(len(images)) for copy in _harder_copies(images[row][:, :, 0], rng))
     scores = np.array(list(map(Scorer(weights).scores, copies)))

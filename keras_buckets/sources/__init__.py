@@ -6,8 +6,8 @@ from keras_buckets import files
 from keras_buckets.sources import memory
 from keras_buckets.sources.base import Source, Storage
 from keras_buckets.sources.local import LocalSource
+from keras_buckets.sources.locations import is_member
 from keras_buckets.sources.members import MemberSource
-from keras_buckets.sources.places import is_member
 from keras_buckets.sources.remote import RemoteSource
 
 __all__ = ["Source", "Storage", "exists", "source_for", "storage_for"]

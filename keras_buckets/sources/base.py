@@ -6,7 +6,7 @@ from typing import IO, Protocol, TypeVar
 from keras_buckets.errors import ImageError
 
 _T = TypeVar("_T")
-_LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+_SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 _BLOCK = 16 * 2**20
 
 
@@ -39,7 +39,7 @@ class Storage(Source, Protocol):
         """Whether `name` is a folder, or a prefix in an object store."""
 
     def names(self, folder: str) -> list[str]:
-        """List the files under `folder` as relative names with forward slashes, in any order. See `is_litter`."""
+        """List the files under `folder` as relative names with forward slashes, without hidden and system files."""
 
     def entries(self, folder: str) -> list[str]:
         """The names of the files and folders that lie directly in `folder`."""
@@ -54,9 +54,9 @@ class Storage(Source, Protocol):
         """Write a file that appears only once it is whole."""
 
 
-def is_litter(part: str) -> bool:
+def is_hidden_or_system_file(part: str) -> bool:
     """Whether a file or folder of this name is hidden, or was left by an operating system."""
-    return part.startswith(".") or part.lower() in _LITTER
+    return part.startswith(".") or part.lower() in _SYSTEM_FILES
 
 
 def read_exactly(file: IO[bytes], length: int) -> bytes:

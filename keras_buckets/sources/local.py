@@ -8,7 +8,7 @@ from typing import IO, TypeVar, cast
 
 from keras_buckets import files
 from keras_buckets.errors import InputError
-from keras_buckets.sources.base import is_litter
+from keras_buckets.sources.base import is_hidden_or_system_file
 
 _T = TypeVar("_T")
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -77,7 +77,7 @@ def _collect(folder: str, prefix: str, inside: frozenset[str], names: list[str])
     if any(os.path.join(outer, "").startswith(os.path.join(real, "")) for outer in inside):
         return
     try:
-        entries = [entry for entry in os.scandir(folder) if not is_litter(entry.name)]
+        entries = [entry for entry in os.scandir(folder) if not is_hidden_or_system_file(entry.name)]
     except OSError as error:
         raise InputError(f"The folder {folder} cannot be listed: {files.reason(error)}.") from error
     for entry in entries:

@@ -8,7 +8,7 @@ from keras_buckets import files
 from keras_buckets.checks import within_limit
 from keras_buckets.errors import ImageChangedError
 from keras_buckets.sources import unpacking
-from keras_buckets.sources.places import Place, checksum, place_of
+from keras_buckets.sources.locations import Location, checksum, location_of
 from keras_buckets.sources.unpacking import Holder
 
 _T = TypeVar("_T")
@@ -26,20 +26,20 @@ class MemberSource:
         self._holder = holder
 
     def stat(self, name: str, opened: IO[bytes] | None = None) -> tuple[int, float]:
-        place = place_of(name)
-        return place.length, self._container_time(place)
+        location = location_of(name)
+        return location.length, self._container_time(location)
 
     def read(self, name: str, *, size: int = -1) -> bytes:
-        place = place_of(name)
-        changed = self._container_time(place)
-        largest = place.length if place.packing is None else max(place.length, *place.packing[1:3])
+        location = location_of(name)
+        changed = self._container_time(location)
+        largest = location.length if location.packing is None else max(location.length, *location.packing[1:3])
         if largest > _SMALL:
             within_limit("MAX_MEMBER_BYTES", largest, "bytes in one part of a container")
-        if place.packing is None:
-            data = self._holder.read_part(place.container, place.offset, place.length)
+        if location.packing is None:
+            data = self._holder.read_part(location.container, location.offset, location.length)
         else:
-            data = unpacking.read(self._holder, place, place.packing, changed)
-        if checksum(data) != place.checksum:
+            data = unpacking.read(self._holder, location, location.packing, changed)
+        if checksum(data) != location.checksum:
             raise ImageChangedError("is no longer at the place in its container that the index says")
         return data
 
@@ -50,15 +50,13 @@ class MemberSource:
         """Run `action` once. The holder has already repeated any request that failed."""
         return action()
 
-    def _container_time(self, place: Place) -> float:
+    def _container_time(self, location: Location) -> float:
         """A remote container is asked once, so that each image costs one request."""
-        size, changed = _remote_stats.get(place[:2]) or self._holder.stat(place.container)
-        if size != place.container_size:
-            raise ImageChangedError(
-                f"lies in a container that has {size:,} bytes, but the index says {place.container_size:,}"
-            )
-        if files.is_url(place.container) and not place.container.startswith(files.HELD):
-            _remote_stats[place[:2]] = size, changed
+        size, changed = _remote_stats.get(location[:2]) or self._holder.stat(location.container)
+        if size != (stated := location.container_size):
+            raise ImageChangedError(f"lies in a container of {size:,} bytes, but the index says {stated:,}")
+        if files.is_url(location.container) and not location.container.startswith(files.HELD):
+            _remote_stats[location[:2]] = size, changed
         return changed
 
 

@@ -14,7 +14,7 @@ import xxhash
 
 from keras_buckets import files
 from keras_buckets.shared_memory import Arena, Handle, attach
-from keras_buckets.sources.places import Place, checksum
+from keras_buckets.sources.locations import Location, checksum
 
 _SHARED_FROM = 2**20  # A smaller block is copied to each worker, and needs no file descriptor.
 _blocks: "weakref.WeakValueDictionary[str, Block]" = weakref.WeakValueDictionary()
@@ -84,7 +84,8 @@ def hold(images: Sequence[tuple[str, Sequence[Any]]]) -> list[HeldName]:
         digest.update(data)
         end += len(data)
     block = _block_of(files.HELD + digest.hexdigest()[:24], [part for _, parts in images for part in parts])
-    names = (Place(block.name, end, *place).name(member) for (member, _), place in zip(images, places, strict=True))
+    pairs = zip(images, places, strict=True)
+    names = (Location(block.name, end, *location).name(member) for (member, _), location in pairs)
     return [_held_name(name, block) for name in names]
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from keras_buckets import files
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import without_passwords
-from keras_buckets.sources.base import is_litter
+from keras_buckets.sources.base import is_hidden_or_system_file
 
 _T = TypeVar("_T")
 _RANGE_BYTES = 16 * 1024
@@ -48,7 +48,8 @@ class RemoteSource:
 
     def names(self, folder: str) -> list[str]:
         found = self._call(folder, lambda system, path: [name[len(path) :].lstrip("/") for name in system.find(path)])
-        return [name for name in found if name[-1:] not in ("", "/") and not any(map(is_litter, name.split("/")))]
+        visible = (name for name in found if not any(map(is_hidden_or_system_file, name.split("/"))))
+        return [name for name in visible if name[-1:] not in ("", "/")]
 
     def entries(self, folder: str) -> list[str]:
         found = self._call(folder, lambda system, path: system.ls(path, detail=False))

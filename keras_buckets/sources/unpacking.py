@@ -25,7 +25,7 @@ from cachetools import LRUCache, cached
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageChangedError
 from keras_buckets.sources.gzip_stream import GzipStreams
-from keras_buckets.sources.places import Packing, Place
+from keras_buckets.sources.locations import Location, Packing
 
 _CACHE_BYTES = 64 * 2**20
 _OPEN_FILES = 8
@@ -72,7 +72,7 @@ BLOCK_CODECS: dict[str, Callable[[bytes, int], Any]] = {
 _FAULTS = (cramjam.DecompressionError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, EOFError, IndexError, KeyError)
 
 
-class Parts(io.RawIOBase):
+class ContainerFile(io.RawIOBase):
     """A container as a file, for libraries that want one. It holds nothing open."""
 
     def __init__(self, holder: Holder, name: str, size: int) -> None:
@@ -115,28 +115,30 @@ def _kept(process: int) -> _Kept:
     return _Kept()
 
 
-def read(holder: Holder, place: Place, packing: Packing, changed: float) -> bytes:
-    """The bytes at a place. `changed` is the container's time, so that nothing is kept from an earlier version."""
+def read(holder: Holder, location: Location, packing: Packing, changed: float) -> bytes:
+    """The bytes at a location. `changed` is the container's time, so that nothing is kept from an earlier version."""
     try:
-        return _read(holder, place, packing, (*place[:2], changed))
+        return _read(holder, location, packing, (*location[:2], changed))
     except _FAULTS as error:
         raise ImageChangedError(f"can no longer be unpacked from its container ({error})") from None
 
 
-def _read(holder: Holder, place: Place, packing: Packing, version: Hashable) -> bytes:
+def _read(holder: Holder, location: Location, packing: Packing, version: Hashable) -> bytes:
     kept, (codec, stored, unpacked, skip) = _kept(os.getpid()), packing
     if codec in BLOCK_CODECS:
 
         def unpack() -> Any:
-            return BLOCK_CODECS[codec](holder.read_part(place.container, place.offset, stored), unpacked)
+            return BLOCK_CODECS[codec](holder.read_part(location.container, location.offset, stored), unpacked)
 
-        block = kept.block((version, place.offset, stored), unpack) if place.is_slow() else unpack()
-        return bytes(memoryview(block)[skip : skip + place.length])
+        block = kept.block((version, location.offset, stored), unpack) if location.is_slow() else unpack()
+        return bytes(memoryview(block)[skip : skip + location.length])
     if codec == "targz":
-        return kept.gzip.read(version, functools.partial(holder.read_part, place.container), place.offset, place.length)
+        return kept.gzip.read(
+            version, functools.partial(holder.read_part, location.container), location.offset, location.length
+        )
 
     def file() -> IO[bytes]:
-        return io.BufferedReader(Parts(holder, *place[:2]), 2**18)
+        return io.BufferedReader(ContainerFile(holder, *location[:2]), 2**18)
 
     def piece(start: int) -> Any:
         with kept.reading:
@@ -145,15 +147,15 @@ def _read(holder: Holder, place: Place, packing: Packing, version: Hashable) -> 
             return stream.read(_PIECE)
 
     if codec in _STREAM_READERS:  # They can only go back by starting again, so the latest pieces are kept.
-        first, skip = divmod(place.offset, _PIECE)
-        starts = range(first * _PIECE, place.offset + place.length, _PIECE)
+        first, skip = divmod(location.offset, _PIECE)
+        starts = range(first * _PIECE, location.offset + location.length, _PIECE)
         pieces = [kept.block((version, start), functools.partial(piece, start)) for start in starts]
-        return b"".join(pieces)[skip : skip + place.length]
+        return b"".join(pieces)[skip : skip + location.length]
     with kept.reading:
         if codec == "zip":
             archive = kept.reader(version, lambda: zipfile.ZipFile(file()))
-            return bytes(archive.open(archive.infolist()[place.offset]).read(place.length))
-        rows = kept.reader((version, place.offset, stored), lambda: _ParquetRows(file(), place.offset, stored))
+            return bytes(archive.open(archive.infolist()[location.offset]).read(location.length))
+        rows = kept.reader((version, location.offset, stored), lambda: _ParquetRows(file(), location.offset, stored))
         return bytes(rows.value(skip))
 
 

@@ -1,12 +1,14 @@
 """How a cache or a pack stores one image. It uses LZ4 if that saves enough, and otherwise the bare pixels."""
 
+import functools
+import os
 from typing import Any
 
 import cramjam
 import numpy as np
 import xxhash
 
-from keras_buckets.pixels.arrays import Pixels
+from keras_buckets.arrays import Array
 from keras_buckets.pixels.image_ref import LZ4, RAW
 
 _WORTHWHILE = 0.85
@@ -18,7 +20,7 @@ def checksum(data: Any) -> int:
     return int.from_bytes(xxhash.xxh3_64_digest(data), "big", signed=True)
 
 
-def encode(pixels: Pixels) -> tuple[int, bytes]:
+def encode(pixels: Array) -> tuple[int, bytes]:
     """The codec and the bytes."""
     raw = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
     if raw.size < 2**30:  # An LZ4 block holds under 2 GB.
@@ -28,7 +30,7 @@ def encode(pixels: Pixels) -> tuple[int, bytes]:
     return RAW, raw.tobytes()
 
 
-def decode(codec: int, data: Any, out: Pixels) -> None:
+def decode(codec: int, data: Any, out: Array) -> None:
     """Fill the contiguous `out`. Raises `ValueError` unless the data fills it exactly."""
     flat = out.reshape(-1).view(np.uint8)
     if codec == RAW and len(data) == flat.size:
@@ -40,3 +42,18 @@ def decode(codec: int, data: Any, out: Pixels) -> None:
     except cramjam.DecompressionError:
         pass
     raise ValueError("the stored bytes do not decode to the image's size")
+
+
+def file_checksum(name: str) -> int:
+    """The checksum of a local file's bytes."""
+    status = os.stat(name)
+    return _file_checksum(name, (status.st_size, status.st_mtime))
+
+
+@functools.lru_cache(maxsize=8)  # The pages of one file come in a row.
+def _file_checksum(name: str, version: tuple[int, float]) -> int:
+    digest = xxhash.xxh3_64()
+    with open(name, "rb", buffering=0) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return int.from_bytes(digest.digest(), "big", signed=True)

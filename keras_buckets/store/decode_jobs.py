@@ -9,10 +9,10 @@ from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError
 from keras_buckets.pixels.decode import Decoder
 from keras_buckets.pixels.image_ref import ImageRef, RefBlock
-from keras_buckets.sources.places import is_member
+from keras_buckets.sources.locations import is_member
 from keras_buckets.store import codec
-from keras_buckets.store.checksums import file_checksum
-from keras_buckets.workers.job import Buffer, Place
+from keras_buckets.store.codec import file_checksum
+from keras_buckets.workers.job import Buffer, RunsIn
 
 
 class DecodeJob:
@@ -21,8 +21,8 @@ class DecodeJob:
     def __init__(self, function: Callable[[Decoder, ImageRef], Any], decoder: Decoder) -> None:
         self._function, self._decoder = function, decoder
 
-    def start(self, place: Place) -> None:
-        self._decoder.may_hold_gil = place is not Place.THREAD
+    def start(self, runs_in: RunsIn) -> None:
+        self._decoder.may_hold_gil = runs_in is not RunsIn.THREAD
 
     def __call__(self, block: RefBlock, buffer: Buffer) -> list[Any]:
         return [self._function(self._decoder, ref) for ref in block.refs()]

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from keras_buckets import files
 from keras_buckets.arrays import IntArray
 from keras_buckets.errors import PackError, counted, listing, warn, without_passwords
+from keras_buckets.formats import npy
 from keras_buckets.formats.npy import Stored
 from keras_buckets.index.scan import SAME_TIME
-from keras_buckets.pixels.options import PixelOptions
+from keras_buckets.options import PixelOptions
 from keras_buckets.progress import map_files
 from keras_buckets.rows import Rows
-from keras_buckets.sources.places import is_member, place_of
-from keras_buckets.store.checksums import file_checksum
+from keras_buckets.sources.locations import is_member, location_of
+from keras_buckets.store.codec import file_checksum
 from keras_buckets.store.pack import REBUILD, Directory, Pack, folder_digest, stored_options
 
 _SAMPLED_FILES = 256
@@ -31,10 +32,10 @@ def portable(name: str) -> str:
 
 
 class MatchedPack(NamedTuple):
-    """A pack that holds all images of an index. `places` has each image's codec, offset, length and checksum."""
+    """A pack that holds all images of an index. `stored` has each image's codec, offset, length and checksum."""
 
     pack: Pack
-    places: IntArray
+    stored: IntArray
     options: PixelOptions
 
 
@@ -45,7 +46,7 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
     options = replace(options, interpolation=options.interpolation or directory.options.filter)
     if directory.options.keeps_values:
         own = Stored((1, 1, directory.options.channels), np.dtype(directory.options.dtype), False, 0)
-        options = options.for_arrays(own)
+        options = npy.options_for(options, own)
     built, wanted = stored_options(directory.options), stored_options(options)
     if not table_rows.resized:  # The filter plays no part in the stored pixels.
         del built["interpolation"], wanted["interpolation"]
@@ -78,8 +79,8 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
             f"The pack {pack.path} was built from another folder than {folder}, whose files are not here to compare. "
             "Their names and sizes agree, so it is used. Make sure that it is the pack of these images."
         )
-    places = np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
-    return MatchedPack(pack, places, options)
+    stored = np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
+    return MatchedPack(pack, stored, options)
 
 
 def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[np.bool_]:
@@ -140,6 +141,6 @@ def _changed_on_disk(names: list[str], entries: NDArray[np.void], *, moved: bool
 
 def _changed_containers(members: list[str]) -> dict[str, bool]:
     """A member's name holds its checksum, so the pack has the right image unless the index itself is out of date."""
-    containers = [place_of(name)[:2] for name in members]
+    containers = [location_of(name)[:2] for name in members]
     changed = {each: os.path.isfile(each[0]) and os.path.getsize(each[0]) != each[1] for each in set(containers)}
     return {name: changed[each] for name, each in zip(members, containers, strict=True)}

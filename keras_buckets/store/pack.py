@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets import files
+from keras_buckets.arrays import Array
 from keras_buckets.checks import limit
 from keras_buckets.errors import InputError, PackError
-from keras_buckets.pixels.arrays import Pixels
+from keras_buckets.options import PixelOptions
 from keras_buckets.pixels.image_ref import LZ4, RAW, ImageRef
-from keras_buckets.pixels.options import PixelOptions
 from keras_buckets.store import codec
 
 MAGIC = b"KBPACK\r\n"
@@ -155,7 +155,7 @@ class Pack:
             )
         return Directory(entries, names, options, described.get("folder"))
 
-    def _filled(self, buffer: Pixels, offset: int) -> Pixels:
+    def _filled(self, buffer: Array, offset: int) -> Array:
         done = 0
         while done < len(buffer):
             if hasattr(os, "preadv"):
@@ -169,7 +169,7 @@ class Pack:
             done += count
         return buffer
 
-    def read(self, ref: ImageRef, out: Pixels) -> None:
+    def read(self, ref: ImageRef, out: Array) -> None:
         """Fill `out` with one image."""
         bare = ref.codec == RAW and ref.length == out.nbytes
         data: Any

@@ -8,14 +8,14 @@ from keras_buckets import files
 from keras_buckets.errors import counted, warn
 from keras_buckets.index.scan import SAME_TIME, ScanOptions
 from keras_buckets.index.store import open_index
+from keras_buckets.options import PixelOptions, ProcessOptions
 from keras_buckets.pixels.decode import Decoder
-from keras_buckets.pixels.options import PixelOptions
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.rows import Rows
 from keras_buckets.sources import source_for
-from keras_buckets.sources.places import is_member, place_of
+from keras_buckets.sources.locations import is_member, location_of
 from keras_buckets.store.decode_jobs import DecodeJob, verdict
-from keras_buckets.workers.pool import Pool, WorkerOptions
+from keras_buckets.workers.pool import Pool
 
 _TASK = 8
 
@@ -24,9 +24,9 @@ def decode_all(
     table_rows: Rows, *, workers: int | None, storage_options: files.StorageOptions
 ) -> list[tuple[str, str]]:
     """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
-    options = PixelOptions("rgb").for_arrays(table_rows.first_array(storage_options))
+    options = table_rows.pixel_options(PixelOptions(), storage_options)
     rows, job = table_rows.first_rows, DecodeJob(verdict, Decoder(options, storage_options))
-    pool = Pool(job, WorkerOptions(workers), prefer_processes=table_rows.worth_processes())
+    pool = Pool(job, ProcessOptions(workers=workers), prefer_processes=table_rows.worth_processes())
     verdicts: list[tuple[str, str]] = []
     with contextlib.closing(pool), progress_bar(len(rows), "Decoding", unit="image") as bar:
         tasks = (table_rows.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK))
@@ -39,7 +39,7 @@ def decode_all(
 def _add_changed_times(verdicts: list[tuple[str, str]], rows: Rows, index: str, storage: files.StorageOptions) -> None:
     """A file may change and keep its size, which only its time shows. Copying changes all times, and is no fault."""
     names, indexed = rows.names[rows.first_rows].tolist(), rows.mtimes()[rows.first_rows].tolist()
-    files_of = [place_of(name).container if is_member(name) else name for name in names]
+    files_of = [location_of(name).container if is_member(name) else name for name in names]
     read = [image for image, (kind, _) in enumerate(verdicts) if kind == "ok" and indexed[image] > 0]
     one_of_each = {files_of[image]: image for image in reversed(read)}
     asked = [names[at] for at in one_of_each.values()]

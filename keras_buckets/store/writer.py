@@ -17,8 +17,8 @@ from keras_buckets.errors import ImageChangedError, ImageError, InputError, Pack
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
+from keras_buckets.options import PixelOptions, ProcessOptions
 from keras_buckets.pixels.decode import Decoder
-from keras_buckets.pixels.options import PixelOptions
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.rows import Rows
 from keras_buckets.sources import source_for
@@ -35,7 +35,7 @@ from keras_buckets.store.pack import (
     local_pack_path,
     stored_options,
 )
-from keras_buckets.workers.pool import Pool, WorkerOptions
+from keras_buckets.workers.pool import Pool
 
 # Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
 _RECORD = struct.Struct("<qqqqq")
@@ -80,14 +80,14 @@ def build_pack(
         min_side: The short side to which the sequence will scale each image.
         area: The number of pixels to which the sequence will scale each image.
     """
-    options = PixelOptions(color_mode, max_side, interpolation, dtype, height, min_side, area)
-    worker_options = WorkerOptions(workers)
+    options = PixelOptions(**{name: value for name, value in locals().items() if name in vars(PixelOptions())})
+    worker_options = ProcessOptions(workers=workers)
     target = local_pack_path(path)
     table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
     if table.empty:
         raise InputError("The index has no rows, so there is nothing to pack.")
-    table_rows = Rows(table, x_col, options.sizing)
-    options = options.for_arrays(table_rows.first_array(storage_options))
+    table_rows = Rows(table, x_col, options)
+    options = table_rows.pixel_options(options, storage_options)
     _refuse_to_overwrite_other_files(target)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
@@ -107,9 +107,8 @@ def build_pack(
         raise PackError(f"Another job is building {target}. Wait for it to finish, or choose another path.") from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise PackError(
-                f"Writing {target} failed: {error.strerror}. Make room and run again; it resumes."
-            ) from error
+            message = f"Writing {target} failed: {error.strerror}. Make room and run again; it resumes."
+            raise PackError(message) from error
         raise
 
 
@@ -181,12 +180,9 @@ class _Writer:
         os.fsync(file.fileno())
 
     def _seal(self, image: int, fields: tuple[int, ...]) -> int:
-        """Compute a record's checksum. What it covers is part of the format, since an unfinished pack can be
-        resumed.
-        """
-        options = ", ".join(f"{key}={value!a}" for key, value in stored_options(self._options).items())
-        text = f"({self._names[image]!a}, {self._origins[image]!a}, ImageOptions({options}), {fields!a})"
-        return codec.checksum(text.encode())
+        """A record's checksum, which also covers what the record was made from."""
+        described = self._names[image], self._origins[image], stored_options(self._options), fields
+        return codec.checksum(ascii(described).encode())
 
     def _note(self, image: int, fields: tuple[int, ...]) -> None:
         """Add an image to the directory. Its bytes begin at the file's position."""

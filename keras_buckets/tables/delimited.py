@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from keras_buckets.errors import InputError
-from keras_buckets.index.columns import normalise_column_name
-from keras_buckets.index.walk import IMAGE_SUFFIXES
+from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.tables import sheets
+from keras_buckets.tables.columns import normalise_column_name
 
 _DELIMITERS = ",;\t|"
 _START = 100_000  # The header is looked for in this many characters.
@@ -40,7 +40,7 @@ def read_delimited(text: str, x_col: str, text_cols: Collection[Any] = ()) -> pd
     # Spaces after the separator belong to verbatim text, unless the header has them too.
     dialect = {"skipinitialspace": not is_verbatim or any(name.startswith(" ") for name in header)}
 
-    def table(rows: sheets.Rows) -> pd.DataFrame:
+    def table(rows: sheets.NumberedRows) -> pd.DataFrame:
         return sheets.as_table(sheets.find_header(rows, x_col) or [], rows, x_col, text_cols, "line", delimiter)
 
     # A program that writes tabs quotes all cells, those of the header too; or only cells that need it; or none.
@@ -65,12 +65,11 @@ def _marked_as_text(text: str, header: list[str]) -> list[str]:
     return [name for name in header if f'"{name}"' in first] if "wxh" in first else []
 
 
-def _lines(text: str, delimiter: str, *, strict: bool, **dialect: Any) -> sheets.Rows:
+def _lines(text: str, delimiter: str, *, strict: bool, **dialect: Any) -> sheets.NumberedRows:
     if strict and "quoting" not in dialect:  # Strict parsing should let pass a space after a closing quote.
         text = re.sub(rf'(?<=[^"{re.escape(delimiter)}\s])" +(?=\r|\n|\Z)', '"', text)
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, strict=strict, **{"skipinitialspace": True, **dialect}
-    )
+    dialect = {"skipinitialspace": True, **dialect}
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict, **dialect)
     line = 1
     try:
         for row in reader:
@@ -81,7 +80,7 @@ def _lines(text: str, delimiter: str, *, strict: bool, **dialect: Any) -> sheets
             raise _QuotationError(f"line {line}: {error}. Look there for a stray quotation mark") from None
 
 
-def _none_swallowed(rows: sheets.Rows, header: list[str], x_col: str, delimiter: str) -> sheets.Rows:
+def _none_swallowed(rows: sheets.NumberedRows, header: list[str], x_col: str, delimiter: str) -> sheets.NumberedRows:
     """Yield the same rows, but raise an error if two quotation marks have joined lines that each name a file.
 
     Ditto marks do that.

@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import object_column
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import InputError, warn, without_passwords
-from keras_buckets.index import whole
-from keras_buckets.index.columns import find_column
 from keras_buckets.sources import source_for, storage_for
-from keras_buckets.tables import pickles, sheets
+from keras_buckets.tables import notes, pickles, sheets
 from keras_buckets.tables.cells import decode_text, escape_formula, reads_back_as_text
+from keras_buckets.tables.columns import find_column
 from keras_buckets.tables.delimited import read_delimited
-from keras_buckets.tables.lists import object_column, with_annotations_restored, with_plain_lists
+from keras_buckets.tables.lists import with_plain_lists
 
 WRITABLE_SUFFIXES = (".pkl", ".pickle", ".parquet", ".csv", ".json", ".jsonl")
 TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm")
@@ -56,7 +56,7 @@ def read_table(
         cause = files.reason(error).rstrip(".")
         raise InputError(f"{cause}." if cause.startswith(name) else f"{name} cannot be read: {cause}.") from error
     table.index.name = f"{os.path.basename(name)}, {table.index.name}"
-    return with_annotations_restored(whole.from_column(table))
+    return notes.from_column(table)
 
 
 def _positional(table: pd.DataFrame) -> pd.DataFrame:
@@ -100,9 +100,7 @@ def _records(document: Any, x_col: str) -> Any:
             return {x_col: document}
     elif isinstance(document, dict):
         if {"images", "annotations"} <= set(document) and isinstance(document["annotations"], list):
-            raise InputError(
-                "it is a COCO file. Pass it as build_index(folder, annotations=...), or with --annotations"
-            )
+            raise InputError("it is a COCO file. Pass it as build_index(folder, annotations=...), or --annotations")
         values = list(document.values())
         names = find_column(pd.DataFrame(columns=list(document)), x_col)
         if names is not None:
@@ -130,7 +128,7 @@ def write_table(table: pd.DataFrame, name: str, *, storage_options: files.Storag
     check_writable(name)
     kind, table = files.suffix(name), with_passwords_removed(table)
     if kind in (".csv", ".json", ".jsonl") and "wxh" in table.columns:
-        table = whole.as_column(table)
+        table = notes.as_column(table)
     if kind == ".parquet":
         optional_module("pyarrow", extra="parquet")
         data = with_plain_lists(table, as_text=False).to_parquet(index=False)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_buckets.arrays import object_column
+
 
 def is_empty(cell: Any) -> bool:
     """Whether a cell holds nothing at all, as `None` and NaN do."""
@@ -40,11 +42,6 @@ def as_list(cell: Any) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
-def object_column(values: list[Any]) -> Any:
-    """One cell for each value, even if they are arrays of one shape."""
-    return np.fromiter(values, object, len(values))
-
-
 def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:
     """For writing: arrays in cells as lists, or with `as_text` as JSON."""
 
@@ -59,20 +56,3 @@ def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:
         if pd.api.types.is_object_dtype(dtype) and pd.api.types.infer_dtype(table.iloc[:, position]) != "string":
             result.isetitem(position, object_column([convert(cell) for cell in table.iloc[:, position].tolist()]))
     return result
-
-
-def with_annotations_restored(table: pd.DataFrame) -> pd.DataFrame:
-    """After reading: `boxes`, `label` and `keypoints` as `build_index` gives them, if that is what they are."""
-    of_labels = "box_label" if "box_label" in table.columns else "label"
-    if not {"boxes", of_labels, "wxh"} <= set(table.columns):
-        return table
-    labels = [as_list(cell) for cell in table[of_labels].tolist()]
-    restored: dict[str, list[Any]] = {of_labels: labels}
-    try:
-        for name in {"boxes", "keypoints"} & set(table.columns):
-            arrays = [np.array(as_list(cell), np.float64) for cell in table[name].tolist()]
-            item = next((array.shape[1:] for array in arrays if array.size), (4,) if name == "boxes" else (0, 3))
-            restored[name] = [array.reshape(len(names), *item) for array, names in zip(arrays, labels, strict=True)]  # type: ignore[arg-type]
-    except (ValueError, TypeError):  # They are columns of the user's own.
-        return table
-    return table.assign(**{name: object_column(cells) for name, cells in restored.items()})

@@ -9,7 +9,7 @@ from typing import Any, cast
 import pandas as pd
 
 from keras_buckets.errors import InputError, warn
-from keras_buckets.index import whole
+from keras_buckets.tables import notes
 
 _NUMPY = {"multiarray": "_reconstruct scalar", "numeric": "_frombuffer"}
 _ALLOWED = {
@@ -41,9 +41,6 @@ _PANDAS = frozenset(
     Milli Micro Nano Week BusinessDay MonthEnd QuarterEnd YearEnd
     """.split()
 )
-
-
-_PROTOCOL = 4  # Under protocol 5, NumPy 2 names a module that NumPy 1.26 lacks.
 
 
 def _zone_maker(owner: Any, name: str) -> Any:
@@ -99,8 +96,8 @@ def dump(table: pd.DataFrame, name: str) -> bytes:
         elif isinstance(dtype, pd.SparseDtype):
             plain.isetitem(position, table.iloc[:, position].to_numpy())
     plain.columns = pd.Index(list(table.columns), dtype=object)
-    plain.attrs = {key: value for key, value in table.attrs.items() if key == whole.KEY}
-    _TablePickler(file, _PROTOCOL).dump(plain)
+    plain.attrs = {key: value for key, value in table.attrs.items() if key == notes.KEY}
+    _TablePickler(file).dump(plain)
     try:
         load(file.getvalue(), trusted=False)
     except InputError as error:

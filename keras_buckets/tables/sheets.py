@@ -10,10 +10,10 @@ import pandas as pd
 
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import InputError
-from keras_buckets.index.columns import normalise_column_name
 from keras_buckets.tables.cells import typed, unescape_formula
+from keras_buckets.tables.columns import normalise_column_name
 
-Rows = Iterator[tuple[int, list[str]]]  # Each row comes with its number in the file.
+NumberedRows = Iterator[tuple[int, list[str]]]  # Each row comes with its number in the file.
 _HEADER_WITHIN = 50
 _LABELS = ("label", "rotation", "class")
 
@@ -31,10 +31,8 @@ def read_workbook(data: bytes, x_col: str, text_cols: Collection[Any] = ()) -> p
     tables = {}
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # Some programs state a smaller range than they fill.
-        rows = (
-            (number, [_shown(cell, verbatim=bool(text_cols)) for cell in row])
-            for number, row in enumerate(sheet.iter_rows(), 1)
-        )
+        shown = ([_shown(cell, verbatim=bool(text_cols)) for cell in row] for row in sheet.iter_rows())
+        rows = enumerate(shown, 1)
         header = find_header(rows, x_col) if sheet.sheet_state == "visible" else None
         if header is not None:
             tables[sheet.title] = as_table(header, rows, x_col, text_cols, "row", "")
@@ -61,7 +59,7 @@ def _shown(cell: Any, *, verbatim: bool) -> str:
     return "" if value is None else str(value)
 
 
-def find_header(rows: Rows, x_col: str) -> list[str] | None:
+def find_header(rows: NumberedRows, x_col: str) -> list[str] | None:
     """The header's cells as they are written. `rows` then goes on after it."""
     for _, row in itertools.islice(rows, _HEADER_WITHIN):
         if any(normalise_column_name(cell) == normalise_column_name(x_col) for cell in row):
@@ -73,13 +71,12 @@ def no_header(x_col: str, first_line: list[str]) -> InputError:
     seen = f" (it begins {first_line[0]!r})" if first_line else ""
     if not seen.isascii():
         seen += ". If that looks garbled, save it as UTF-8"
-    return InputError(
-        f"no header row has a column {x_col!r}{seen}. Add one, or name the column of file names with x_col= (--x-col)"
-    )
+    way_out = "Add one, or name the column of file names with x_col= (--x-col)"
+    return InputError(f"no header row has a column {x_col!r}{seen}. {way_out}")
 
 
 def as_table(
-    header: list[str], rows: Rows, x_col: str, text_cols: Collection[Any], unit: str, delimiter: str
+    header: list[str], rows: NumberedRows, x_col: str, text_cols: Collection[Any], unit: str, delimiter: str
 ) -> pd.DataFrame:
     """`unit` is what messages call a row. `delimiter` is the separator, which hints at the mark of decimals."""
     written, header = header, [unescape_formula(cell.strip().strip("\ufeff")) for cell in header]
@@ -111,7 +108,6 @@ def as_table(
             columns[name] = pd.Series(texts, index=places, dtype=object)
         elif name or (position and "".join(cells).strip()):  # A nameless first column is row numbers.
             is_label = len(named) == 2 or normalise_column_name(name) in _LABELS
-            columns[name or f"column_{position + 1}"] = typed(
-                cells, name, places, delimiter=delimiter, is_label=is_label
-            )
+            values = typed(cells, name, places, delimiter=delimiter, is_label=is_label)
+            columns[name or f"column_{position + 1}"] = values
     return pd.DataFrame(columns, index=places)

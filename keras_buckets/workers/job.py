@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Buffer = NDArray[np.uint8]
 
 
-class Place(enum.Enum):
+class RunsIn(enum.Enum):
     """Where a job runs."""
 
     CALLER = enum.auto()
@@ -20,7 +20,7 @@ class Place(enum.Enum):
 class Job(Protocol):
     """The work that a pool does. Each process gets a pickled copy, and threads share one."""
 
-    def start(self, place: Place) -> None:
+    def start(self, runs_in: RunsIn) -> None:
         """Called before the first task."""
 
     def __call__(self, task: Any, buffer: Buffer, /) -> Any:

@@ -6,22 +6,21 @@ import os
 import queue
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from keras_buckets.checks import one_of, option, whole_number
+from keras_buckets.arrays import ALIGNMENT
 from keras_buckets.cores import available_cores
 from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.options import ProcessOptions
 from keras_buckets.shared_memory import Arena
 from keras_buckets.sources import memory
-from keras_buckets.workers.job import Buffer, Job, Place
+from keras_buckets.workers.job import Buffer, Job, RunsIn
 from keras_buckets.workers.process import Process
 from keras_buckets.workers.threads import Slot, Ticket, WorkerThreads
 
-ALIGNMENT = 64  # TensorFlow and JAX take an aligned array without copying it.
 _MOST_WORKERS = 16
 _HELD = 4  # Callers may hold this many buffers. Further batches are copied out of theirs.
 # After this many buffers are lost to forked children, the pool is replaced, which frees them.
@@ -29,23 +28,8 @@ _MOST_LEFT_TO_CHILDREN = 16
 _with_processes: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
-@dataclass(frozen=True)
-class WorkerOptions:
-    """The options of the workers. `None` leaves a choice to the loader, and `workers=0` loads in the caller."""
-
-    workers: int | None = option(None, kept=True)
-    use_multiprocessing: bool | None = option(None, kept=True)
-    max_queue_size: int = option(10, kept=True)
-
-    def __post_init__(self) -> None:
-        if self.workers is not None:
-            whole_number("workers", self.workers, minimum=0)
-        one_of("use_multiprocessing", self.use_multiprocessing, (None, True, False))
-        whole_number("max_queue_size", self.max_queue_size)
-
-    def count(self) -> int:
-        """How many workers to start."""
-        return min(available_cores(), _MOST_WORKERS) if self.workers is None else int(self.workers)
+def worker_count(options: ProcessOptions) -> int:
+    return min(available_cores(), _MOST_WORKERS) if options.workers is None else int(options.workers)
 
 
 class Pool:
@@ -59,9 +43,9 @@ class Pool:
     """
 
     def __init__(
-        self, job: Job, options: WorkerOptions, *, prefer_processes: bool, inherited: Sequence[int] = ()
+        self, job: Job, options: ProcessOptions, *, prefer_processes: bool, inherited: Sequence[int] = ()
     ) -> None:
-        self.workers = options.count()
+        self.workers = worker_count(options)
         self.depth = options.max_queue_size if self.workers else 0
         self.pid = os.getpid()
         blocks = memory.living_blocks()  # Images in memory, which any task may name.
@@ -85,11 +69,10 @@ class Pool:
         self._stop = weakref.finalize(self, self._threads.stop)
         if self.processes:
             _with_processes.add(self)
-        job.start(Place.THREAD if self.workers else Place.CALLER)
+        job.start(RunsIn.THREAD if self.workers else RunsIn.CALLER)
         for _ in range(self.workers):
-            self._threads.start(
-                None if self._arena is None else Process([*self._arena.descriptors, *inherited]), pickled
-            )
+            process = None if self._arena is None else Process([*self._arena.descriptors, *inherited])
+            self._threads.start(process, pickled)
 
     @property
     def usable(self) -> bool:
@@ -247,7 +230,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_note_fork)
 
 
-def _pickled(job: tuple[Job, list[memory.Block]], options: WorkerOptions, prefer_processes: bool) -> bytes | None:
+def _pickled(job: tuple[Job, list[memory.Block]], options: ProcessOptions, prefer_processes: bool) -> bytes | None:
     """The job for processes, or `None` for threads."""
     if not (prefer_processes if options.use_multiprocessing is None else options.use_multiprocessing):
         return None

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_buckets.errors import WorkerError
 from keras_buckets.shared_memory import Handle, attach
-from keras_buckets.workers.job import Place
+from keras_buckets.workers.job import RunsIn
 
 READY = b"keras_buckets worker ready\n"
 _LENGTH = struct.Struct("<Q")
@@ -105,7 +105,7 @@ def main() -> None:
         try:
             if job is None:
                 (job, _held_images), pickled_job = pickle.loads(pickled_job), b""
-                job.start(Place.PROCESS)
+                job.start(RunsIn.PROCESS)
             task, slot, handle = pickle.loads(message)
             if slot not in blocks or blocks[slot][0] != handle:
                 blocks[slot] = handle, attach(handle)

@@ -14,7 +14,8 @@ import pandas as pd
 import psutil
 
 import keras_buckets as kb
-from keras_buckets.plan.sizing import MaxSide
+from keras_buckets.options import PixelOptions
+from keras_buckets.plan.sizing import sized
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
@@ -71,7 +72,7 @@ def reduced(pages: Path, work: Path, suffix: str) -> pd.DataFrame:
 
 def shrunk_sizes(table: pd.DataFrame, max_side: int) -> np.ndarray:
     """Each image's (height, width) after `max_side`."""
-    return MaxSide(max_side).stored(table[["height", "width"]].to_numpy())
+    return sized(table[["height", "width"]].to_numpy(), PixelOptions(max_side=max_side))
 
 
 def race(

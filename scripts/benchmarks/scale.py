@@ -22,8 +22,10 @@ import peers
 import psutil
 
 import keras_buckets as kb
+from keras_buckets.options import PlanOptions
+from keras_buckets.plan.base import PlanInput
 from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.step import PlanOptions, Ranks
+from keras_buckets.plan.step import Ranks
 
 PAGES = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": common.WORKERS}
 
@@ -110,7 +112,9 @@ def ranks(rows: str) -> dict[str, float]:
     heights = np.full_like(widths, 900)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, start = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
-    plan = BucketPlan(heights, widths, PlanOptions(batch_size=32, max_shapes=None), Ranks(255, 256))
+    plan = BucketPlan(
+        PlanInput(np.stack([heights, widths], axis=1)), PlanOptions(batch_size=32, max_shapes=None), Ranks(255, 256)
+    )
     planned = time.perf_counter()
     plan.step(0, 0)
     return {

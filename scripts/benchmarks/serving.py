@@ -16,8 +16,8 @@ from common import pages_or_forms, parser, race, show
 from PIL import Image
 
 import keras_buckets as kb
+from keras_buckets.options import PixelOptions
 from keras_buckets.pixels.decode import Decoder
-from keras_buckets.pixels.options import PixelOptions
 from keras_buckets.rows import Rows
 
 MOST_IMAGES = 100
@@ -27,8 +27,8 @@ def compare(name: str, folder: Path, color_mode: str, side: int, rounds: int, se
     table = kb.build_index(folder).drop_duplicates("filename", keep=False)
     table = table[:: len(table) // MOST_IMAGES + 1]
     uploads = [Path(each).read_bytes() for each in table["filename"]]
-    pixels = PixelOptions(color_mode, side)
-    decoder, refs = Decoder(pixels), Rows(table, sizing=pixels.sizing).take(np.arange(len(table))).refs()
+    pixels = PixelOptions(color_mode=color_mode, max_side=side)
+    decoder, refs = Decoder(pixels), Rows(table, pixels=pixels).take(np.arange(len(table))).refs()
     options = {"label_mode": None, "color_mode": color_mode, "max_side": side, "shuffle": False}
     config = kb.BucketLoader(table, max_shapes=8, **options).get_config()
     known = kb.Preprocessor(config)

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 import keras_buckets as kb
+from keras_buckets.options import PlanOptions
 from keras_buckets.plan.shapes import assign_shapes
 
 
@@ -80,7 +81,7 @@ def main() -> None:
         for number in (16, 32):
             start = time.perf_counter()
             shapes = kb.choose_shapes(*np.repeat(sizes, counts, axis=0).T, max_shapes=number)
-            seconds, paid = time.perf_counter() - start, assign_shapes(sizes, shapes, "pad", 1).prod(axis=1)
+            seconds, paid = time.perf_counter() - start, assign_shapes(sizes, shapes, PlanOptions()).prod(axis=1)
             bound = lower_bound(sizes, counts, number, paid, arguments.steps)
             lines.append((name, number, f"{paid @ counts / real - 1:.2%}", f"{bound / real - 1:.2%}", f"{seconds:.1f}"))
     common.show("Padding added", ["sizes", "shapes", "padding", "lower bound", "seconds"], lines)

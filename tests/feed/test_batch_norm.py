@@ -7,7 +7,6 @@ from helpers import painted, sequence
 from keras import layers
 
 import keras_buckets as kb
-from keras_buckets.feed.keras import internals
 
 pytestmark = pytest.mark.backend
 NOTICE = "would mislead BatchNormalization"

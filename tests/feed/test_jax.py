@@ -9,7 +9,9 @@ import pytest
 from helpers import noise, noisy, painted, python, script, workers
 
 import keras_buckets as kb
-from keras_buckets.jax import BatchSampler, JaxDataLoader, RandomSampler, SequentialSampler, stack_collate
+from keras_buckets.feed.jax.loader import JaxDataLoader
+from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler
+from keras_buckets.load.items.job import stack_collate
 
 KEY = jax.random.key(0)
 

@@ -62,15 +62,26 @@ def test_like_hands_no_values_of_the_training_rows_to_others(tmp_path):
     table = painted(tmp_path, [(8, 8)] * 4)
     train, test = table.head(2), table.tail(2)
     given, late = WithAges(train, [1, 2]), WithAges(train)
-    with pytest.raises(kb.InputError, match=r"like\(table, ages=...\)"):
-        given.like(test)
-    assert given.like(test, ages=[70, 80])[0] == [70, 80] and given.like(train)[0] == [1, 2]
+    with pytest.raises(kb.InputError, match=r"attribute 'ages'.*on_new_table"):
+        given.like(test)[0]
+    assert given.like(train)[0] == [1, 2]
     late.ages = [1, 2]
     other = late.like(test)
     with pytest.raises(kb.InputError, match="attribute 'ages'"):
         other[0]
     other.ages = [70, 80]
     assert other[0] == [70, 80] and sorted(late[0]) == [1, 2] and not hasattr(other, "other")
+
+
+class DerivesAges(WithAges):
+    def on_new_table(self):
+        self.ages = self.table["age"].to_numpy()
+
+
+def test_like_lets_a_subclass_derive_what_describes_the_new_rows(tmp_path):
+    table = painted(tmp_path, [(8, 8)] * 4).assign(age=[1, 2, 70, 80])
+    train = DerivesAges(table.head(2), [1, 2])
+    assert train.like(table.tail(2))[0] == [70, 80] and sorted(train[0]) == [1, 2]
 
 
 def test_a_character_that_training_lacked_is_refused_as_a_target_but_can_be_read(tmp_path):

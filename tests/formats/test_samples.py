@@ -11,7 +11,7 @@ from helpers import load
 from PIL import Image, ImageOps
 
 import keras_buckets as kb
-from keras_buckets.pixels import jpeg, png
+from keras_buckets.formats import jpeg, png
 
 REFUSED = "rgb32bf.bmp"
 

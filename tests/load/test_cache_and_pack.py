@@ -216,13 +216,3 @@ def test_a_pack_that_is_cut_short_while_in_use_is_an_error(tmp_path, make, proce
     os.truncate(tmp_path / "a.pack", 0)
     with pytest.raises(kb.PackError, match="cut short"):
         list(seq)
-
-
-def test_a_state_that_was_saved_under_the_old_default_filter_loads_with_any_pack(tmp_path):
-    table = noisy(tmp_path / "images", [(8, 8)] * 4)
-    kb.build_pack(table, tmp_path / "a.pack", interpolation="lanczos")
-    old = kb.BucketLoader(table, pack=tmp_path / "a.pack", interpolation="bilinear")
-    old.set_epoch(3)
-    new = kb.BucketLoader(table, pack=tmp_path / "a.pack")
-    new.load_state_dict(old.state_dict())
-    assert new.state_dict()["epoch"] == 3

@@ -131,8 +131,7 @@ def test_a_small_square_goes_to_the_square_bucket(tmp_path):
     table = noisy(tmp_path, [(256, 256)])
     (image,) = load(table, area=1024**2, shapes=SDXL, shape_mode="resize")
     assert psnr(image, Image.open(table["filename"][0]).resize((1024, 1024), Image.BILINEAR)) > 40
-    with pytest.warns(kb.BucketsWarning, match=r"cuts 31\.6% of the pixels where 0\.0% would do.*area=.*height="):
-        assert load(table, shapes=SDXL, shape_mode="resize")[0].shape[:2] in [(832, 1216), (1216, 832)]
+    assert load(table, shapes=SDXL, shape_mode="resize")[0].shape[:2] == (1024, 1024)
 
 
 @pytest.mark.parametrize("rule", [{"area": 1024**2}, {"height": 1024}])

@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keras_buckets.arrays import oriented_size
 from keras_buckets.pixels.geometry import warped
-from keras_buckets.plan.warp import Box, Warp, fit, oriented_size
+from keras_buckets.plan.warp import Box, Warp, fit
 
 SIZES = st.tuples(st.integers(60, 120), st.integers(60, 120))
 

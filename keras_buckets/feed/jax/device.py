@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError
+from keras_buckets.feed.arrange import Arranged
 from keras_buckets.feed.jax.samplers import jax
 from keras_buckets.feed.ranks import Engine, jax_engine
-from keras_buckets.fields.targets import Targets
-from keras_buckets.load.assemble import Batch
+from keras_buckets.fields.collection import Fields
 from keras_buckets.nested import is_text, mapped
 from keras_buckets.plan.step import Ranks
 
@@ -49,9 +49,7 @@ class DeviceArrays:
             parts[device.process_index].add(rows.start or 0)
         shares = sorted({tuple(sorted(starts)) for starts in parts.values()})
         if len({len(share) for share in shares}) > 1 or len(set().union(*shares)) < sum(map(len, shares)):
-            raise InputError(
-                "The sharding must give each process an equal share of the rows, or the same share as another."
-            )
+            raise InputError("The sharding must give each process an equal share of the rows, or that of another.")
         own = tuple(sorted(parts[jax.process_index()]))
         gather = None if self._sharding.is_fully_addressable else engine.gather
         return Engine(Ranks(shares.index(own), len(shares), len(own)), engine.name, gather)
@@ -63,7 +61,7 @@ class DeviceArrays:
             return self._sharding
         return jax.sharding.NamedSharding(self._sharding.mesh, jax.sharding.PartitionSpec(spec[0]))
 
-    def convert(self, batch: Batch, targets: Targets) -> Any:
+    def convert(self, batch: Arranged, fields: Fields) -> Any:
         return mapped(self._put, batch.as_tuple())
 
     def _put(self, array: Any) -> Any:

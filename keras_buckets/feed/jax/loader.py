@@ -14,12 +14,10 @@ from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, Sequent
 from keras_buckets.load.items.arrays import ArrayDataset, arrays_of
 from keras_buckets.load.items.images import ImageDataset, images_of
 from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
-from keras_buckets.plan.advice import advise
+from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.step import PlanOptions
-from keras_buckets.plan.summary import compiled_shapes
 from keras_buckets.state import Cursor, fingerprint
-from keras_buckets.workers.pool import Pool, WorkerOptions
+from keras_buckets.workers.pool import Pool
 
 
 class JaxDataLoader:
@@ -75,8 +73,10 @@ class JaxDataLoader:
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self._seed, self._collate, self._device = seed_of(rng_key), collate_fn, device
         self._settings = (self._seed, self.batch_size, bool(shuffle), bool(drop_last), bool(group_by_shape))
-        self._workers = WorkerOptions(
-            whole_number("num_workers", num_workers, minimum=0), use_multiprocessing, max_queue_size
+        self._workers = ProcessOptions(
+            workers=whole_number("num_workers", num_workers, minimum=0),
+            use_multiprocessing=use_multiprocessing,
+            max_queue_size=max_queue_size,
         )
         self._pool: Pool | None = None
         self._cursor = Cursor()
@@ -89,10 +89,16 @@ class JaxDataLoader:
         )
         self._sampler: Any
         if group_by_shape or (self._arrays and shuffle and len(dataset) >= (batch_size or 1)):
-            options = PlanOptions(batch_size, shuffle, self._seed, None, remainder="drop" if drop_last else "keep")
+            options = PlanOptions(
+                batch_size=batch_size,
+                shuffle=shuffle,
+                seed=self._seed,
+                max_shapes=None,
+                remainder="drop" if drop_last else "keep",
+            )
             if group_by_shape:
                 self._sampler = images_of(cast(ImageDataset, dataset)).rows.make_plan(options)
-                advise(self._sampler, compiling=True, thin=False, where="kb.BucketLoader")
+                self._sampler.advise(compiling=True, where="kb.BucketLoader")
             else:
                 self._sampler = BucketPlan.of_rows(len(dataset), options)
         else:
@@ -123,11 +129,11 @@ class JaxDataLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, without reading the batches before it."""
-        self._cursor.load(state, [self._fingerprint()], len(self))
+        self._cursor.load(state, self._fingerprint(), len(self))
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self._sampler, BucketPlan) and self._sampler.options.shuffle:
-            refuse_too_many_programs(compiled_shapes(self._sampler), where="a kb.BucketLoader in its place")
+            refuse_too_many_programs(self._sampler.compiled_shapes(), where="a kb.BucketLoader in its place")
         this = self._cursor.begin_pass()
         epoch, start = this.epoch, this.start
         if isinstance(self._sampler, BucketPlan):

@@ -24,9 +24,8 @@ def _batched(one: Transform, p: float | None = None) -> Transform:
 
     def maybe(key: Any, image: Any) -> Any:
         coin, draw = jax.random.split(key)
-        return (
-            one(draw, image) if p is None else jnp.where(jax.random.bernoulli(coin, float(p)), one(draw, image), image)
-        )
+        drawn = one(draw, image)
+        return drawn if p is None else jnp.where(jax.random.bernoulli(coin, float(p)), drawn, image)
 
     def transform(key: Any, images: Any) -> Any:
         if images.ndim != 4:
@@ -102,9 +101,8 @@ def shift_scale_rotate(
         keys, sides = jax.random.split(key, 3), jnp.array(image.shape[:2])
         shift, scale = _around(keys[0], shift_limit, (2,)) * sides, 1 + _around(keys[1], scale_limit)
         angle, centre = jnp.deg2rad(_around(keys[2], rotate_limit)), (sides - 1) / 2
-        down, across = (
-            (grid - centre[axis] - shift[axis]) / scale for axis, grid in enumerate(jnp.indices(image.shape[:2]))
-        )
+        grids = jnp.indices(image.shape[:2])
+        down, across = ((grid - centre[axis] - shift[axis]) / scale for axis, grid in enumerate(grids))
         cos, sin = jnp.cos(angle), jnp.sin(angle)
         places = [centre[0] + cos * down + sin * across, centre[1] - sin * down + cos * across]
 

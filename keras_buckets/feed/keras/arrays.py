@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError
-from keras_buckets.feed.keras.base import EpochSequence
-from keras_buckets.feed.keras.clock import EpochClock, Reader
+from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
+from keras_buckets.feed.keras.clock import Consumer, EpochClock
 from keras_buckets.feed.keras.reports import TrueReports
-from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.chance import is_random
 from keras_buckets.load.items.arrays import Arrays
 from keras_buckets.nested import is_text
+from keras_buckets.options import PlanOptions
+from keras_buckets.plan.base import Plan
 from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.step import PlanOptions
 from keras_buckets.state import fingerprint
 
 
@@ -49,7 +49,7 @@ class ArraySequence(EpochSequence):
         if not len(self._arrays):
             raise InputError("x has no rows, so there is no batch to give.")
         self._has_text = any(is_text(array) for array in self._arrays.named().values())
-        self._options = PlanOptions(batch_size, shuffle, seed)
+        self._options = PlanOptions(batch_size=batch_size, shuffle=shuffle, seed=seed)
         self._set_plan(keras_engine(), 0)
 
     def _set_plan(self, engine: Engine, epoch: int) -> None:
@@ -59,27 +59,25 @@ class ArraySequence(EpochSequence):
     def _plan_for(self, engine: Engine) -> None:
         self._set_plan(engine, self._clock.cursor.epoch)
 
-    def _fingerprints(self) -> Sequence[str]:
-        return [fingerprint(*self._plan.identity(), self._arrays.identity())]
+    def _fingerprint(self) -> str:
+        return fingerprint(*self._plan.identity(), self._arrays.identity())
 
-    def _in_table_order(self, model: Any) -> BucketPlan:
+    def _in_table_order(self, model: Any) -> Plan:
         plan, transform = self._plan.every_row_once(self._engine.ranks, full=False, crop=False), self._arrays.transform
-        if plan.filler or plan.ranks.world_size > 1:
+        if plan.weight > 1 or plan.ranks.world_size > 1:
             raise InputError(
                 "These rows are divided among devices or processes, so model.predict would not give each once and in "
                 "order. Give model.predict the arrays themselves."
             )
         if transform is not None and is_random(transform, self._arrays.trials):
-            raise InputError(
-                "The transform is random, so the predictions would be too. Use an ArraySequence without it."
-            )
+            raise InputError("The transform is random, so the predictions would be too. Leave it out.")
         return plan
 
     def _reports(self) -> TrueReports | None:
-        return TrueReports(self._plan.weight, per_pixel=False) if self._plan.filler else None
+        return TrueReports(self._plan.weight, per_pixel=False) if self._plan.weight > 1 else None
 
-    def _batch_at(self, reader: Reader, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
-        step = (reader.ordered or self._plan).step(epoch, index)
+    def _batch_at(self, consumer: Consumer, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+        step = (consumer.ordered or self._plan).step(epoch, index)
         batch = self._arrays.batch(step.rows, self._options.seed, (epoch, index, self._engine.ranks.rank))
         if self._arrays.y is None:
             return (batch,)

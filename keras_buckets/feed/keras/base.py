@@ -7,16 +7,18 @@ import keras
 import numpy as np
 
 from keras_buckets.checks import batch_index
+from keras_buckets.errors import InputError
+from keras_buckets.feed import keras_internals
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
-from keras_buckets.feed.keras import internals
-from keras_buckets.feed.keras.clock import EpochClock, Reader, pass_beginning_at
+from keras_buckets.feed.keras.clock import Consumer, EpochClock, pass_beginning_at
 from keras_buckets.feed.keras.engine import refuse_what_keras_gets_wrong
 from keras_buckets.feed.keras.reports import TrueReports
 from keras_buckets.feed.keras.supervision import Supervision, unknown_keras
 from keras_buckets.feed.ranks import Engine, keras_engine
-from keras_buckets.nested import mapped
-from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.summary import compiled_shapes
+from keras_buckets.load.items.arrays import named_arrays
+from keras_buckets.nested import is_text, mapped
+from keras_buckets.plan.base import Plan
+from keras_buckets.state import State
 
 
 class EpochSequence(keras.utils.Sequence):
@@ -25,12 +27,12 @@ class EpochSequence(keras.utils.Sequence):
     It tells Keras that there is one worker, whatever the user chose, because Keras's own pool repeats batches.
     """
 
-    _plan: BucketPlan
+    _plan: Plan
     _engine: Engine
     _clock: EpochClock
     _agreed = _has_cure_callback = False
 
-    def _batch_at(self, reader: Reader, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+    def _batch_at(self, consumer: Consumer, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
         raise NotImplementedError
 
     def _in_table_order(self, model: Any) -> Any:
@@ -47,11 +49,11 @@ class EpochSequence(keras.utils.Sequence):
     def _refuse_faults(self) -> None:
         """Refuse now what would fail at the first batch."""
 
-    def _at_exact_sizes(self) -> tuple[Sequence[str], int] | None:
-        """See `Loader.at_exact_sizes`."""
-        return None
+    def _migrated(self, state: State) -> State:
+        """A state of version 1 as the newest."""
+        return state
 
-    def _fingerprints(self) -> Sequence[str]:
+    def _fingerprint(self) -> str:
         raise NotImplementedError
 
     def _plan_for(self, engine: Engine) -> None:
@@ -72,49 +74,47 @@ class EpochSequence(keras.utils.Sequence):
         """Convert a batch for Keras's loops. Under MirroredStrategy they average it, so it cannot hold booleans."""
         if self._engine.name != "mirrored":
             return batch
-        return mapped(
-            lambda array: array.astype(np.float32) if getattr(array, "dtype", None) == np.bool_ else array, batch
-        )
+        return mapped(lambda x: x.astype(np.float32) if getattr(x, "dtype", None) == np.bool_ else x, batch)
 
     def __len__(self) -> int:
         return len(self._plan)
 
     def __getitem__(self, index: int) -> Any:
         index = batch_index(index, len(self._plan))
-        reader, epoch, upcoming = self._clock.request(index, self._read_ahead())
-        batch = self._batch_at(reader, epoch, index, upcoming)
+        consumer, epoch, upcoming = self._clock.request(index, self._read_ahead())
+        batch = self._batch_at(consumer, epoch, index, upcoming)
         make_room()
-        self._clock.handed_out(reader, epoch, index)
-        return self._for_keras(batch) if reader.is_keras else batch
+        self._clock.handed_out(consumer, epoch, index)
+        return self._for_keras(batch) if consumer.is_keras else batch
 
     def __iter__(self) -> Iterator[Any]:
         """This epoch's batches, or after `load_state_dict` the rest of them. A finished loop ends the epoch."""
         self._agree()
         return self._loop_as(*self._clock.loop())
 
-    def _loop_as(self, reader: Reader, start: int) -> Iterator[Any]:
+    def _loop_as(self, consumer: Consumer, start: int) -> Iterator[Any]:
         for index in range(start, len(self)):
-            batch = self._read_as(reader, index)
+            batch = self._read_as(consumer, index)
             if index == len(self) - 1:
-                self._clock.loop_ends(reader)
+                self._clock.loop_ends(consumer)
             yield batch
-        self._clock.after_a_loop(reader)
+        self._clock.after_a_loop(consumer)
 
-    def _read_as(self, reader: Reader, index: int) -> Any:
-        with self._clock.reading_as(reader):
+    def _read_as(self, consumer: Consumer, index: int) -> Any:
+        with self._clock.reading_as(consumer):
             return self[index]
 
     def _peek(self, indices: Iterable[int]) -> list[Any]:
         """Batches of this epoch, without counting them as handed out."""
-        reader = Reader(len(self._plan), guest=True)
-        return [self._read_as(reader, index) for index in indices]
+        consumer = Consumer(len(self._plan), guest=True)
+        return [self._read_as(consumer, index) for index in indices]
 
     def _agree(self) -> None:
         if self._engine.gather is not None and not self._agreed:
-            self._engine.check_agreement(self._fingerprints()[0], self._clock.cursor.epoch)
+            self._engine.check_agreement(self._fingerprint(), self._clock.cursor.epoch)
             self._agreed = True
 
-    def _keras_starts(self, call: internals.Call) -> None:
+    def _keras_starts(self, call: keras_internals.KerasCall) -> None:
         if not self._clock.fit_is_running():
             engine = self._own_engine(keras_engine(getattr(call.model, "distribute_strategy", None)))
             refuse_what_keras_gets_wrong(engine, call)
@@ -124,26 +124,25 @@ class EpochSequence(keras.utils.Sequence):
             self._agree()
         if call.kind == "fit":
             self._check_fit(call.validation if isinstance(call.validation, EpochSequence) else None)
-        reader = self._clock.keras_starts(call)
+        consumer = self._clock.keras_starts(call)
         if call.kind == "predict":
-            reader.ordered = self._in_table_order(call.model)
+            consumer.ordered = self._in_table_order(call.model)
         elif call.kind is not None:
             self._refuse_faults()
-            reader.supervision = Supervision(
-                call, self._engine, self._reports(), misleading=self._misleads_batch_norm()
-            )
+            misleading = self._misleads_batch_norm()
+            consumer.supervision = Supervision(call, self._engine, self._reports(), misleading=misleading)
 
     def _check_fit(self, validation: "EpochSequence | None") -> None:
         """Keras first looks at the validation data after a whole epoch, which is too late for an error."""
         if validation is not None:
             validation._refuse_faults()
         if keras.backend.backend() == "jax":
-            refuse_too_many_programs(*(compiled_shapes(each._plan) for each in (self, validation) if each is not None))
+            refuse_too_many_programs(*(each._plan.compiled_shapes() for each in (self, validation) if each is not None))
 
     @property
     def workers(self) -> int:
         """This always reads 1, so that Keras starts no pool. Setting it changes the package's own pool."""
-        if (call := internals.starting_call()) is not None:
+        if (call := keras_internals.starting_call()) is not None:
             self._keras_starts(call)
         return 1
 
@@ -162,12 +161,12 @@ class EpochSequence(keras.utils.Sequence):
 
     def on_epoch_begin(self) -> None:
         """Keras calls this before each pass. Your own loop need not call it."""
-        reader = self._clock.pass_begins()
-        if reader.supervision is not None:
-            reader.supervision.begin()
+        consumer = self._clock.pass_begins()
+        if consumer.supervision is not None:
+            consumer.supervision.begin()
         elif self._misleads_batch_norm() and not (self._has_cure_callback or self._clock.fit_is_running()):
-            model = internals.calling_model()
-            if model is not None and internals.batch_norm_layers(model) and reader.ordered is None:
+            model = keras_internals.calling_model()
+            if model is not None and keras_internals.batch_norm_layers(model) and consumer.ordered is None:
                 raise unknown_keras()
 
     def on_epoch_end(self) -> None:
@@ -187,11 +186,11 @@ class EpochSequence(keras.utils.Sequence):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
-        return self._clock.cursor.state(self._fingerprints()[0])
+        return self._clock.cursor.state(self._fingerprint())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to the position that `state` holds. The next `for batch in seq` gives the rest of that epoch."""
-        self._clock.load(state, self._fingerprints(), self._at_exact_sizes)
+        self._clock.load(state, self._fingerprint(), self._migrated)
 
     def to_tf_dataset(self) -> Any:
         """Return the batches as a `tf.data.Dataset`. Each full pass over it is the next epoch.
@@ -218,7 +217,25 @@ class _EpochCallback(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         batches, together = len(self._sequence), getattr(self.model, "steps_per_execution", None) or 1
-        progress = internals.Progress(epoch, self.params.get("steps") or batches, together)
+        progress = keras_internals.Progress(epoch, self.params.get("steps") or batches, together)
         self._first = epoch if self._first < 0 else self._first
         if (number := pass_beginning_at(progress, self._first, batches)) is not None:
             self._sequence.set_epoch(number)
+
+
+def with_text_as_tensors(batch: Any) -> Any:
+    """The batch as Keras takes it. Text that it cannot take is an error that names the array."""
+    on_tensorflow, found = keras.backend.backend() == "tensorflow", False
+    for part, data in zip(("x", "y"), batch if isinstance(batch, tuple) else (batch,), strict=False):
+        for name, array in named_arrays(data, part):
+            usable, found = on_tensorflow and part == "x", found or is_text(array)
+            if is_text(array) and not (usable and all(isinstance(cell, str | bytes) for cell in array.flat)):
+                raise InputError(
+                    f"{name} holds text or other objects, such as {array.flat[0]!r}. Keras takes text only as an "
+                    "input, and only on TensorFlow. Convert it to numbers, for example with pd.factorize."
+                )
+    if not found:
+        return batch
+    import tensorflow as tf
+
+    return mapped(lambda array: tf.constant(array.tolist()) if is_text(array) else array, batch)

@@ -18,8 +18,9 @@ from keras import ops
 
 from keras_buckets.checks import finite_number
 from keras_buckets.errors import InputError, warn
-from keras_buckets.feed.keras import internals
+from keras_buckets.feed import keras_internals
 from keras_buckets.nested import to_numpy
+from keras_buckets.patching import Patch
 
 # At the full learning rate, the statistics span half of the steps so far, and at most this many. They must cover many
 # shapes, and yet keep up with the weights.
@@ -38,10 +39,10 @@ class Cure:
     layers: tuple[Any, ...]
     frozen: bool = False
 
-    def patches(self, model: Any) -> list[internals.Patch]:
+    def patches(self, model: Any) -> list[Patch]:
         if self.frozen:
             return [(layer, "call", functools.partial(_as_at_inference, layer)) for layer in self.layers]
-        pace = _Pace(internals.stepping_optimizer(model))
+        pace = _Pace(keras_internals.stepping_optimizer(model))
         cured = [layer for layer in self.layers if not getattr(layer, "renorm", False)]
 
         def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -59,7 +60,7 @@ class _Pace:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
-        self._schedule = None if optimizer is None else internals.schedule_of(optimizer)
+        self._schedule = None if optimizer is None else keras_internals.schedule_of(optimizer)
         if self._schedule is not None:
             steps = sorted({int(1.25**power) - 1 for power in range(70)})  # A warm-up may take millions of steps.
             rates = [float(to_numpy(self._schedule(step))) for step in steps]
@@ -85,7 +86,7 @@ def _as_at_inference(layer: Any, *arguments: Any, **keywords: Any) -> Any:
 def _renormalised(pace: _Pace, layer: Any, inputs: Any, mask: Any) -> Any:
     dtype = keras.backend.result_type(inputs.dtype, "float32")
     inputs = ops.cast(inputs, dtype)
-    mean, variance = internals.batch_moments(layer, inputs, mask)
+    mean, variance = keras_internals.batch_moments(layer, inputs, mask)
     own_mean, own_variance = ops.stop_gradient(mean), ops.stop_gradient(variance)
     share, through = pace.now()
     centre, spread = _update_statistics(layer, own_mean, own_variance, share, dtype)
@@ -125,7 +126,10 @@ class CureCallback(keras.callbacks.Callback):
         self._after, self._random_samples = after, random_samples
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._layers, self._steps = internals.batch_norm_layers(self.model), internals.Steps.of(self.model, "train")
+        self._layers, self._steps = (
+            keras_internals.batch_norm_layers(self.model),
+            keras_internals.Steps.of(self.model, "train"),
+        )
         if not self._layers:
             warn("batch_norm_callback has nothing to do: the model has no trainable BatchNormalization layer.")
 

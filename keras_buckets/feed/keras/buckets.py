@@ -10,22 +10,25 @@ from keras_buckets import files
 from keras_buckets.arrays import IntArray
 from keras_buckets.checks import batch_index
 from keras_buckets.errors import InputError
-from keras_buckets.feed.base import Face
-from keras_buckets.feed.keras import internals
-from keras_buckets.feed.keras.base import EpochSequence
+from keras_buckets.feed import keras_internals
+from keras_buckets.feed.arrange import arrange
+from keras_buckets.feed.base import BaseLoader
+from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
 from keras_buckets.feed.keras.batch_norm import CureCallback
-from keras_buckets.feed.keras.clock import EpochClock, Reader
+from keras_buckets.feed.keras.clock import Consumer, EpochClock
 from keras_buckets.feed.keras.engine import compiles_each_shape
 from keras_buckets.feed.keras.reports import TrueReports, with_marks
-from keras_buckets.feed.keras.text import with_text_as_tensors
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.load.loader import Loader
-from keras_buckets.options import Options, is_option
-from keras_buckets.plan.advice import advise
+from keras_buckets.load.old_states import migrated
+from keras_buckets.options import Options, options_that_are
+from keras_buckets.state import State
+
+_KEYWORDS = frozenset(options_that_are("public"))
 
 
-class BucketSequence(Face, EpochSequence):
+class BucketSequence(BaseLoader, EpochSequence):
     """Batches in which all images have one shape, for Keras's `fit`, `evaluate` and `predict`.
 
     `seq[i]` is `(x, y)`. It is `(x, y, weights)` in every batch if any batch can need weights, and it is `x` alone if
@@ -171,7 +174,7 @@ class BucketSequence(Face, EpochSequence):
         exif: str | None = None,
         dpi: float | None = None,
     ) -> None:
-        keywords = {name: value for name, value in locals().items() if is_option(name)}
+        keywords = {name: value for name, value in locals().items() if name in _KEYWORDS}
         super().__init__()
         self._open(index, Options.from_keywords(**keywords))
 
@@ -185,22 +188,26 @@ class BucketSequence(Face, EpochSequence):
         self._clock, self._agreed, self._has_cure_callback = EpochClock(len(self._plan), epoch), False, False
 
     def _advise(self) -> None:
-        advise(self._plan, compiling=compiles_each_shape())
+        self._plan.advise(compiling=compiles_each_shape())
+
+    def _current_epoch(self) -> int:
+        return self._clock.cursor.epoch
 
     def _plan_for(self, engine: Engine) -> None:
         self._bucket_loader.close()
         self._build_loader(self._bucket_loader.table, self._bucket_loader.folder, engine, self._clock.cursor.epoch)
 
-    def _fingerprints(self) -> Sequence[str]:
-        return self._bucket_loader.fingerprints
+    def _fingerprint(self) -> str:
+        return self._bucket_loader.fingerprint
 
-    def _at_exact_sizes(self) -> tuple[Sequence[str], int] | None:
-        return self._bucket_loader.at_exact_sizes()
+    def _migrated(self, state: State) -> State:
+        return migrated(self._bucket_loader, state)
 
-    def _batch_at(self, reader: Reader, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
-        loader = reader.ordered or self._bucket_loader
+    def _batch_at(self, consumer: Consumer, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
+        loader = consumer.ordered or self._bucket_loader
         batch = loader.batch(epoch, index, upcoming=upcoming)
-        return (with_marks(batch) if reader.is_keras and loader.has_gaps else batch).as_tuple()
+        marks = with_marks if consumer.is_keras and loader.assembler.has_gaps else None
+        return arrange(batch, loader.options, marks).as_tuple()
 
     def _in_table_order(self, model: Any) -> Loader:
         loader = self._loader_for_predicting(self._engine, model)
@@ -215,16 +222,16 @@ class BucketSequence(Face, EpochSequence):
         return loader
 
     def _reports(self) -> TrueReports | None:
-        loader = self._bucket_loader
-        return TrueReports(self._plan.weight, loader.per_pixel) if loader.has_gaps else None
+        assembler = self._bucket_loader.assembler
+        return TrueReports(self._plan.weight, assembler.per_pixel) if assembler.has_gaps else None
 
     def _misleads_batch_norm(self) -> bool:
-        return self._options.batch.batch_norm == "auto" and not self._plan.mixes_rows
+        return self._options.batch.batch_norm == "auto" and not self._plan.mixes_rows()
 
     def _refuse_faults(self) -> None:
-        self._bucket_loader.targets.refuse_faults()
+        self._bucket_loader.fields.refuse_faults()
 
-    def _keras_starts(self, call: internals.Call) -> None:
+    def _keras_starts(self, call: keras_internals.KerasCall) -> None:
         super()._keras_starts(call)
         varies = (self._plan.canvases != self._plan.canvases[0]).any()
         if varies and call.kind != "predict" and len(self._plan) == 1 and keras.backend.backend() == "tensorflow":
@@ -235,10 +242,10 @@ class BucketSequence(Face, EpochSequence):
 
     def _for_keras(self, batch: Any) -> Any:
         batch = super()._for_keras(batch)
-        return with_text_as_tensors(batch) if self._bucket_loader.targets.inputs else batch
+        return with_text_as_tensors(batch) if self._options.fields.inputs else batch
 
     def _read_ahead(self) -> int:
-        return self._options.workers.max_queue_size
+        return self._options.processes.max_queue_size
 
     def _set_workers(self, **changes: Any) -> None:
         self._options = self._options.override(**changes)
@@ -247,7 +254,7 @@ class BucketSequence(Face, EpochSequence):
     @property
     def max_queue_size(self) -> int:
         """The number of batches that are read ahead."""
-        return self._options.workers.max_queue_size
+        return self._options.processes.max_queue_size
 
     @max_queue_size.setter
     def max_queue_size(self, value: int) -> None:
@@ -258,8 +265,8 @@ class BucketSequence(Face, EpochSequence):
 
         A row that only fills up the batch, or that was skipped, has the position -1.
         """
-        reader, epoch = self._clock.caller()
-        loader: Loader = reader.ordered or self._bucket_loader
+        consumer, epoch = self._clock.caller()
+        loader: Loader = consumer.ordered or self._bucket_loader
         return loader.rows(epoch, batch_index(index, len(self._plan)))
 
     def batch_norm_callback(self, *, after: float = 1.0) -> Any:
@@ -272,7 +279,7 @@ class BucketSequence(Face, EpochSequence):
                 rate has fallen by then.
         """
         self._has_cure_callback = True
-        return CureCallback(after, random_samples=self._plan.mixes_rows)
+        return CureCallback(after, random_samples=self._plan.mixes_rows())
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
         """Return one prediction for each row of the table, in the table's order.
@@ -291,11 +298,10 @@ class BucketSequence(Face, EpochSequence):
                 "Keras cannot fetch predictions that span several processes on this backend. "
                 "Save the model, and predict in one process."
             )
-        epoch = self._clock.cursor.epoch
 
         def run(x: Any) -> Any:
             if not hasattr(model, "predict_on_batch"):
                 return model(x)
             return model.predict_on_batch(with_text_as_tensors(x) if isinstance(x, dict) else x)
 
-        return self._predicting(engine, model, epoch)._outputs(run, original_size, epoch)
+        return self._predicting(engine, model)._outputs(run, model, original_size)

@@ -12,26 +12,26 @@ So the hooks do not count epochs, and the batches between W and the first E are 
 
 The epoch therefore advances at an E, but only once every batch has been handed out. A loop over the sequence advances
 it by itself. At each B, `fit`'s own epoch is looked up, so that a resumed run goes on where it was. While `fit` trains
-on a sequence, every other reader is a guest: it gets the batches of the current epoch, and what it does is not counted.
+on a sequence, every other consumer is a guest: it gets the batches of the current epoch, and its reads are not counted.
 """
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from keras_buckets.feed.keras import internals
+from keras_buckets.feed import keras_internals
 from keras_buckets.feed.keras.order import OrderGuess
 from keras_buckets.feed.keras.supervision import Supervision
-from keras_buckets.state import Cursor, ExactSizes
+from keras_buckets.state import Cursor, State
 
 # The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
 _lock = threading.RLock()
 _thread = threading.local()
 
 
-class Reader:
+class Consumer:
     """One party that reads a sequence: a Keras call, a loop, or the user's own `seq[i]`.
 
     Attributes:
@@ -39,7 +39,7 @@ class Reader:
         guest: What it reads is not counted.
         probing: Keras is looking at batches before its first real pass.
         is_keras: Keras is reading, and not the user's code.
-        trains: The reader is `fit`.
+        trains: The consumer is `fit`.
         ordered: For `model.predict`, what gives the batches in the table's order.
         supervision: What takes part in the steps of its call.
     """
@@ -54,7 +54,7 @@ class Reader:
         self.latest_pass = -1
 
 
-def pass_beginning_at(progress: internals.Progress, first: int, batches: int) -> int | None:
+def pass_beginning_at(progress: keras_internals.Progress, first: int, batches: int) -> int | None:
     """The number of the pass that begins with this epoch of a `fit` which started at `first`, if one does.
 
     With `steps_per_epoch`, several of Keras's epochs make one pass. Keras rounds their steps up to whole executions.
@@ -65,22 +65,22 @@ def pass_beginning_at(progress: internals.Progress, first: int, batches: int) ->
 
 
 class EpochClock:
-    """Tells each reader its epoch, and moves the `cursor`."""
+    """Tells each consumer its epoch, and moves the `cursor`."""
 
     def __init__(self, batches: int, epoch: int = 0) -> None:
         self.cursor = Cursor(epoch)
-        self._batches, self._user = batches, Reader(batches)
-        self._keras_readers: weakref.WeakKeyDictionary[Any, Reader] = weakref.WeakKeyDictionary()
+        self._batches, self._user = batches, Consumer(batches)
+        self._keras_consumers: weakref.WeakKeyDictionary[Any, Consumer] = weakref.WeakKeyDictionary()
         self._training: weakref.ref[Any] | None = None  # The adapter of the latest `fit`.
         self._goes_on = False  # The user or an earlier `fit` has chosen the epoch at which a new `fit` starts.
         self._just_set = False  # The user has chosen the epoch since `fit` started or last began a pass.
         self._sync()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_keras_readers": None, "_training": None}
+        return {**vars(self), "_keras_consumers": None, "_training": None}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        vars(self).update(values, _keras_readers=weakref.WeakKeyDictionary())
+        vars(self).update(values, _keras_consumers=weakref.WeakKeyDictionary())
 
     def _sync(self) -> None:
         """After the cursor has been moved to a saved position, count the batches before that position as read."""
@@ -98,128 +98,132 @@ class EpochClock:
         self.cursor.set_epoch(epoch)
         self._sync()
 
-    def load(self, state: Mapping[str, Any], marks: Sequence[str], exact: ExactSizes | None) -> None:
+    def load(self, state: State, fingerprint: str, migrated: Callable[[State], State]) -> None:
         with _lock:
-            self.cursor.load(state, marks, self._batches, exact)
+            self.cursor.load(state, fingerprint, self._batches, migrated)
             self._sync()
             self._goes_on = True
 
     def fit_is_running(self) -> bool:
         """Whether a `fit` is training on this sequence now."""
-        if self._training is not None and not internals.is_training(self._training()):
+        if self._training is not None and not keras_internals.is_training(self._training()):
             self._training = None
         return self._training is not None
 
-    def keras_starts(self, call: internals.Call) -> Reader:
+    def keras_starts(self, call: keras_internals.KerasCall) -> Consumer:
         """Note that a Keras call begins. Unless it is a guest, it ends any epoch that an earlier one left half read."""
         with _lock:
             guest = self.fit_is_running() or call.kind == "predict"
-            reader = self._keras_readers[call.adapter] = Reader(self._batches, guest=guest, is_keras=True)
-            reader.trains = call.kind == "fit"
+            consumer = self._keras_consumers[call.adapter] = Consumer(self._batches, guest=guest, is_keras=True)
+            consumer.trains = call.kind == "fit"
             if not guest:
                 self.cursor.resuming = self._just_set = False
                 self._move_to(self.cursor.epoch + self._half_read)
-            return reader
+            return consumer
 
-    def pass_begins(self) -> Reader:
+    def pass_begins(self) -> Consumer:
         with _lock:
-            reader = self._reader()
-            reader.in_pass = True
-            if reader.is_keras and reader.guest:
-                reader.epoch = self.cursor.epoch
-            elif reader.trains and (progress := internals.progress()) is not None:
-                self._follow_fit(reader, progress)
-            return reader
+            consumer = self._consumer()
+            consumer.in_pass = True
+            if consumer.is_keras and consumer.guest:
+                consumer.epoch = self.cursor.epoch
+            elif consumer.trains and (progress := keras_internals.progress()) is not None:
+                self._follow_fit(consumer, progress)
+            return consumer
 
-    def _follow_fit(self, reader: Reader, progress: internals.Progress) -> None:
+    def _follow_fit(self, consumer: Consumer, progress: keras_internals.Progress) -> None:
         """A `fit` has its own epochs. But one that starts from 0 after another goes on, so that it repeats none."""
-        if starts := reader.first_of_fit is None:
-            reader.first_of_fit = progress.epoch
-            internals.skip_shuffles(internals.calling_adapter(), progress.epoch)
-            reader.order.passes_ended += progress.epoch
-        if (own := pass_beginning_at(progress, reader.first_of_fit or 0, self._batches)) is None:
+        if starts := consumer.first_of_fit is None:
+            consumer.first_of_fit = progress.epoch
+            keras_internals.skip_shuffles(keras_internals.calling_adapter(), progress.epoch)
+            consumer.order.passes_ended += progress.epoch
+        if (own := pass_beginning_at(progress, consumer.first_of_fit or 0, self._batches)) is None:
             return
         if starts and not self._just_set and (own or not self._goes_on):
             self._move_to(own)
-        elif not self._just_set and self.cursor.epoch == reader.latest_pass:  # A subclass may leave batches out.
+        elif not self._just_set and self.cursor.epoch == consumer.latest_pass:  # A subclass may leave batches out.
             self._move_to(self.cursor.epoch + 1)
-        self._goes_on, self._just_set, reader.latest_pass = True, False, self.cursor.epoch
+        self._goes_on, self._just_set, consumer.latest_pass = True, False, self.cursor.epoch
 
     def pass_ends(self) -> None:
         with _lock:
-            reader = self._reader()
-            if reader.is_keras and reader.probing and internals.is_training(adapter := internals.calling_adapter()):
+            consumer = self._consumer()
+            if (
+                consumer.is_keras
+                and consumer.probing
+                and keras_internals.is_training(adapter := keras_internals.calling_adapter())
+            ):
                 self._training = weakref.ref(adapter)
-            if not reader.guest and 0 not in self._handed_out:
+            if not consumer.guest and 0 not in self._handed_out:
                 self._move_to(self.cursor.epoch + 1)
-            reader.probing = reader.in_pass = False
-            reader.order.passes_ended += 1
+            consumer.probing = consumer.in_pass = False
+            consumer.order.passes_ended += 1
 
-    def loop(self) -> tuple[Reader, int]:
-        """A reader for a loop over the batches in order, and its first batch."""
+    def loop(self) -> tuple[Consumer, int]:
+        """A consumer for a loop over the batches in order, and its first batch."""
         with _lock:
             guest, start = self.fit_is_running(), 0
             if not guest:
                 start = self.cursor.begin_pass(finished_at=self._batches).start
                 self._sync()
-            reader = Reader(self._batches, epoch=self.cursor.epoch, guest=guest)
-            reader.order.expect(start)
-            return reader, start
+            consumer = Consumer(self._batches, epoch=self.cursor.epoch, guest=guest)
+            consumer.order.expect(start)
+            return consumer, start
 
-    def loop_ends(self, reader: Reader) -> None:
+    def loop_ends(self, consumer: Consumer) -> None:
         """Note that a loop has read its last batch. Its epoch is then complete, even if another loop has begun."""
         with _lock:
-            if not reader.guest and reader.epoch == self.cursor.epoch:
+            if not consumer.guest and consumer.epoch == self.cursor.epoch:
                 self.cursor.finish(self._batches)
                 self._sync()
 
-    def after_a_loop(self, reader: Reader) -> None:
+    def after_a_loop(self, consumer: Consumer) -> None:
         """Go on to the next epoch, unless that has happened, or the user has chosen another."""
         with _lock:
-            if not reader.guest and reader.epoch == self.cursor.epoch and 0 not in self._handed_out:
+            if not consumer.guest and consumer.epoch == self.cursor.epoch and 0 not in self._handed_out:
                 self._move_to(self.cursor.epoch + 1)
 
     @contextlib.contextmanager
-    def reading_as(self, reader: Reader) -> Iterator[None]:
-        """Within this context, every `seq[i]` counts as a read by `reader`, even one that passes through a subclass."""
-        before, _thread.reading = getattr(_thread, "reading", None), (self, reader)
+    def reading_as(self, consumer: Consumer) -> Iterator[None]:
+        """Within this, every `seq[i]` counts as a read by `consumer`, even one that passes through a subclass."""
+        before, _thread.reading = getattr(_thread, "reading", None), (self, consumer)
         try:
             yield
         finally:
             _thread.reading = before
 
-    def request(self, index: int, ahead: int = 0) -> tuple[Reader, int, Sequence[int]]:
+    def request(self, index: int, ahead: int = 0) -> tuple[Consumer, int, Sequence[int]]:
         """Who is asking for a batch, its epoch, and up to `ahead` indices that are likely to follow."""
         with _lock:
-            reader, epoch = self.caller()
-            reader.has_read = True
-            only_looks = reader.probing and not reader.in_pass
-            return reader, epoch, reader.order.after(index, ahead) if ahead and not only_looks else ()
+            consumer, epoch = self.caller()
+            consumer.has_read = True
+            only_looks = consumer.probing and not consumer.in_pass
+            return consumer, epoch, consumer.order.after(index, ahead) if ahead and not only_looks else ()
 
-    def caller(self) -> tuple[Reader, int]:
-        """The reader and the epoch that `request` would give."""
+    def caller(self) -> tuple[Consumer, int]:
+        """The consumer and the epoch that `request` would give."""
         with _lock:
-            reader = self._reader()
-            return reader, self.cursor.epoch if reader.epoch is None else reader.epoch
+            consumer = self._consumer()
+            return consumer, self.cursor.epoch if consumer.epoch is None else consumer.epoch
 
-    def handed_out(self, reader: Reader, epoch: int, index: int) -> None:
-        """Note that a batch has been loaded and given to its reader."""
+    def handed_out(self, consumer: Consumer, epoch: int, index: int) -> None:
+        """Note that a batch has been loaded and given to its consumer."""
         with _lock:
-            if reader.guest or reader.probing or epoch != self.cursor.epoch:
+            if consumer.guest or consumer.probing or epoch != self.cursor.epoch:
                 return
             self._handed_out[index] = 1
-            self._half_read |= reader.in_pass
+            self._half_read |= consumer.in_pass
             if index == self.cursor.next_batch:
                 self.cursor.next_batch = self._handed_out.find(0, index) % (self._batches + 1)
 
-    def _reader(self) -> Reader:
-        clock, reader = getattr(_thread, "reading", None) or (None, self._user)
+    def _consumer(self) -> Consumer:
+        clock, consumer = getattr(_thread, "reading", None) or (None, self._user)
         if clock is self:
-            return reader
-        adapter = internals.calling_adapter()
-        if adapter is not None and adapter in self._keras_readers:
-            return self._keras_readers[adapter]
+            return consumer
+        adapter = keras_internals.calling_adapter()
+        if adapter is not None and adapter in self._keras_consumers:
+            return self._keras_consumers[adapter]
         # A subclass may fetch `fit`'s batches in threads of its own, and those must count.
-        training = self._keras_readers.get(self._training()) if self.fit_is_running() and self._training else None
+        training = self._keras_consumers.get(self._training()) if self.fit_is_running() and self._training else None
         self._user.guest = training is not None and training.has_read
         return self._user

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 
 from keras_buckets.errors import InputError
-from keras_buckets.feed.keras import internals
+from keras_buckets.feed import keras_internals
 from keras_buckets.feed.ranks import Engine
 
 
-def refuse_what_keras_gets_wrong(engine: Engine, call: internals.Call) -> None:
+def refuse_what_keras_gets_wrong(engine: Engine, call: keras_internals.KerasCall) -> None:
     """Check the setup at the start of a `fit`, `evaluate` or `predict`."""
     if engine.ranks.world_size == 1:
         return
@@ -21,7 +21,7 @@ def refuse_what_keras_gets_wrong(engine: Engine, call: internals.Call) -> None:
             "Use a custom loop over seq.to_tf_dataset(); see docs/many-machines.md."
         )
     on_torch = engine.name == "torch" and call.model is not None
-    if on_torch and not internals.synchronises_torch_ranks(call.model, training=call.kind == "fit"):
+    if on_torch and not keras_internals.synchronises_torch_ranks(call.model, training=call.kind == "fit"):
         raise InputError(
             f"Keras {keras.__version__} does not join PyTorch's ranks, so each would train or score a model on its own "
             "share of the rows. Upgrade to Keras 3.16, or use DistributedDataParallel with BucketLoader."

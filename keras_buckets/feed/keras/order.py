@@ -1,11 +1,11 @@
-"""Guessing which batches a reader will ask for next. A wrong guess costs only speed."""
+"""Guessing which batches a consumer will ask for next. A wrong guess costs only speed."""
 
 import random
 from collections.abc import Sequence
 
 
 class OrderGuess:
-    """Guesses the order of one reader. `fit` seeds its shuffling with the number of passes that it has finished."""
+    """Guesses the order of one consumer. `fit` seeds its shuffling with the number of passes that it has finished."""
 
     def __init__(self, batches: int) -> None:
         self.passes_ended = 0
@@ -15,7 +15,7 @@ class OrderGuess:
         self._shuffled: tuple[int, list[int]] = (-1, [])
 
     def expect(self, index: int) -> None:
-        """The reader is about to go through the batches in order, from `index` on."""
+        """The consumer is about to go through the batches in order, from `index` on."""
         self._order, self._place = range(self._batches), index - 1
 
     def after(self, index: int, count: int) -> Sequence[int]:

@@ -8,9 +8,9 @@ from keras_buckets.feed.base import open_table
 from keras_buckets.feed.keras.buckets import BucketSequence
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.classes import class_key
-from keras_buckets.index.columns import find_column
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.options import Options
+from keras_buckets.tables.columns import find_column
 
 _PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "shuffle": False, "max_shapes": None}
 

@@ -13,35 +13,33 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError
-from keras_buckets.feed.keras import internals
-from keras_buckets.load.assemble import Batch
-from keras_buckets.nested import mapped
+from keras_buckets.feed import keras_internals
+from keras_buckets.fields.base import Weights
+from keras_buckets.patching import Patch
 
 _IGNORED, _COUNTS = 1e-35, 1e-25  # The marks of a pixel without a class, and of what the user gave the weight zero.
 _BETWEEN_THE_MARKS = 1e-30
 
 
-def with_marks(batch: Batch) -> Batch:
-    """The batch with the marks in its weights."""
-    if batch.weights is None or batch.real is None:
-        return batch
-    marks = batch.real * np.float32(_COUNTS)
-    if batch.ignored is not None:
-        marks[batch.ignored] = _IGNORED
-    # Transposed, so that the first axes meet if `map_batch` has added others.
-    return batch._replace(weights=mapped(lambda each: np.where(each.T == 0, marks.T, each.T).T.copy(), batch.weights))
+def with_marks(weights: Array, ours: Weights) -> Array:
+    """The weights with a mark in place of each zero that is real."""
+    marks = ours.real * np.float32(_COUNTS)
+    if ours.ignored is not None:
+        marks[ours.ignored] = _IGNORED
+    return np.where(weights.T == 0, marks.T, weights.T).T.copy()  # `map_batch` may have added axes at the end.
 
 
 @dataclass(frozen=True)
 class TrueReports:
-    """The `Change` for batches with gaps. `row_weight` is the factor that `BucketPlan.weights` gives to real rows."""
+    """The `Change` for batches with gaps. `row_weight` is the factor that `Plan.weights` gives to real rows."""
 
     row_weight: float
     per_pixel: bool
 
-    def patches(self, model: Any) -> list[internals.Patch]:
-        metrics, tracker = internals.compiled_metrics(model), internals.loss_tracker(model)
+    def patches(self, model: Any) -> list[Patch]:
+        metrics, tracker = keras_internals.compiled_metrics(model), keras_internals.loss_tracker(model)
         compute_metrics, track, latest = model.compute_metrics, tracker.update_state, threading.local()
         # Such a loss is already the mean over the real rows, so its batch's share of the total must change too.
         losses = keras.tree.flatten(getattr(model, "loss", None))
@@ -56,11 +54,11 @@ class TrueReports:
                 weights, static_rows = keras.tree.flatten(sample_weight)[0], keras.tree.flatten(y_pred)[0].shape[0]
                 surplus, rows = self._surplus(weights), ops.cast(ops.shape(weights)[0], "float32")
                 track(vars(latest).pop("loss", 0.0), sample_weight=-surplus * rows)
-                for each in () if normalised else internals.output_loss_trackers(model):
+                for each in () if normalised else keras_internals.output_loss_trackers(model):
                     each.update_state(0.0, sample_weight=-surplus * (static_rows or 1))
             return compute_metrics(x, y, y_pred, sample_weight)
 
-        patches: list[internals.Patch] = [(model, "compute_metrics", with_true_count)]
+        patches: list[Patch] = [(model, "compute_metrics", with_true_count)]
         if normalised:
             patches.append((tracker, "update_state", remember))
         if metrics is not None:
@@ -76,13 +74,13 @@ class TrueReports:
         return self.per_pixel and len(weights.shape) == 3
 
     def _update(self, metrics: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        for each in internals.metric_inputs(metrics, y_true, y_pred, sample_weight):
+        for each in keras_internals.metric_inputs(metrics, y_true, y_pred, sample_weight):
             if each.plain:
                 self._refuse_what_cannot_be_weighted(each)
             weights = None if each.weights is None else self._weights_for(each)
             each.metric.update_state(each.y_true, each.y_pred, sample_weight=weights)
 
-    def _weights_for(self, given: internals.MetricInput) -> Any:
+    def _weights_for(self, given: keras_internals.MetricInput) -> Any:
         """The weights that the metric would get without filler and padding, or ones if it is plain."""
         weights, real_share = ops.cast(given.weights, "float32"), ops.ones(())
         if self._lie_on_pixels(weights):
@@ -92,7 +90,7 @@ class TrueReports:
         # A `Mean` averages each image over its canvas, as a loss does. Other metrics count the pixels.
         return ops.divide_no_nan(own, real_share) if isinstance(given.metric, keras.metrics.Mean) else own
 
-    def _refuse_what_cannot_be_weighted(self, given: internals.MetricInput) -> None:
+    def _refuse_what_cannot_be_weighted(self, given: keras_internals.MetricInput) -> None:
         if given.weights is None:
             reason = "the step gives it no sample_weight"
         elif (values := given.values()) is not None and len(values.shape) < len(given.weights.shape):

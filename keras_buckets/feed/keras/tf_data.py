@@ -14,6 +14,8 @@ def to_dataset(sequence: Any, samples: list[Any], *, one_length: bool, whole: bo
     """
 
     def spec(*arrays: Any) -> Any:
+        if arrays[0] is None:  # A batch may have weights and no targets.
+            return tf.NoneTensorSpec()
         sides = [axis[0] if len(set(axis)) == 1 else None for axis in zip(*map(np.shape, arrays), strict=True)]
         return tf.TensorSpec([sides[0] if one_length else None, *sides[1:]], tf.as_dtype(np.asarray(arrays[0]).dtype))
 

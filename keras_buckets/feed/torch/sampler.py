@@ -13,9 +13,7 @@ from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.items.draws import Draw
 from keras_buckets.load.items.images import ImageDataset, images_of
-from keras_buckets.options import RankOptions
-from keras_buckets.plan.advice import advise
-from keras_buckets.plan.step import PlanOptions
+from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.rows import Rows
 from keras_buckets.state import Cursor, fingerprint
 
@@ -59,11 +57,8 @@ class BucketBatchSampler:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        given = RankOptions(rank, world_size)
-        self._engine = torch_engine().overridden(given.rank, given.world_size)
-        options = PlanOptions(
-            batch_size, shuffle, seed, max_shapes, shapes, "pad", multiple_of, pixels_per_batch, remainder
-        )
+        options = PlanOptions(**{name: value for name, value in locals().items() if name in vars(PlanOptions())})
+        self._engine = torch_engine().overridden(ProcessOptions(rank=rank, world_size=world_size))
         if isinstance(index, ImageDataset):
             rows = images_of(index).rows
         else:
@@ -71,10 +66,10 @@ class BucketBatchSampler:
         self._plan = rows.make_plan(options, self._engine.ranks)
         self._fingerprint = fingerprint(*self._plan.identity(), rows.identity())
         self._cursor, self._passes, self._agreed = Cursor(), 0, False
-        advise(self._plan, compiling=False)
-        if self._plan.filler and remainder != "fill":
+        self._plan.advise(compiling=False)
+        if (filler := self._plan.rows_and_filler(0)[1]) and remainder != "fill":
             warn(
-                f"{counted(self._plan.filler, 'row')} will repeat in each epoch to keep the ranks in step. "
+                f"{counted(filler, 'row')} will repeat in each epoch to keep the ranks in step. "
                 "Weigh the loss by sampler.weights(step)."
             )
 
@@ -102,7 +97,7 @@ class BucketBatchSampler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`."""
-        self._cursor.load(state, [self._fingerprint], len(self))
+        self._cursor.load(state, self._fingerprint, len(self))
         self._passes = 0
 
     def state_dict(self, *, batch: int | None = None) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.checks import optional_module
+from keras_buckets.feed.arrange import Arranged
 from keras_buckets.feed.ranks import Engine, torch_engine
-from keras_buckets.fields.targets import Targets
-from keras_buckets.load.assemble import Batch
+from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.nested import is_text, mapped
 
 torch = optional_module("torch", extra="torch")
@@ -30,14 +30,13 @@ class Tensors:
     def engine(self) -> Engine:
         return torch_engine()
 
-    def convert(self, batch: Batch, targets: Targets) -> Any:
-        of_classes = {key for key, field in targets.fields.items() if field.holds_class_numbers}
-        if None in of_classes and batch.y is not None:
+    def convert(self, batch: Arranged, fields: Fields) -> Any:
+        of_classes = {name for name, field in fields.targets.items() if field.holds_class_numbers}
+        if of_classes == {SINGLE}:
             batch = batch._replace(y=mapped(_widened, batch.y))
-        elif of_classes and isinstance(batch.y, dict):
-            batch = batch._replace(
-                y={key: mapped(_widened, y) if key in of_classes else y for key, y in batch.y.items()}
-            )
+        elif isinstance(batch.y, dict):
+            widened = {key: mapped(_widened, y) if key in of_classes else y for key, y in batch.y.items()}
+            batch = batch._replace(y=widened)
         return mapped(self._tensor, batch.as_tuple())
 
     def _tensor(self, array: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import object_column
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.index.annotations.base import Annotated
 from keras_buckets.index.annotations.finder import ImageFinder
@@ -14,7 +15,7 @@ from keras_buckets.index.annotations.read import read_annotations
 from keras_buckets.index.classes import class_name
 from keras_buckets.index.measure import measure
 from keras_buckets.index.scan import Scanned, ScanOptions
-from keras_buckets.tables.lists import is_empty, object_column
+from keras_buckets.tables.lists import is_empty
 
 
 def annotated_table(
@@ -41,9 +42,7 @@ def annotated_table(
     table = measure(names, "filename", options, known=known, scanned=scanned)
     if "page" in table.columns:
         name = table["filename"][table["page"] > 0].iloc[0]
-        raise InputError(
-            f"{name} has several pages, and its annotations do not say which they mean. Save each page as a file."
-        )
+        raise InputError(f"{name} has several pages, and its annotations name none. Save each page as a file.")
     table = _with_stated_sizes(table.reset_index(drop=True), matched, options)
     return _with_objects(table, [matched[name] for name in table["filename"]])
 
@@ -51,9 +50,8 @@ def annotated_table(
 def _report(faults: list[str], total: int, problem: str, way_out: str, options: ScanOptions) -> None:
     if faults and (options.on_error == "raise" or len(faults) == total):
         skip = "" if len(faults) == total else ' Or leave them out with on_error="skip" (--on-error skip).'
-        raise InputError(
-            f"{len(faults):,} of {counted(total, 'annotated image')} {problem}:{listing(faults)}\n{way_out}{skip}"
-        )
+        share = f"{len(faults):,} of {counted(total, 'annotated image')}"
+        raise InputError(f"{share} {problem}:{listing(faults)}\n{way_out}{skip}")
     if faults:
         warn(f"Left out {counted(len(faults), 'annotated image')} that {problem}:{listing(faults)}")
 
@@ -94,15 +92,12 @@ def _with_stated_sizes(table: pd.DataFrame, matched: dict[str, list[Annotated]],
             if entry.size is not None and entry.size != (height, width):
                 sideways = entry.size == (width, height)
                 note, turned = ", a quarter turn apart" if sideways else "", turned or sideways
-                faults[row] = (
-                    f"{entry.where} says {entry.size[1]:g}x{entry.size[0]:g}, but {name} is {width}x{height}{note}"
-                )
+                stated = "{1:g}x{0:g}".format(*entry.size)
+                faults[row] = f"{entry.where} says {stated}, but {name} is {width}x{height}{note}"
     way_out = "The boxes would lie in the wrong places. Use the images that were annotated."
     if turned:
         other = "ignore" if options.exif == "apply" else "apply"
-        way_out += (
-            f' If the labelling tool treated the orientation tag differently, pass exif="{other}" (--exif {other}).'
-        )
+        way_out += f' If the labelling tool took the orientation tag otherwise, pass exif="{other}" (--exif {other}).'
     _report(list(faults.values()), len(table), "differ in size from their annotations", way_out, options)
     return table.drop(index=list(faults)).reset_index(drop=True)
 

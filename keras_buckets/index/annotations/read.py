@@ -62,13 +62,11 @@ def _read_folder(
             stems[suffix.lower()][files.join(folder, name)] = stem
     if classes is None and stems[".xml"]:
         found = stems[".xml"]
-        return map_files(
-            lambda name: voc.read_voc(read_bytes(name, storage), name, found[name]), list(found), _BAR
-        ), False
+        read = map_files(lambda name: voc.read_voc(read_bytes(name, storage), name, found[name]), list(found), _BAR)
+        return read, False
     if found := stems[".txt"]:
         classes = classes or yolo.find_classes(folder, storage)
-        return map_files(
-            lambda name: yolo.read_yolo(read_bytes(name, storage), name, found[name], classes), list(found), _BAR
-        ), True
+        read = map_files(lambda at: yolo.read_yolo(read_bytes(at, storage), at, found[at], classes), list(found), _BAR)
+        return read, True
     way_out = f" For COCO, name the file itself, such as {next(iter(stems['.json']))}." if stems[".json"] else ""
     raise InputError(f"There are no Pascal VOC (.xml) or YOLO (.txt) files in {folder}.{way_out}")

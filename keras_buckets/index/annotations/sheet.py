@@ -10,25 +10,16 @@ from keras_buckets.errors import InputError, warn
 from keras_buckets.index import columns
 from keras_buckets.index.annotations.base import Annotated, stated_size
 from keras_buckets.tables.cells import to_numbers
+from keras_buckets.tables.columns import find_column, require_column, row_name
 from keras_buckets.tables.lists import is_empty
 
-LABEL_COLUMNS = (
-    "label",
-    "class",
-    "class_name",
-    "label_name",
-    "category",
-    "category_name",
-    "name",
-    "class_id",
-    "category_id",
-)
+LABEL_COLUMNS = "label class class_name label_name category category_name name class_id category_id".split()
 
 
 def read_sheet(table: pd.DataFrame, x_col: str) -> list[Annotated]:
     """A row with no coordinates is an image with no object. A further column becomes one value for each image if it
     never differs within one, and otherwise a list."""
-    of_names, found = columns.require_column(table, x_col, "x_col"), columns.box_columns(table)
+    of_names, found = require_column(table, x_col, "x_col"), columns.box_columns(table)
     if found is None:
         raise InputError(
             f"The annotations have the columns {list(table.columns)}, but not four for a box. "
@@ -55,9 +46,8 @@ def read_sheet(table: pd.DataFrame, x_col: str) -> list[Annotated]:
     for row, (name, size) in enumerate(zip(table[of_names].tolist(), sizes.tolist(), strict=True)):
         rows_of.setdefault((columns.file_name(table, of_names, row, name), *size), []).append(row)
     cells = {name: [None if is_empty(cell) else cell for cell in rest[name].tolist()] for name in rest.columns}
-    varying = {
-        name for name, each in cells.items() if any(each[r] != each[rows[0]] for rows in rows_of.values() for r in rows)
-    }
+    pairs = [(rows[0], row) for rows in rows_of.values() for row in rows]
+    varying = {name for name, each in cells.items() if any(each[first] != each[row] for first, row in pairs)}
     images = []
     for (name, *size), rows in rows_of.items():
         filled = [row for row in rows if not np.isnan(boxes[row, 0])]
@@ -65,7 +55,7 @@ def read_sheet(table: pd.DataFrame, x_col: str) -> list[Annotated]:
         images.append(
             Annotated(
                 [name],
-                columns.place(table, rows[0]),
+                row_name(table, rows[0]),
                 stated_size(*size),
                 boxes[filled].tolist(),
                 [labels[row] for row in filled],
@@ -78,7 +68,7 @@ def read_sheet(table: pd.DataFrame, x_col: str) -> list[Annotated]:
 
 
 def _first_of(table: pd.DataFrame, *names: str) -> Any:
-    return next((column for name in names if (column := columns.find_column(table, name)) is not None), None)
+    return next((column for name in names if (column := find_column(table, name)) is not None), None)
 
 
 def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
@@ -86,7 +76,7 @@ def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
     values = np.column_stack([to_numbers(table[name]).to_numpy(float, na_value=np.nan) for name in names])
     if (row := first_true((~np.isfinite(values) & table[names].notna().to_numpy()).any(axis=1))) is not None:
         raise InputError(
-            f"{columns.place(table, row)}: {names} must be numbers, not {table[names].astype(str).iloc[row].tolist()}. "
+            f"{row_name(table, row)}: {names} must be numbers, not {table[names].astype(str).iloc[row].tolist()}. "
             "Correct the row."
         )
     return values
@@ -95,12 +85,9 @@ def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
 def _boxes(table: pd.DataFrame, names: list[Any], with_size: bool) -> Any:
     boxes = _numbers(table, names)
     if (row := first_true(np.isnan(boxes).any(axis=1) & ~np.isnan(boxes).all(axis=1))) is not None:
-        raise InputError(
-            f"{columns.place(table, row)} has only some of {names}. "
-            "Fill in all four, or none for an image with no object."
-        )
+        raise InputError(f"{row_name(table, row)} has only some of {names}. Fill in all four, or none for no object.")
     if with_size:
         boxes[:, 2:] += boxes[:, :2]
     if (row := first_true((boxes[:, 2:] < boxes[:, :2]).any(axis=1))) is not None:
-        raise InputError(f"{columns.place(table, row)}: the box in {names} ends before it begins. Correct the row.")
+        raise InputError(f"{row_name(table, row)}: the box in {names} ends before it begins. Correct the row.")
     return boxes

@@ -57,9 +57,7 @@ def find_classes(folder: str, storage: files.StorageOptions) -> Classes | None:
             if (classes := read_classes(path, storage)) is not None:
                 return classes
         folder = files.parent(folder.rstrip("/"))
-    warn(
-        "There is no classes.txt, .names or data.yaml file beside the labels or above them, so the classes are numbers."
-    )
+    warn("There is no classes.txt, .names or data.yaml file beside or above the labels, so the classes are numbers.")
     return None
 
 

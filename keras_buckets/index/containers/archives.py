@@ -8,12 +8,11 @@ from typing import IO, Any, NamedTuple, cast
 
 from keras_buckets import files
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.headers import START_BYTES
 from keras_buckets.formats.in_memory import suffix_for
+from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES
 from keras_buckets.index.containers.base import Container, check_size, plain_path
-from keras_buckets.index.walk import IMAGE_SUFFIXES
-from keras_buckets.sources.base import is_litter, read_exactly
-from keras_buckets.sources.places import Packing, place_of
+from keras_buckets.sources.base import is_hidden_or_system_file, read_exactly
+from keras_buckets.sources.locations import Packing, location_of
 
 SIDECARS = (".cls", ".txt", ".json")
 LARGEST_SIDECAR = 16 * 2**20
@@ -43,7 +42,7 @@ def _member(
 
 
 def _wanted(path: str) -> bool:
-    return not any(map(is_litter, path.split("/")))
+    return not any(map(is_hidden_or_system_file, path.split("/")))
 
 
 class _Headers:
@@ -105,7 +104,7 @@ def tar_members(container: Container, file: IO[bytes], stream: Packing | None) -
 def _linked(container: Container, path: str, target: Member) -> Member:
     if target.image is None:
         return target._replace(path=path)
-    name, found = place_of(target.image).name(path), container.scanned[target.image]
+    name, found = location_of(target.image).name(path), container.scanned[target.image]
     container.scanned[name] = found if isinstance(found, Exception) else found._replace(name=name)
     return Member(path, image=name)
 

@@ -6,12 +6,12 @@ from typing import IO, Any
 
 from keras_buckets import files
 from keras_buckets.checks import within_limit
-from keras_buckets.formats.headers import START_BYTES
 from keras_buckets.formats.in_memory import suffix_for
+from keras_buckets.formats.registry import START_BYTES
 from keras_buckets.index.scan import Scanned, Scanner, ScanOptions
 from keras_buckets.sources import storage_for
-from keras_buckets.sources.places import Packing, Place, checksum
-from keras_buckets.sources.unpacking import Parts
+from keras_buckets.sources.locations import Location, Packing, checksum
+from keras_buckets.sources.unpacking import ContainerFile
 
 Row = dict[str, Any]  # An image's name under `filename`, and what the container says about it.
 _BUFFER, _REMOTE_BUFFER = 2**16, 2**22
@@ -36,19 +36,18 @@ class Container:
     def open(self) -> IO[bytes]:
         """The file, for reading from start to end."""
         buffer = _REMOTE_BUFFER if files.is_url(self.name) else _BUFFER
-        return io.BufferedReader(Parts(self._storage, self.name, self.size), buffer)
+        return io.BufferedReader(ContainerFile(self._storage, self.name, self.size), buffer)
 
     def read_part(self, offset: int, length: int) -> bytes:
-        return (
-            self._storage.read_part(self.name, offset, min(length, self.size - offset)) if offset < self.size else b""
-        )
+        length = min(length, self.size - offset)
+        return self._storage.read_part(self.name, offset, length) if offset < self.size else b""
 
     def add(self, member: str, data: bytes, offset: int, packing: Packing | None = None) -> str:
         """Read the header of an image that lies at this place, and give it its name."""
         member = plain_path(member)
         if (usual := suffix_for(data[:START_BYTES])) == ".npy" or not files.suffix(member):
             member = member.removesuffix(usual) + usual
-        name = Place(self.name, self.size, offset, len(data), checksum(data), packing).name(member)
+        name = Location(self.name, self.size, offset, len(data), checksum(data), packing).name(member)
         self.scanned[name] = self._scanner.scan_bytes(name, data, self._mtime)
         return name
 

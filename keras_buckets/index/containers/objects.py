@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_buckets.arrays import object_column
 from keras_buckets.errors import warn
 from keras_buckets.index.scan import Scanned
-from keras_buckets.tables.lists import is_empty, object_column
+from keras_buckets.tables.lists import is_empty
 
 # What a reader calls boxes that still need the size of their image: corners as shares of it, and Hugging Face's `bbox`.
 RELATIVE_BOXES, STATED_BOXES = "\0relative boxes", "\0stated boxes"
@@ -27,9 +28,8 @@ def with_boxes(table: pd.DataFrame, scanned: Mapping[str, Scanned | Exception]) 
             boxes = corners
         else:
             return table.rename(columns={column: "bbox"})
-        table = table.assign(**{column: object_column(boxes)}).rename(
-            columns={"boxes": "stored_boxes", column: "boxes"}
-        )
+        table = table.assign(**{column: object_column(boxes)})
+        table = table.rename(columns={"boxes": "stored_boxes", column: "boxes"})
         if "label" not in table.columns:
             table = table.rename(columns={"box_label": "label"})
     return table

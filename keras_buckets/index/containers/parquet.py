@@ -7,13 +7,13 @@ from typing import IO, Any
 from keras_buckets import files
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.formats.headers import START_BYTES
 from keras_buckets.formats.in_memory import suffix_for
-from keras_buckets.index.columns import normalise_column_name
+from keras_buckets.formats.registry import START_BYTES
 from keras_buckets.index.containers import hugging_face
 from keras_buckets.index.containers.base import Container, Row
 from keras_buckets.index.containers.parquet_pages import ChunkPlaces, chunks_of
-from keras_buckets.sources.places import Packing
+from keras_buckets.sources.locations import Packing
+from keras_buckets.tables.columns import normalise_column_name
 
 _ROWS_AT_ONCE = 16
 
@@ -67,9 +67,8 @@ def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
             if any(found):
                 cells[name] = found
             else:
-                container.notes.append(
-                    ("Left out columns of bytes that are no single image", f"{container.name}: {name}")
-                )
+                note = "Left out columns of bytes that are no single image"
+                container.notes.append((note, f"{container.name}: {name}"))
     if any(len(each) != parquet.metadata.num_rows for each in cells.values()):
         raise ImageError(f"its footer claims {parquet.metadata.num_rows:,} rows, which its columns do not have")
     rows = [dict(zip(cells, values, strict=True)) for values in zip(*cells.values(), strict=True)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from keras_buckets.errors import ImageError
 from keras_buckets.index.containers import thrift
 from keras_buckets.index.containers.base import Container, check_size
-from keras_buckets.sources.places import Packing
+from keras_buckets.sources.locations import Packing
 from keras_buckets.sources.unpacking import BLOCK_CODECS
 
 _CODECS = {0: "", 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4"}

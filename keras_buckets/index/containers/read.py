@@ -11,15 +11,15 @@ from typing import IO, Any
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import object_column
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED
 from keras_buckets.index.containers import archives, objects, parquet, samples, tfrecord
 from keras_buckets.index.containers.base import Container, Row
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.progress import progress_bar
+from keras_buckets.sources.locations import Packing
 from keras_buckets.sources.members import forget_remote_containers
-from keras_buckets.sources.places import Packing
-from keras_buckets.tables.lists import object_column
 
 _STREAMS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"\x1f\x8b": ("targz", gzip.open),
@@ -27,9 +27,7 @@ _STREAMS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"\xfd7zXZ": ("tarxz", lzma.open),
 }
 # A file with such a name that cannot be read as a container is reported as damaged.
-_NAMES = re.compile(
-    r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet|(tfrecords?|tfrec|record)(-\d+-of-\d+)?)$", re.I
-)
+_NAMES = re.compile(r"(?i)\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet|(tfrec(ords?)?|record)(-\d+-of-\d+)?)$")
 
 
 class NotAContainerError(Exception):

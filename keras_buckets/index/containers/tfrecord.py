@@ -10,12 +10,12 @@ import google_crc32c
 import numpy as np
 
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.formats.headers import START_BYTES
 from keras_buckets.formats.in_memory import suffix_for
+from keras_buckets.formats.registry import START_BYTES
 from keras_buckets.index.containers.base import Container, Row, check_size
 from keras_buckets.index.containers.objects import RELATIVE_BOXES
 from keras_buckets.sources.base import read_exactly
-from keras_buckets.sources.places import Packing
+from keras_buckets.sources.locations import Packing
 
 _START = struct.Struct("<QI")  # A record's length, and the checksum of that length.
 _USUAL_IMAGES = ("image/encoded", "image", "image_raw")
@@ -38,10 +38,8 @@ def _example_type() -> Any:
     """The message `Example`, in a pool of its own, so that it cannot clash with TensorFlow's."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    kinds, file = (
-        descriptor_pb2.FieldDescriptorProto,
-        descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3"),
-    )
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3")
     one, many = kinds.LABEL_OPTIONAL, kinds.LABEL_REPEATED
     messages = {
         "Bytes": [("value", many, kinds.TYPE_BYTES)],

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from keras_buckets.checks import takes_rng
 from keras_buckets.errors import InputError
 from keras_buckets.load.items.draws import Draws
-from keras_buckets.load.transforms import takes_rng
 from keras_buckets.plan.streams import Stream, generator
 
 
@@ -38,8 +38,8 @@ class ArrayDataset:
         rows = np.arange(*rows.indices(count)) if isinstance(rows, slice) else np.asarray(rows)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         first = int(rows.flat[0]) % count if rows.size else 0
-        seed, place = self._arrays.draws.place(key, first) if self._arrays.is_random else (0, (0, 0, 0))
-        batch = self._arrays.batch(np.atleast_1d(rows), seed, place if place[2] else place[:2])
+        seed, draw = self._arrays.draws.draw_for(key, first) if self._arrays.is_random else (0, (0, 0, 0))
+        batch = self._arrays.batch(np.atleast_1d(rows), seed, draw if draw[2] else draw[:2])
         return batch if rows.ndim else _take(batch, 0)
 
 
@@ -69,11 +69,11 @@ class Arrays:
         """Each array under the name that a message gives it, such as `x['age']`."""
         return dict(named_arrays(self.x, "x")) | ({} if self.y is None else dict(named_arrays(self.y, "y")))
 
-    def batch(self, rows: Any, seed: int, place: tuple[int, ...]) -> Any:
-        """`x`, or `(x, y)`. `seed` and `place` decide the transform's `rng`."""
+    def batch(self, rows: Any, seed: int, draw: tuple[int, ...]) -> Any:
+        """`x`, or `(x, y)`. `seed` and `draw` decide the transform's `rng`."""
         x = _take(self.x, rows)
         if self.transform is not None:
-            x = self.transform(x, **({"rng": generator(seed, Stream.BATCH, *place)} if self.is_random else {}))
+            x = self.transform(x, **({"rng": generator(seed, Stream.BATCH, *draw)} if self.is_random else {}))
         return x if self.y is None else (x, _take(self.y, rows))
 
     def trials(self, transform: Any) -> Iterator[Any]:
@@ -134,9 +134,7 @@ def _arrays(data: Any, name: str) -> Any:
 
 def _column(series: Any, name: str) -> Any:
     if not isinstance(series.dtype, np.dtype) and series.isna().any():
-        raise InputError(
-            f"{name} has a missing value in row {int(series.isna().to_numpy().argmax())}. Fill or drop it."
-        )
+        raise InputError(f"{name} has a missing value in row {series.isna().to_numpy().argmax()}. Fill or drop it.")
     return series.to_numpy(getattr(series.dtype, "numpy_dtype", None) if series.dtype.kind in "biuf" else None)
 
 

@@ -36,31 +36,31 @@ class Draw(int):
 @contextlib.contextmanager
 def reading_for(seed: int, epoch: int, row: int) -> Iterator[None]:
     """Within this, the package's datasets know the loader's seed and epoch, however deeply they are wrapped."""
-    before, _loader.place = getattr(_loader, "place", None), (seed, epoch, row)
+    before, _loader.draw = getattr(_loader, "draw", None), (seed, epoch, row)
     try:
         yield
     finally:
-        _loader.place = before
+        _loader.draw = before
 
 
 def loader_is_reading() -> bool:
     """Whether the caller is within `reading_for`."""
-    return getattr(_loader, "place", None) is not None
+    return getattr(_loader, "draw", None) is not None
 
 
 class Draws:
-    """Finds the seed and the place in the random stream for each read of one dataset."""
+    """Finds the seed and the draw for each read of one dataset."""
 
     def __init__(self) -> None:
         self._reads: collections.Counter[int] = collections.Counter()
         self._pid = os.getpid()
 
-    def place(self, key: Any, row: int) -> tuple[int, tuple[int, int, int]]:
+    def draw_for(self, key: Any, row: int) -> tuple[int, tuple[int, int, int]]:
         """The seed and (epoch, row, repeat) for `dataset[key]`, which is `row`."""
         if isinstance(key, Draw):
             return key.seed, (key.epoch, row, key.repeat)
         if loader_is_reading():
-            seed, epoch, outer_row = _loader.place
+            seed, epoch, outer_row = _loader.draw
             return seed, (epoch, row, 0 if outer_row == row else outer_row + 1)  # A wrapper may list a row twice.
         # Nobody says the epoch, so each read of a row counts as one. Every worker process counts for itself, and
         # therefore needs a seed of its own.

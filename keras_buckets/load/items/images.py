@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,21 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.arrays import IntArray
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
+from keras_buckets.fields.base import Field
+from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.fields.columns import Columns
-from keras_buckets.fields.options import FieldOptions
-from keras_buckets.fields.raster import ImagePixels
-from keras_buckets.fields.targets import Targets
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.classes import label_column
-from keras_buckets.index.columns import find_column
+from keras_buckets.index.file_labels import with_inferred_labels
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.items.draws import Draw, Draws, loader_is_reading
 from keras_buckets.load.items.job import ImageFetcher
-from keras_buckets.load.sample import SampleJob, SampleOptions
-from keras_buckets.pixels.decode import Decoder
-from keras_buckets.pixels.options import PixelOptions
+from keras_buckets.options import Options
 from keras_buckets.rows import Rows
-from keras_buckets.sources.places import is_member, member_of, warn_if_slow
+from keras_buckets.sources.locations import warn_if_slow
 from keras_buckets.store.verify import decode_all
+from keras_buckets.tables.columns import find_column
 
 _WAY_OUT = "To leave it out of the batches, give the sampler the dataset itself: BucketBatchSampler(dataset)."
 
@@ -71,7 +70,7 @@ class ImageDataset:
         storage_options: files.StorageOptions = None,
         interpolation: str | None = None,
     ) -> None:
-        pixels, sample = PixelOptions(color_mode, max_side, interpolation), SampleOptions(transform)
+        options = Options.from_keywords(color_mode=color_mode, max_side=max_side, interpolation=interpolation)
         scan = ScanOptions("skip", storage_options=storage_options)
         table, folder = open_index(index, x_col="filename", directory=directory, options=scan)
         listed = table["filename"].tolist()
@@ -83,19 +82,22 @@ class ImageDataset:
         if y_col is None and label_mode is not None:
             y_col = "label"
             if find_column(table, y_col) is None:
-                _label_by_folder(table)
-        targets = Targets(Columns(table, folder), FieldOptions(y_col, label_mode=label_mode, class_names=class_names))
-        if any(field.spatial is not None for field in targets.fields.values()):
-            raise InputError(f"label_mode={label_mode!r} needs BucketSequence or BucketLoader.")
-        targets.refuse_faults()
-        self.table, self.class_names = table, targets.class_names
-        rows = Rows(table, sizing=pixels.sizing)
-        pixels = pixels.for_arrays(rows.first_array(storage_options))
-        warn_if_slow(rows.names)
-        job = SampleJob(
-            Decoder(pixels, storage_options), [ImagePixels(pixels.channels, pixels.dtype, pixels.filter)], sample
+                table = _labelled_by_folder(table)
+        rows = Rows(table, pixels=options.pixels)
+        options = replace(options, pixels=rows.pixel_options(options.pixels, storage_options)).override(
+            transform=transform,
+            y_col=y_col,
+            label_mode=label_mode,
+            class_names=class_names,
+            storage_options=storage_options,
         )
-        self._images = Images(rows, targets, ImageFetcher(job), listed, readable)
+        fields = Fields(options, Columns(table, folder, storage_options=storage_options))
+        if len(fields.in_workers) > 1:
+            raise InputError(f"label_mode={label_mode!r} needs BucketSequence or BucketLoader.")
+        fields.refuse_faults()
+        warn_if_slow(rows.names)
+        self.table, self.class_names = table, fields.class_names
+        self._images = Images(rows, fields.targets, ImageFetcher(fields.in_workers, options), listed, readable)
 
     def __len__(self) -> int:
         return len(self._images.rows)
@@ -117,26 +119,32 @@ def images_of(dataset: ImageDataset) -> "Images":
 class Images:
     """The rows behind an `ImageDataset`. `listed` holds all names, including those that are not `readable`."""
 
-    def __init__(self, rows: Rows, targets: Targets, fetcher: ImageFetcher, listed: list[str], readable: Any) -> None:
+    def __init__(
+        self, rows: Rows, targets: dict[str, Field], fetcher: ImageFetcher, listed: list[str], readable: Any
+    ) -> None:
         self.rows, self.fetcher, self._targets, self._draws = rows, fetcher, targets, Draws()
         self._left_out = {row: listed[row] for row in np.flatnonzero(~readable).tolist()}
         self._new_numbers = np.cumsum(readable) - 1
 
     def task(self, rows: IntArray, seed: int, epoch: int) -> tuple[Any, ...]:
         """The arguments of `fetcher.items`."""
-        return self.rows.take(rows), self._targets.take(rows), seed, epoch
+        return self.rows.take(rows), self._labels(rows), seed, epoch
+
+    def _labels(self, rows: IntArray, *, wide: bool = False) -> Any:
+        labels = {
+            name: field.take(rows).astype(np.int64) if wide and field.holds_class_numbers else field.take(rows)
+            for name, field in self._targets.items()
+        }
+        return labels.get(SINGLE, labels or None)
 
     def item(self, key: int) -> Any:
         if self._counts_left_out(key):
             names = listing(list(self._left_out.values()))
             raise ImageError(f"The sampler counts a file that the dataset cannot read:{names}\n{_WAY_OUT}")
         rows = np.array([range(len(self.rows))[operator.index(key)]])
-        seed, (epoch, _, repeat) = self._draws.place(key, rows.item())
-        labels = {name: field.take(rows) for name, field in self._targets.fields.items()}
-        for name, field in self._targets.fields.items():
-            if field.holds_class_numbers and not loader_is_reading():  # PyTorch's losses take those only as int64.
-                labels[name] = labels[name].astype(np.int64)
-        return self.fetcher.items(self.rows.take(rows), labels.get(None, labels or None), seed, epoch, repeat)[0]
+        seed, (epoch, _, repeat) = self._draws.draw_for(key, rows.item())
+        labels = self._labels(rows, wide=not loader_is_reading())  # PyTorch's losses take class numbers only as int64.
+        return self.fetcher.items(self.rows.take(rows), labels, seed, epoch, repeat)[0]
 
     def renumbered(self, keys: Sequence[Any]) -> Sequence[int]:
         """A sampler's rows as this dataset numbers them."""
@@ -152,16 +160,13 @@ class Images:
         return bool(self._left_out) and isinstance(key, Draw) and key.table_length == len(self._new_numbers)
 
 
-def _label_by_folder(table: pd.DataFrame) -> None:
+def _labelled_by_folder(table: pd.DataFrame) -> pd.DataFrame:
     if (column := label_column(table)) is not None:
         warn(
             f"The table has no column 'label', so each image's folder is taken for its class. "
             f"If the column {column!r} holds the labels, pass y_col={column!r}."
         )
-    paths = [member_of(name) if is_member(name) else files.own_path(name) for name in table["filename"]]
-    if not all("/" in path for path in paths):
-        raise InputError("The images have no column 'label', and lie in no folder. Pass y_col=, or label_mode=None.")
-    table["label"] = [path.split("/")[-2] for path in paths]
+    return with_inferred_labels(table, None, way_out=" Pass y_col=, or label_mode=None.")
 
 
 def _readable(table: pd.DataFrame, storage_options: files.StorageOptions) -> Any:

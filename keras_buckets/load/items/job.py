@@ -7,14 +7,15 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from keras_buckets.arrays import ALIGNMENT, oriented_size
 from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.load.hidden_pipelines import HiddenPipelines, reseed_generators
 from keras_buckets.load.items.draws import reading_for
-from keras_buckets.load.sample import SampleJob
+from keras_buckets.load.pipelines import Pipelines, reseed_generators
+from keras_buckets.load.sample import Sample, SampleJob
 from keras_buckets.nested import mapped, rebuilt
 from keras_buckets.pixels.image_ref import RefBlock
-from keras_buckets.workers.job import Buffer, Place
-from keras_buckets.workers.pool import ALIGNMENT
+from keras_buckets.plan.warp import TURNS, whole
+from keras_buckets.workers.job import Buffer, RunsIn
 
 
 def stack_collate(items: Sequence[Any]) -> Any:
@@ -54,10 +55,10 @@ class ItemFetcher:
     would otherwise draw the same numbers."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._hidden = dataset, HiddenPipelines(dataset)
+        self._dataset, self._hidden = dataset, Pipelines(dataset)
 
-    def start(self, place: Place) -> None:
-        if place is Place.PROCESS:
+    def start(self, runs_in: RunsIn) -> None:
+        if runs_in is RunsIn.PROCESS:
             reseed_generators(self._dataset)
 
     def items(self, keys: Sequence[Any], rows: Sequence[int], seed: int, epoch: int) -> list[Any]:
@@ -73,18 +74,16 @@ class ItemFetcher:
         return items
 
 
-class ImageFetcher:
+class ImageFetcher(SampleJob):
     """Reads the images of an `ImageDataset`, without the dataset's table."""
-
-    def __init__(self, job: SampleJob) -> None:
-        self._job = job
-
-    def start(self, place: Place) -> None:
-        self._job.start(place)
 
     def items(self, block: RefBlock, labels: Any, seed: int, epoch: int, repeat: int = 0) -> list[Any]:
         """Images of any size, each with its part of the `labels` if there are any."""
-        images = [self._job.single(ref, seed, (epoch, ref.row, repeat)) for ref in block.refs()]
+        images = []
+        for ref in block.refs():
+            warp = whole(ref.size, TURNS[ref.turn], oriented_size(ref.stored_size, TURNS[ref.turn]))
+            sample = Sample(ref, [self.decoder.read(ref)], warp, None, seed, (epoch, ref.row, repeat))
+            images += self.make_sample(sample)
         if isinstance(labels, dict):
             labels = [dict(zip(labels, row, strict=True)) for row in zip(*labels.values(), strict=True)]
         return images if labels is None else list(zip(images, labels, strict=True))
@@ -100,9 +99,9 @@ class DatasetJob:
         self._fetcher, self._collate = fetcher, collate
         self._remote = False
 
-    def start(self, place: Place) -> None:
-        self._remote = place is Place.PROCESS
-        self._fetcher.start(place)
+    def start(self, runs_in: RunsIn) -> None:
+        self._remote = runs_in is RunsIn.PROCESS
+        self._fetcher.start(runs_in)
 
     def __call__(self, task: tuple[Any, ...], buffer: Buffer) -> tuple[int, Any, list[Any] | None]:
         items = self._fetcher.items(*task)

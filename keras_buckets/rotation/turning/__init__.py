@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 import cv2
 import numpy as np
 
+from keras_buckets.arrays import oriented_size
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import npy, pdf, tiff
-from keras_buckets.formats import others as other_formats
-from keras_buckets.formats.headers import START_BYTES, HeaderReader, identify
-from keras_buckets.pixels import jpeg as jpeg_pixels
-from keras_buckets.pixels import png
-from keras_buckets.pixels import tiff as tiff_pixels
+from keras_buckets.formats.base import Request
+from keras_buckets.formats.registry import START_BYTES, identify, read_headers
+from keras_buckets.options import PixelOptions
 from keras_buckets.pixels.geometry import orient
 from keras_buckets.rotation.turning import boxes, documents, jpeg, rasters
 from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn, Turned
@@ -35,10 +33,10 @@ _COMPARED_DPI, _COMPARED_SIDE = 50, 400
 
 def turned(data: bytes, angles: list[int]) -> tuple[bytes, list[str]]:
     """The file with each page turned clockwise by its angle, and what the report must say of each page."""
-    kind = identify(data[:START_BYTES])
+    kind = identify(data[:START_BYTES]).name
     if kind == "PDF":
         return documents.pdf(data, angles)
-    headers = HeaderReader().pages(io.BytesIO(data), dpi=_COMPARED_DPI)
+    headers = read_headers(io.BytesIO(data), dpi=_COMPARED_DPI)
     turns = [Turn.of(header.orientation, angle) for header, angle in zip(headers, angles, strict=True)]
     if kind == "TIFF":
         return documents.tiff(data, turns)
@@ -48,24 +46,15 @@ def turned(data: bytes, angles: list[int]) -> tuple[bytes, list[str]]:
 
 def _pages(data: bytes) -> Iterator[np.ndarray]:
     """Each page as the package reads it, in its own channels and depth."""
-    kind, file = identify(data[:START_BYTES]), io.BytesIO(data)
-    headers = HeaderReader().pages(file, dpi=_COMPARED_DPI)
-    if kind == "PDF":
-        for number, header in enumerate(headers):
-            with pdf.opened(file, (len(data), hash(data))) as document, document.page(number, header[:2]) as page:
-                rendered = document.render(page, header[:2], grey=True)
-            yield rendered
-    elif kind == "TIFF":
-        for each in tiff.pages(file):
-            yield orient(tiff_pixels.decode(tiff.from_page(file, each), each.header, "uint16"), each.header.orientation)
-    elif kind == "JPEG":
-        grey = headers[0].channels == 1
-        yield orient(jpeg_pixels.decode(data, headers[0], grey=grey, reduction=1), headers[0].orientation)
-    elif kind == "PNG":
-        yield orient(png.decode(data, headers[0], "uint16", may_hold_gil=False), headers[0].orientation)
-    else:
-        stored = npy.values(data) if kind == "NPY" else other_formats.decode(file, kind, "uint16")
-        yield orient(stored, headers[0].orientation)
+    kind, version = identify(data[:START_BYTES]), lambda: (len(data), hash(data))
+    for number, header in enumerate(read_headers(file := io.BytesIO(data), dpi=_COMPARED_DPI)):
+        size, options = oriented_size(header.size, header.orientation), PixelOptions(color_mode="rgba", dtype="uint16")
+        pixels = (
+            kind.values(file, header)
+            if kind.holds_numbers
+            else kind.read(file, data, Request(number, size, 0, size, options, version)).pixels
+        )
+        yield orient(pixels, header.orientation)
 
 
 def _nearly_equal(first: np.ndarray, second: np.ndarray) -> bool:
@@ -77,7 +66,7 @@ def _nearly_equal(first: np.ndarray, second: np.ndarray) -> bool:
 
 def compare(original: bytes, copy: bytes, angles: list[int], notes: list[str]) -> None:
     """Raise unless `copy` shows the turned `original`. JPEG and PDF give slightly other pixels when they are turned."""
-    rounds = identify(original[:START_BYTES]) in ("JPEG", "PDF", "HEIF", "AVIF")
+    rounds = identify(original[:START_BYTES]).name in ("JPEG", "PDF", "HEIF", "AVIF")
     for before, after, angle, note in itertools.zip_longest(_pages(original), _pages(copy), angles, notes):
         wanted, exact = Turn(angle).pixels(before), not (angle and (rounds or note == ENCODED_AGAIN))
         if np.shape(after) != wanted.shape or not (np.array_equal if exact else _nearly_equal)(wanted, after):

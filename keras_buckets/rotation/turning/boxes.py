@@ -68,9 +68,8 @@ def heif(original: bytes, turn: Turn) -> Turned:
     items = {int.from_bytes(data[meta[b"pitm"].body + 4 : meta[b"pitm"].end])}
     if references := meta.get(b"iref"):
         size, each_one = 4 if data[references.body] else 2, _boxes(data, references.body + 4, references.end)
-        items |= {
-            int.from_bytes(data[body : body + size]) for name, _, body, _ in each_one if name in (b"auxl", b"thmb")
-        }
+        starts = (body for name, _, body, _ in each_one if name in (b"auxl", b"thmb"))
+        items |= {int.from_bytes(data[body : body + size]) for body in starts}
     insertions = [(listed.end, struct.pack(">I4sB", 9, b"irot", quarters), listed)]
     number, size, at = 4 if data[links.body] else 2, 1 + data[links.body + 3] % 2, links.body + 8
     while at < links.end:

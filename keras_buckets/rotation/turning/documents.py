@@ -15,7 +15,8 @@ from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import pillow
 from keras_buckets.formats import tiff as tiff_format
-from keras_buckets.pixels.tiff import samples_of
+from keras_buckets.formats.exif import Directories
+from keras_buckets.formats.tiff import samples_of
 from keras_buckets.rotation.turning.jpeg import encoded_like
 from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn, packed
 
@@ -44,17 +45,10 @@ def _with_update(data: bytes, pages: list[Any], trailer: Any) -> bytes:
     else:
         places.append((size, 0, start))
         rows = b"".join(struct.pack(">BQH", 1, place, version) for _, version, place in places)
-        kept += b"/Type/XRef/W[1 8 2]/Index[%b]/Length %d" % (
-            b"".join(b"%d 1 " % each[0] for each in places),
-            len(rows),
-        )
-        result += b"%d 0 obj\n<<%b/Size %d/Prev %d>>\nstream\n%b\nendstream\nendobj" % (
-            size,
-            kept,
-            size + 1,
-            before,
-            rows,
-        )
+        index = b"".join(b"%d 1 " % each[0] for each in places)
+        kept += b"/Type/XRef/W[1 8 2]/Index[%b]/Length %d" % (index, len(rows))
+        result += b"%d 0 obj\n<<%b/Size %d/Prev %d>>\n" % (size, kept, size + 1, before)
+        result += b"stream\n%b\nendstream\nendobj" % rows
     return bytes(result) + b"\nstartxref\n%d\n%%%%EOF\n" % start
 
 
@@ -85,9 +79,8 @@ def _encoded(block: np.ndarray, page: Any, first: bytes) -> bytes:
             return encoded_like(original, image, rgb=page.photometric == _RGB)
     if page.compression in _FAXES:
         image, file = Image.frombytes("1", block.shape[1::-1], packed(block, 1).tobytes()), io.BytesIO()
-        tags = {_ROWS: len(block)} | (
-            {_FAX_OPTIONS: page.tags.valueof(_FAX_OPTIONS, 0)} if page.compression == 3 else {}
-        )
+        fax = {_FAX_OPTIONS: page.tags.valueof(_FAX_OPTIONS, 0)} if page.compression == 3 else {}
+        tags = {_ROWS: len(block)} | fax
         image.save(file, "TIFF", compression=_FAXES[page.compression], tiffinfo=tags)
         with pillow.opened(file, "TIFF") as written:
             (start,), (length,) = (written.tag_v2[tag] for tag in _STRIPS)  # type: ignore[attr-defined]
@@ -140,7 +133,7 @@ def tiff(data: bytes, turns: list[Turn]) -> tuple[bytes, list[str]]:
     # tifffile would let a value that ends the file grow in place, over any strips that were added behind it.
     file, turn, notes = io.BytesIO(data + b"\0\0" * any(each.angle for each in turns)), turns[0], []
     of_pages = {page.offset: each for page, each in zip(tiff_format.pages(file), turns, strict=True)}
-    directories = tiff_format.Directories(file)
+    directories = Directories(file)
     file.seek(0)
     with tifffile.TiffFile(file, is_lsm=False, is_scanimage=False, is_ndpi=False) as opened:
         for page in list[Any](opened.pages):

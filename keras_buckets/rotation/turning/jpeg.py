@@ -23,8 +23,8 @@ def encoded_like(original: Any, image: Image.Image, *, rgb: bool) -> bytes:
 
 
 def _turned_picture(data: bytes, turn: Turn) -> Turned:
-    header = jpeg.header(io.BytesIO(data), data)
-    data = jpeg.with_height(data, header) if header.height_at else data
+    header = jpeg.Jpeg().header(io.BytesIO(data), data)
+    data = jpeg.with_height(data, header)
     with contextlib.suppress(ImportError, RuntimeError):  # Some systems have no build of it, and some sizes do not fit.
         import turbojpeg
 
@@ -35,9 +35,8 @@ def _turned_picture(data: bytes, turn: Turn) -> Turned:
         raise ImageError("a lossless or 12-bit JPEG file would lose some of its depth")
     with pillow.opened(io.BytesIO(data), "JPEG") as image:
         names = bytes(layer[0] for layer in image.layer)  # type: ignore[attr-defined]
-        rgb = (
-            image.mode == "RGB" and "jfif" not in image.info and not image.info.get("adobe_transform", names != b"RGB")
-        )
+        is_ycbcr = "jfif" in image.info or image.info.get("adobe_transform", names != b"RGB")
+        rgb = image.mode == "RGB" and not is_ycbcr
         if not rgb:
             image.draft("YCbCr", None)
         return encoded_like(image, image.rotate(-turn.angle, expand=True), rgb=rgb), ENCODED_AGAIN

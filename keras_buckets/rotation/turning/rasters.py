@@ -113,9 +113,8 @@ def bmp(data: bytes, turn: Turn) -> Turned:
     new = _turned_rows(rows[::-upwards], width, bits, turn)[::-upwards]
     new = np.pad(new, ((0, 0), (0, -new.shape[1] % 4)))
     struct.pack_into("<I", head, 2, len(data) + new.size - rows.size)
-    struct.pack_into(
-        "<iiHHII", head, 18, turn.pair(width, abs(height))[0], upwards * len(new), 1, bits, compression, new.size
-    )
+    new_width = turn.pair(width, abs(height))[0]
+    struct.pack_into("<iiHHII", head, 18, new_width, upwards * len(new), 1, bits, compression, new.size)
     turn.swap(head, 38, 4)
     if size >= 124 and (profile := struct.unpack_from("<I", head, 126)[0]) >= start:  # It lies behind the pixels.
         struct.pack_into("<I", head, 126, profile + new.size - rows.size)
@@ -126,9 +125,8 @@ def pnm(data: bytes, turn: Turn) -> Turned:
     if (header := _PNM.match(data)) is None:
         raise ImageError("its header is damaged")
     width, height, samples, rest = int(header[2]), int(header[4]), 3 if data[1] in b"36" else 1, data[header.end() :]
-    head = (
-        data[: header.start(2)] + header[3].join(turn.pair(header[2], header[4])) + data[header.end(4) : header.end()]
-    )
+    sides = header[3].join(turn.pair(header[2], header[4]))
+    head = data[: header.start(2)] + sides + data[header.end(4) : header.end()]
     if data[1] in b"123":  # The samples are written as text.
         words = np.array(re.findall(rb"\d" if header["bits"] else rb"\d+", re.sub(rb"#.*", b"", rest)))
         return head + b"\n".join(turn.pixels(words.reshape(height, width, samples)).ravel()) + b"\n", ""

@@ -10,7 +10,7 @@ import cv2
 import imagecodecs
 import numpy as np
 
-from keras_buckets.formats.tiff import EXIF, ORIENTATION, THUMBNAIL, THUMBNAIL_LENGTH, Directories
+from keras_buckets.formats.exif import EXIF, ORIENTATION, THUMBNAIL, THUMBNAIL_LENGTH, Directories
 from keras_buckets.pixels.geometry import orient
 
 Turned = tuple[bytes, str]  # A file, and what the report must say of it.

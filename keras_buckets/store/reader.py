@@ -1,11 +1,13 @@
 """A row's pixels, from wherever they are: a cache, a pack or the file."""
 
+import io
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
 
-from keras_buckets.pixels.arrays import Pixels
-from keras_buckets.pixels.decode import Decoder
+from keras_buckets.arrays import Array
+from keras_buckets.pixels.decode import Decoder, as_image_error
 from keras_buckets.pixels.image_ref import FILE, WANTED, ImageRef
 from keras_buckets.store import codec
 
@@ -15,18 +17,21 @@ Offer = tuple[int, int, bytes]  # A row, and its image's codec and bytes, for th
 class Store(Protocol):
     """Decoded images in a cache or pack."""
 
-    def read(self, ref: ImageRef, out: Pixels) -> None:
+    def read(self, ref: ImageRef, out: Array) -> None:
         """Fill the contiguous `out` with the image."""
 
 
-class Reader:
-    """Serves one task. What it decodes for the cache collects in `offers`."""
+class ImageReader:
+    """Serves one task. What it decodes for the cache collects in `offers`.
 
-    def __init__(self, decoder: Decoder, store: Store | None = None) -> None:
-        self.decoder, self._store = decoder, store
+    `given` holds the bytes of files that a client has sent, under their names.
+    """
+
+    def __init__(self, decoder: Decoder, store: Store | None = None, given: Mapping[str, bytes] | None = None) -> None:
+        self.decoder, self._store, self.given = decoder, store, given or {}
         self.offers: list[Offer] = []
 
-    def image(self, ref: ImageRef, out: Pixels | None = None) -> Pixels:
+    def image(self, ref: ImageRef, out: Array | None = None) -> Array:
         """The image at its stored size. It may or may not be written to `out`, which must be contiguous."""
         if ref.codec > FILE and self._store is not None:
             if out is None:
@@ -34,6 +39,9 @@ class Reader:
                 out = np.empty((ref.out_height, ref.out_width, options.channels), options.dtype)
             self._store.read(ref, out)
             return out
+        if ref.name in self.given:
+            with as_image_error(ref.name):
+                return self.decoder.finished(self.decoder.decode(io.BytesIO(self.given[ref.name]), ref, out=out), ref)
         pixels = self.decoder.read(ref, out)
         if ref.codec == WANTED:
             self.offers.append((ref.row, *codec.encode(pixels)))

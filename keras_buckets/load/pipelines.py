@@ -17,8 +17,7 @@ import numpy as np
 from keras_buckets.plan.streams import Stream, generator
 
 _DEPTH, _MOST_OBJECTS, _LONGEST_CONTAINER = 6, 2000, 64
-# A hidden pipeline cannot be copied for each thread, so threads take turns in the code that uses it.
-_turns = threading.RLock()
+_turns = threading.RLock()  # A hidden pipeline cannot be copied for each thread, so threads take turns with it.
 
 
 def is_pipeline(value: object) -> bool:
@@ -26,23 +25,19 @@ def is_pipeline(value: object) -> bool:
     return callable(value) and hasattr(type(value), "set_random_state")
 
 
-def seed_pipeline(pipeline: Any, rng: np.random.Generator) -> None:
-    """Give each step a seed of its own. The pipeline's `set_random_seed` would make all their coin flips agree."""
-    pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
-
-
-class HiddenPipelines:
-    """The pipelines that `holder` reaches through closures, globals, partials and attributes."""
+class Pipelines:
+    """The pipelines that `holder` is, or reaches through closures, globals, partials and attributes."""
 
     def __init__(self, holder: Any) -> None:
-        self.pipelines = list(filter(is_pipeline, reachable(holder)))
+        self.found, self._shared = list(filter(is_pipeline, reachable(holder))), not is_pipeline(holder)
 
     @contextlib.contextmanager
-    def seeded(self, seed: int, place: tuple[int, ...]) -> Iterator[None]:
-        """Within this, each pipeline draws from a stream of its own for `place`."""
-        with _turns if self.pipelines else contextlib.nullcontext():
-            for number, pipeline in enumerate(self.pipelines):
-                seed_pipeline(pipeline, generator(seed, Stream.SAMPLE, *place, number))
+    def seeded(self, seed: int, draw: tuple[int, ...]) -> Iterator[None]:
+        """Within this, each has a stream of its own. `set_random_seed` would make its steps' coin flips agree."""
+        with _turns if self._shared and self.found else contextlib.nullcontext():
+            for number, pipeline in enumerate(self.found):
+                rng = generator(seed, Stream.SAMPLE, *draw, *[number][: self._shared])
+                pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
             yield
 
 

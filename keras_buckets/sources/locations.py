@@ -12,7 +12,7 @@ import xxhash
 from keras_buckets import files
 from keras_buckets.errors import listing, warn
 
-_PLACE = re.compile(r"!(\d+)\.(\d+)\.(\d+)\.([0-9a-f]{8})(?:\.([a-z0-9]+)\.(\d+)\.(\d+)\.(\d+))?[/\\]", re.ASCII)
+_LOCATION = re.compile(r"!(\d+)\.(\d+)\.(\d+)\.([0-9a-f]{8})(?:\.([a-z0-9]+)\.(\d+)\.(\d+)\.(\d+))?[/\\]", re.ASCII)
 # The codecs under which an image cannot be reached without unpacking much of what comes before it.
 STREAMS = ("targz", "tarbz2", "tarxz", "rows")
 _SAMPLE = 200
@@ -28,7 +28,7 @@ class Packing(NamedTuple):
     skip: int = 0
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """An image of `length` bytes at `offset` in a container of `container_size` bytes.
 
     With a `packing`, `offset` is that of the compressed bytes; see `unpacking.py`.
@@ -63,27 +63,26 @@ def checksum(data: bytes | memoryview) -> str:
 
 def is_member(name: str) -> bool:
     """Whether this is the name of an image in a container or in memory."""
-    return "!" in name and _PLACE.search(name) is not None
+    return "!" in name and _LOCATION.search(name) is not None
 
 
-def place_of(name: str) -> Place:
+def location_of(name: str) -> Location:
     """The place that a member's name states.
 
-    >>> place_of("/data/a.tar!10240.512.70.9f3ab2c1/cats/a.png")[:4]
+    >>> location_of("/data/a.tar!10240.512.70.9f3ab2c1/cats/a.png")[:4]
     ('/data/a.tar', 10240, 512, 70)
     """
     found = _found(name)
     size, offset, length, digits, codec, stored, unpacked, skip = found.groups()
     packing = Packing(codec, int(stored), int(unpacked), int(skip)) if codec else None
-    return Place(
-        name[: found.start()] + files.split_chain(name)[2], int(size), int(offset), int(length), digits, packing
-    )
+    container = name[: found.start()] + files.split_chain(name)[2]
+    return Location(container, int(size), int(offset), int(length), digits, packing)
 
 
 def warn_if_slow(names: Any) -> None:
     """Warn if many of an array of names are those of images that cannot be read cheaply. A sample of them decides."""
     sample = [name for name in names[:: len(names) // _SAMPLE + 1] if is_member(name)]
-    slow = [place.container for place in map(place_of, sample) if place.is_slow()]
+    slow = [location.container for location in map(location_of, sample) if location.is_slow()]
     if len(slow) * 10 > min(len(names), _SAMPLE):
         warn(
             f"These containers are compressed in large pieces, so reading their images in random order is slow:"
@@ -99,7 +98,7 @@ def member_of(name: str) -> str:
 
 
 def _found(name: str) -> re.Match[str]:
-    found = _PLACE.search(name)
+    found = _LOCATION.search(name)
     if found is None:
         raise FileNotFoundError(name)
     return found

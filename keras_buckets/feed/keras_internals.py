@@ -13,12 +13,10 @@ from typing import Any, NamedTuple, Protocol
 
 import keras
 
+from keras_buckets.patching import Patch, patched
+
 _ADAPTER_MODULE = "keras.src.trainers.data_adapters.py_dataset_adapter"
 _LOOPS = ("fit", "evaluate", "predict")
-_MISSING = object()
-
-# An object, the name of one of its attributes, and the value that this has during a step.
-Patch = tuple[Any, str, Any]
 
 
 def _in_keras(frame: FrameType) -> bool:
@@ -56,11 +54,11 @@ def is_training(adapter: Any) -> bool:
     return adapter is not None and any(f.f_code.co_name == "fit" and _adapter_in(f) is adapter for f in frames)
 
 
-class Call(NamedTuple):
+class KerasCall(NamedTuple):
     """A call of Keras that is starting to read a sequence.
 
     Attributes:
-        kind: `"fit"`, `"evaluate"`, which includes validation, or `"predict"`. It is `None` for another reader.
+        kind: `"fit"`, `"evaluate"`, which includes validation, or `"predict"`. It is `None` for another consumer.
         callbacks: Those that the user gave.
         validation: What `fit` got as `validation_data`.
     """
@@ -72,18 +70,18 @@ class Call(NamedTuple):
     validation: Any = None
 
 
-def starting_call() -> Call | None:
+def starting_call() -> KerasCall | None:
     """Return the call whose adapter is being made by the caller, if one is. Each call begins by making one."""
     frames = (frame for frame in _outwards(sys._getframe(1)) if frame.f_globals.get("__name__") == _ADAPTER_MODULE)
     if (made := next(frames, None)) is None or made.f_code.co_name != "__init__":
         return None
     adapter = made.f_locals["self"]
     if (frame := next(_loop_frames(made), None)) is None:
-        return Call(adapter)
+        return KerasCall(adapter)
     found, kind = frame.f_locals, frame.f_code.co_name
     callbacks = getattr(found.get("callbacks"), "callbacks", found.get("callbacks"))
     kind = "evaluate" if "epoch_iterator" in found else kind  # `fit` makes the adapter of its validation second.
-    return Call(adapter, kind, found["self"], keras.tree.flatten(callbacks), found.get("validation_data"))
+    return KerasCall(adapter, kind, found["self"], keras.tree.flatten(callbacks), found.get("validation_data"))
 
 
 def calling_model() -> Any:
@@ -151,9 +149,8 @@ class Steps:
 
     def __call__(self, *arguments: Any) -> Any:
         caller, once, self._once = sys._getframe(1), self._once, []
-        frame = next(
-            (each for each in _outwards(caller) if _in_keras(each) and "self" in each.f_code.co_varnames), caller
-        )
+        methods = (each for each in _outwards(caller) if _in_keras(each) and "self" in each.f_code.co_varnames)
+        frame = next(methods, caller)
         adapter = _adapter_in(frame)
         with self._served[adapter]() if adapter in self._served else contextlib.nullcontext([]) as served:
             if (changes := (*served, *once)) not in self._made:
@@ -178,12 +175,8 @@ class Steps:
         patches: list[Patch] = []
         if keras.backend.backend() == "jax":  # Keras has moved the values into the state, but asks for their sharding.
             optimizer = model.optimizer.variables if step == "train_step" else []
-            variables = [
-                *model.trainable_variables,
-                *model.non_trainable_variables,
-                *optimizer,
-                *model.metrics_variables,
-            ]
+            variables = [*model.trainable_variables, *model.non_trainable_variables]
+            variables += [*optimizer, *model.metrics_variables]
             values = zip(variables, (value for part in state for value in part), strict=True)
             patches = [(model, step, on_jax), *((variable, "_value", value) for variable, value in values)]
         try:
@@ -192,28 +185,6 @@ class Steps:
             return getattr(model, function)
         finally:
             setattr(model, function, self)
-
-
-@contextlib.contextmanager
-def patched(patches: Sequence[Patch]) -> Iterator[None]:
-    """Within this, the attributes have other values. Keras's tracking of attributes does not see them."""
-    before = [(owner, name, vars(owner).get(name, _MISSING)) for owner, name, _ in patches]
-    try:
-        for patch in patches:
-            _set(*patch)
-        yield
-    finally:
-        for patch in before:
-            _set(*patch)
-
-
-def _set(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, type):
-        setattr(owner, name, value)
-    elif value is _MISSING:
-        vars(owner).pop(name, None)
-    else:
-        vars(owner)[name] = value
 
 
 def _has_own_step(model: Any) -> bool:

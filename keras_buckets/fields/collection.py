@@ -1,0 +1,105 @@
+"""All the fields of a loader, as its options and its table give them."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from keras_buckets.arrays import Array
+from keras_buckets.checks import one_of
+from keras_buckets.errors import InputError
+from keras_buckets.fields.base import Columns, Field, FieldSpec, WorkerField
+from keras_buckets.fields.raster import Image
+from keras_buckets.fields.registry import INPUT_MODES, LABEL_MODES
+from keras_buckets.options import IMAGE_KEY, FieldOptions, Options
+
+SINGLE = "y"  # The name of the only output.
+
+
+def output_specs(options: FieldOptions) -> list[FieldSpec]:
+    """The outputs that the options describe."""
+    if options.y_col is None or options.label_mode is None:
+        return []
+    specs = [FieldSpec(SINGLE, options.label_mode, options.y_col, options.class_names)]
+    if options.several:
+        modes, names = (
+            each if isinstance(each, Mapping) else dict.fromkeys(options.y_col, each)
+            for each in (options.label_mode, options.class_names)
+        )
+        specs = [FieldSpec(name, modes[name], column, names.get(name)) for name, column in options.y_col.items()]
+    for spec in specs:
+        one_of("label_mode", spec.mode, LABEL_MODES if options.several else (*LABEL_MODES, None))
+        if isinstance(spec.class_names, Mapping | set if spec.mode == "text" else str | Mapping | set):
+            raise InputError(f"class_names must be a list of classes in their order, not {spec.class_names!r}.")
+    return specs
+
+
+def label_columns(options: FieldOptions, *, verbatim_only: bool = False) -> list[Any]:
+    """The label columns that a table may have, or only those that must be read from a file as text."""
+    names: list[Any] = []
+    for spec in output_specs(options):
+        if (kind := LABEL_MODES[spec.mode]).verbatim or not verbatim_only:
+            names += spec.column if isinstance(spec.column, list | tuple) else [spec.column]
+            names += [kind.usual_column] if spec.column == "label" and kind.usual_column else []
+    return names
+
+
+class Fields:
+    """The fields by name. A table that is not `labelled` gives no targets, and serves for predicting.
+
+    Attributes:
+        inputs: The image, and the further inputs.
+        outputs: What the options say of the model's outputs.
+        targets: The outputs, if the table holds them.
+        in_workers: Those of the inputs and targets that the workers load, the image first.
+        class_names: The classes; a dict of them for several outputs; or `None`.
+        row_weights: Each row's weight, if the user gave any.
+    """
+
+    def __init__(self, options: Options, columns: Columns | None = None, *, labelled: bool = True) -> None:
+        given, self.image = options.fields, Image(FieldSpec(IMAGE_KEY, "image", is_input=True), options)
+        self.inputs: dict[str, Field] = {IMAGE_KEY: self.image}
+        for name, mode in (given.inputs or {}).items():
+            one_of(f"inputs[{name!r}]", mode, INPUT_MODES)
+            self.inputs[name] = INPUT_MODES[mode](FieldSpec(name, mode, name, is_input=True), options)
+        self.outputs = {spec.name: LABEL_MODES[spec.mode](spec, options) for spec in output_specs(given)}
+        self.targets = self.outputs if labelled else {}
+        self.all = [*self.inputs.values(), *self.targets.values()]
+        self.in_workers = [field for field in self.all if isinstance(field, WorkerField)]
+        self._refuse_unused_options(given)
+        self.row_weights: Array | None = None
+        if columns is not None:
+            self._read_table(columns, given if labelled else replace(given, weight_col=None, class_weight=None))
+        names = {name: field.class_names for name, field in self.outputs.items()}
+        self.class_names: Any = names if given.several and names else names.get(SINGLE) or given.class_names
+
+    def _refuse_unused_options(self, given: FieldOptions) -> None:
+        used = {name for field in (*self.inputs.values(), *self.outputs.values()) for name in field.own_options}
+        for mode, kind in LABEL_MODES.items() if self.outputs else ():
+            for name in set(kind.own_options) - used:
+                if getattr(given, name) != getattr(FieldOptions(), name):
+                    raise InputError(f'{name} goes with label_mode="{mode}", not {given.label_mode!r}. Leave it out.')
+
+    def _read_table(self, columns: Columns, given: FieldOptions) -> None:
+        for field in self.all[1:]:
+            if field.column == "label" and field.usual_column is not None and not columns.has(field.column):
+                field.column = field.usual_column
+            field.read_table(columns)
+        only = self.targets.get(SINGLE)
+        names = only.class_names if only is not None and (only.classes is not None or only.per_pixel) else None
+        self.row_weights, of_classes = columns.weights(given, names)
+        if only is not None and of_classes is not None:
+            only.class_weights = of_classes
+            if only.classes is not None:
+                self.row_weights = of_classes[only.classes] * (1 if self.row_weights is None else self.row_weights)
+
+    def refuse_faults(self) -> None:
+        """Refuse targets that serve only for predicting."""
+        for field in self.all:
+            if field.fault is not None:
+                raise InputError(field.fault)
+
+    def identity(self) -> tuple[Any, ...]:
+        """What the fields add to the fingerprint of a state."""
+        parts = ((field.name, field.class_weights, *field.identity()) for field in self.all[1:])
+        return self.row_weights, *itertools.chain(*parts)

@@ -1,0 +1,28 @@
+"""The formats that are read. A new one is a module beside this one, and one entry here."""
+
+import re
+from typing import IO
+
+from keras_buckets.formats import jpeg, npy, others, pdf, png, tiff
+from keras_buckets.formats.base import Format, Header, NotAnImageError
+
+_ALL = [png.Png(), jpeg.Jpeg(), tiff.Tiff(), pdf.Pdf(), *others.FORMATS, npy.Npy()]
+FORMATS = {each.name: each for each in _ALL}
+IMAGE_SUFFIXES = frozenset(suffix for each in _ALL if not each.holds_numbers for suffix in each.suffixes)
+START_BYTES = 1088  # Enough to identify any file.
+_SIGNATURES = re.compile(b"|".join(b"(?P<%b>%b)" % (each.name.encode(), each.signature) for each in _ALL), re.DOTALL)
+
+
+def identify(start: bytes) -> Format:
+    """The format, told by a file's first `START_BYTES`."""
+    if (match := _SIGNATURES.match(start, 0, 32)) is not None:
+        return FORMATS[str(match.lastgroup)]
+    if pdf.LATE_SIGNATURE.match(start, 0, START_BYTES):
+        return FORMATS["PDF"]
+    raise NotAnImageError("not an image in a known format" if start else "the file is empty")
+
+
+def read_headers(file: IO[bytes], *, dpi: float) -> list[Header]:
+    """The header of each page of a file just opened."""
+    start = file.read(START_BYTES)
+    return identify(start).headers(file, start, dpi)

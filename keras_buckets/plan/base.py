@@ -1,0 +1,172 @@
+"""What all plans share. A plan gives the steps of every epoch, as a pure function of sizes, options and the epoch."""
+
+import abc
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_buckets.arrays import IntArray, group_sizes
+from keras_buckets.errors import InputError
+from keras_buckets.options import PlanOptions
+from keras_buckets.plan.balance import Balance
+from keras_buckets.plan.sizing import scaled
+from keras_buckets.plan.step import ALONE, Ranks, Step
+
+THIN = 0.5  # Batches that are less full than this get a warning.
+
+
+class PlanInput(NamedTuple):
+    """What a plan knows of each row.
+
+    Attributes:
+        sizes: Its (height, width) after the sizing rule.
+        aspects: Its size before that rule, by which `"resize"` chooses its shape.
+        fixed: The sizes are those that a transform gives, so `crop` and `scales` do not change them.
+        stored: The index's `batch_idx`, which is kept if the options allow.
+        balance: Its value of the column `balance`, as a number.
+        left_out: Whether it comes in no batch.
+    """
+
+    sizes: IntArray
+    aspects: IntArray | None = None
+    fixed: bool = False
+    stored: IntArray | None = None
+    balance: IntArray | None = None
+    left_out: NDArray[np.bool_] | None = None
+
+
+class Plan(abc.ABC):
+    """A subclass sets `batch_size`, `shape_ids`, `shapes`, `canvases`, `exact`, `may_fill` and `batch_length`.
+
+    `fill_rare` says whether `remainder="fill"` also fills a shape that has fewer rows than one batch. Training needs
+    that, to keep its steps alike. Serving does not: the shape is compiled once at either length.
+
+    Attributes:
+        size_ids: Each row's number among the distinct `sizes`.
+        shape_ids: Each row's number among the `shapes`. `canvases` holds those at each of the `scales`.
+        exact: Whether each image has the size of its shape.
+        may_fill: Whether any step can hold filler, so that all batches need weights.
+        batch_length: The first axis of each step, on one rank.
+        weight: That of a real row. Keras averages the loss over filler too, and this factor undoes that in an epoch.
+        chosen: The shapes that were given or chosen, which `like` keeps.
+        stored: The index's `batch_idx`, if each of its batches has one size.
+        slots: Under patch packing, the images that a row of tokens has room for.
+    """
+
+    batch_size: int
+    shape_ids: IntArray
+    shapes: IntArray
+    canvases: IntArray
+    exact: bool
+    may_fill: bool
+    batch_length: IntArray
+    weight: float
+    chosen: IntArray | None = None
+    stored: IntArray | None = None
+    slots: int | None = None
+
+    def __init__(self, rows: PlanInput, options: PlanOptions, ranks: Ranks = ALONE, *, fill_rare: bool = True) -> None:
+        self.rows, self.options, self.ranks, self.fill_rare = rows, options, ranks, fill_rare
+        self.crop = None if rows.fixed else options.crop
+        self.shape_mode = options.shape_mode if self.crop is None else "pad"
+        self.scales: tuple[float, ...] = options.scales or (1.0,)
+        self.size_ids, self.sizes = group_sizes(*rows.sizes.T)
+        self.drawn_rows = np.arange(len(rows.sizes)) if rows.left_out is None else np.flatnonzero(~rows.left_out)
+
+    def _count_draws(self) -> None:
+        """Work out how many rows each shape has in an epoch, once the shapes are known."""
+        if self.batch_size % self.ranks.devices:
+            raise InputError(
+                f"batch_size={self.batch_size} cannot be split over {self.ranks.devices} local devices. "
+                f"Pass a multiple of {self.ranks.devices}."
+            )
+        ids, values = self.shape_ids[self.drawn_rows], self.rows.balance
+        self._balance = None if values is None else Balance(self.drawn_rows, ids, values[self.drawn_rows])
+        ids, quotas = (ids, None) if self._balance is None else (self._balance.shape_ids, self._balance.quotas)
+        self.draw_counts = np.bincount(ids, quotas, minlength=len(self.shapes)).astype(np.int64)
+
+    def sizes_at(self, scale: float) -> IntArray:
+        """`sizes` as they are fitted into the canvases of one of the scales."""
+        return self.sizes if self.rows.fixed else scaled(self.sizes, scale)
+
+    @property
+    def shape_of_size(self) -> IntArray:
+        """The shape number of each of `sizes`."""
+        numbers = np.empty(len(self.sizes), np.int64)
+        numbers[self.size_ids] = self.shape_ids
+        return numbers
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether batches can hold padding. When cropping, only an image below its shape is padded."""
+        if self.shape_mode == "crop" or self.crop is not None:
+            pairs = zip(self.scales, self.canvases, strict=True)
+            return any((shapes[self.shape_of_size] > self.sizes_at(scale)).any() for scale, shapes in pairs)
+        return self.shape_mode == "pad" and not self.exact
+
+    def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
+        """The weights of a batch in which only the `real` rows count, or all."""
+        weights = np.full(length, self.weight, np.float32)
+        return weights if real is None else weights * real
+
+    def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> Self:
+        """The same shapes, with no row dropped, repeated, shuffled or scaled by chance.
+
+        Batches are filled up if the model needs `full` ones, and images are cropped only if it needs the `crop`.
+        """
+        options = replace(
+            self.options,
+            batch_size=self.batch_size,
+            shuffle=False,
+            max_shapes=None,
+            shapes=self.chosen,
+            remainder="fill" if full or self.options.remainder == "fill" else "keep",
+            scales=None,
+            crop=self.options.crop if crop else None,
+            images_per_row=self.slots,
+        )
+        return type(self)(PlanInput(*self.rows[:3]), options, ranks, fill_rare=full)
+
+    def __len__(self) -> int:
+        """Steps in an epoch. It is the same in every epoch and on every rank."""
+        return len(self.batch_length)
+
+    def identity(self) -> tuple[Any, ...]:
+        """All that the steps depend on, except the rank."""
+        options, world_size = self.options, int(self.ranks.world_size)
+        settings = int(options.seed), bool(options.shuffle), options.shape_mode, options.remainder, world_size
+        return settings, self.size_ids, self.sizes, self.shapes
+
+    def shapes_in_use(self) -> int:
+        """The number of heights and widths that the batches have, at one scale."""
+        return 1
+
+    @abc.abstractmethod
+    def step(self, epoch: int, index: int) -> Step:
+        """This rank's part of one step."""
+
+    @abc.abstractmethod
+    def rows_and_filler(self, epoch: int) -> tuple[int, int]:
+        """The real rows of an epoch, and the repeats or empty slots that fill up its batches, over all ranks."""
+
+    @abc.abstractmethod
+    def fill(self) -> float:
+        """Real rows or tokens, as a share of what the batches could hold."""
+
+    @abc.abstractmethod
+    def mixes_rows(self) -> bool:
+        """Whether each batch is a random sample of the table, as BatchNormalization assumes."""
+
+    @abc.abstractmethod
+    def compiled_shapes(self) -> int:
+        """The number of distinct shapes of whole batches: the programs that a compiling backend builds."""
+
+    @abc.abstractmethod
+    def largest_batch(self, per_pixel: int, per_row: int = 0) -> int:
+        """The most bytes in one batch, given those of a pixel, and those of a row that do not depend on its size."""
+
+    @abc.abstractmethod
+    def advise(self, *, compiling: bool) -> None:
+        """Warn of rows that are never seen, and of what makes the plan slow."""

@@ -1,0 +1,48 @@
+"""Finding a table's columns however their names are typed, and naming its rows in messages."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+from keras_buckets.errors import InputError
+
+
+def normalise_column_name(name: object) -> str:
+    """Remove the differences between column names that people do not intend, such as letter case.
+
+    >>> normalise_column_name(" File_Name ")
+    'filename'
+    """
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
+
+
+def find_column(table: pd.DataFrame, name: Any) -> Any:
+    """The table's own spelling of the column `name`, or `None`."""
+    if name in table.columns:
+        return name
+    alike = [column for column in table.columns if normalise_column_name(column) == normalise_column_name(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
+    """As `find_column`, but an absent column is an error that names `argument`."""
+    column = find_column(table, name)
+    if column is None:
+        raise InputError(
+            f"{_file_of(table) or 'The table'} has no column {name!r}; it has {list(table.columns)}. "
+            f"Name the right one with {argument}=."
+        )
+    if not isinstance(table[column], pd.Series):
+        raise InputError(f"The table has several columns named {column!r}. Rename all but one.")
+    return column
+
+
+def row_name(table: pd.DataFrame, position: int) -> str:
+    """Name a row for a message. A table that was just read from a file has the file's line numbers as its index."""
+    return f"{table.index.name} {table.index[position]}" if _file_of(table) else f"row {position}"
+
+
+def _file_of(table: pd.DataFrame) -> str:
+    name, _, unit = str(table.index.name).rpartition(", ")
+    return name if unit in ("line", "row", "record") else ""
