@@ -65,7 +65,8 @@ def keywords_from(
     if any(overrides.get(name) is not None for name in MEASURES):
         keywords.update(dict.fromkeys(MEASURES))
     if overrides.get("label_mode") not in (None, keywords.get("label_mode")):
-        keywords.update(label_separator=None, ignore_class=None, text_stride=None)
+        of_modes = ("label_separator", "ignore_class", "text_stride", "ignore_value", "map_kind", "flip_pairs")
+        keywords.update(dict.fromkeys(of_modes), mask_stride=1)
     inherited = ("interpolation", "data_format", "exif", "dpi")  # For these, None leaves the choice open.
     return keywords | {name: value for name, value in overrides.items() if value is not None or name not in inherited}
 
@@ -96,7 +97,11 @@ def old_area_weight(options: Mapping[str, Any]) -> float:
 def _migrated(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config of version 1 or 2 as the newest. Those held training's own options, and padded after the transform."""
     of_training = ("weight_col", "on_error", "remainder")
-    options: dict[str, Any] = {"pad_value": 0, "area_weight": old_area_weight(config["options"])}
+    options: dict[str, Any] = {
+        "pad_value": 0,
+        "text_order": "logical",
+        "area_weight": old_area_weight(config["options"]),
+    }
     options |= {name: value for name, value in config["options"].items() if name not in of_training}
     if "transform" in config["transforms"]:
         options["pad_value"] = {AFTER_TRANSFORM: options["pad_value"]}

@@ -17,6 +17,7 @@ from keras_buckets.errors import InputError
 AUTO = "auto"
 IMAGE_KEY, MASK_KEY, PATCH_KEYS = "image", "padding_mask", ("patches", "positions", "segments")
 TRANSFORMS = ("transform", "batch_transform", "map_batch")
+OF_EACH_PICTURE = ("color_mode", "dtype", "interpolation")  # Each may be a dict with an entry for each picture.
 MEASURES = ("height", "min_side", "area")
 SHAPE_MODES = ("pad", "crop", "resize")
 REPEAT, BACKGROUND = FILLS = ("repeat", "background")
@@ -55,7 +56,10 @@ class TableOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class FieldOptions:
-    """Which columns are targets, weights and further inputs. If `y_col` is a dict of outputs, others may be too."""
+    """Which columns are targets, weights and further inputs. If `y_col` is a dict of outputs, others may be too.
+
+    `settled` holds a dict for each field, with its own pixel options and with what training's table has shown of it.
+    """
 
     y_col: Any = option("label", saved=True, hashed=False)
     weight_col: str | None = option(None, hashed=False)
@@ -66,7 +70,13 @@ class FieldOptions:
     bounding_box_format: str = option("xyxy", saved=True)
     ignore_class: Any = option(None, saved=True)
     text_stride: int | None = option(None, saved=True)
+    text_order: str = option("visual", saved=True)
+    ignore_value: Any = option(None, saved=True)
+    map_kind: Any = option(None, saved=True)
+    mask_stride: int = option(1, saved=True)
+    flip_pairs: Any = option(None, saved=True)
     inputs: Any = option(None, saved=True)
+    settled: Any = option(None, saved=True, hashed=False, public=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.label_mode, Mapping) and (not self.several or set(self.label_mode) != set(self.y_col)):
@@ -78,6 +88,8 @@ class FieldOptions:
             raise InputError(f'label_separator must be text such as " " or ";", not {self.label_separator!r}.')
         if self.text_stride is not None:
             whole_number("text_stride", self.text_stride)
+        one_of("text_order", self.text_order, ("visual", "logical"))
+        whole_number("mask_stride", self.mask_stride)
         if not isinstance(self.inputs, Mapping):
             object.__setattr__(self, "inputs", dict.fromkeys(column_names("inputs", self.inputs), "column") or None)
         if {IMAGE_KEY, MASK_KEY} & set(self.inputs or ()):
@@ -372,6 +384,13 @@ class Options:
     def override(self, **keywords: Any) -> "Options":
         """A copy with some of the constructors' keywords changed."""
         grouped: dict[str, dict[str, Any]] = {}
+        layers = [keywords.get("settled") or {}, self.fields.settled or {}]
+        for name in (name for name in OF_EACH_PICTURE if isinstance(keywords.get(name), Mapping)):
+            layers.append({key: {name: value} for key, value in keywords[name].items() if key != IMAGE_KEY})
+            keywords[name] = keywords[name].get(IMAGE_KEY, getattr(self.pixels, name))
+        for key, values in (item for layer in layers for item in layer.items()):
+            settled = keywords["settled"] = dict(keywords.get("settled") or {})
+            settled[key] = {**settled.get(key, {}), **values}
         for name, value in keywords.items():
             if name not in _OWNERS:
                 raise TypeError(f"got an unexpected keyword argument {name!r}")

@@ -40,7 +40,7 @@ class Rows:
     def __init__(self, table: pd.DataFrame, x_col: Any = "filename", pixels: PixelOptions = _OWN_SIZE) -> None:
         self._table, self._x_col = table, x_col
         self.names: NDArray[np.object_] = table[x_col].to_numpy(object, copy=True)
-        self._numbers = np.empty((len(table), len(_FIELDS)), np.int64)
+        self._numbers = self._own_numbers = np.empty((len(table), len(_FIELDS)), np.int64)
         for name in ("file_size", "orientation", "page"):
             self.column(name)[:] = columns.integers(table, name)
         self.column("turn")[:] = columns.integers(table, "turn") % 360
@@ -51,6 +51,16 @@ class Rows:
         self._numbers[:, :2], self._numbers[:, 2:4] = displayed, sized(displayed, pixels, stored=True)
         self.sizes, self.resized = sized(self.turned_sizes(), pixels), pixels.resizes
         self.resampled_again = self.resized and bool((self.sizes.prod(axis=1) != self.stored_pixels()).any())
+
+    def store_at_least(self, sizes: IntArray) -> IntArray:
+        """Raise the stored sizes towards these, which are after `turn`. Return the images whose size has changed."""
+        sizes = np.where(self.column("turn")[:, None] % 180 != 0, sizes[:, ::-1], sizes)
+        stored, self._own_numbers = self._numbers[self.first_rows, 2:4], self._numbers.copy()
+        np.maximum.at(stored, self.images, np.minimum(sizes, self._numbers[:, :2]))
+        self._numbers[:, 2:4] = stored[self.images]
+        changed = (self._numbers != self._own_numbers).any(axis=1)
+        self.resampled_again |= bool(changed.any())
+        return np.flatnonzero(changed[self.first_rows])
 
     def turned_sizes(self) -> IntArray:
         """Each row's size after `turn`, and before the sizing rule."""
@@ -93,7 +103,7 @@ class Rows:
     def identity(self) -> str:
         """A digest of the rows, wherever the files lie."""
         names = "\0".join(name.partition("::")[0].replace("\\", "/").rpartition("/")[2] for name in self.names)
-        return xxhash.xxh3_64_hexdigest(names.encode("utf-8", "surrogatepass") + self._numbers.tobytes())
+        return xxhash.xxh3_64_hexdigest(names.encode("utf-8", "surrogatepass") + self._own_numbers.tobytes())
 
     def mtimes(self) -> NDArray[np.float64]:
         """Each row's `file_mtime`, or NaN."""

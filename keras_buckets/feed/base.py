@@ -177,7 +177,7 @@ class BaseLoader:
         if not alphabets:
             raise InputError('decode_text needs an output with label_mode="text", which like and from_config keep.')
         outputs = list(map(to_numpy, outputs)) if isinstance(outputs, list) else to_numpy(outputs)
-        return text.decode(outputs, alphabets.popitem()[1])
+        return text.decode(outputs, alphabets.popitem()[1], self._options.fields.text_order)
 
     def get_config(self) -> dict[str, Any]:
         """Return the classes, colour mode, scaling, sizes, shapes and padding as JSON values, for `from_config`."""
@@ -186,6 +186,7 @@ class BaseLoader:
         options = self._options.override(
             **reading_of(loader.table, resolved.table.x_col),
             class_names=self.class_names,
+            settled=loader.fields.settled(),
             batch_size=plan.batch_size,
             shapes=plan.chosen,
             max_shapes=None,
@@ -208,11 +209,8 @@ class BaseLoader:
         """
         new, keywords = cls.__new__(cls), keywords_from(config, overrides, subclasses.changing_batches(cls))
         new._from_config, new._labels_optional = True, "y_col" not in overrides
-        new._config_only = {
-            name: keywords.pop(name)
-            for name in options_that_are("saved")
-            if name in set(keywords) - set(options_that_are("public"))
-        }
+        hidden = set(options_that_are("saved")) - set(options_that_are("public"))
+        new._config_only = {name: keywords.pop(name) for name in hidden & set(keywords)}
         new.__init__(index, **keywords)  # type: ignore[misc]
         return new
 

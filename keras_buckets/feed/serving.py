@@ -15,7 +15,7 @@ from keras_buckets.checks import whole_number, within_limit
 from keras_buckets.config import keywords_from
 from keras_buckets.errors import ImageError, InputError, counted
 from keras_buckets.feed.arrange import arrange
-from keras_buckets.fields.base import Field
+from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.numbers import InputColumn
 from keras_buckets.formats import in_memory, npy
@@ -99,11 +99,13 @@ class Preprocessor:
             stored, planned, step, placement, assembler = self._planned(size)
         ref = RefBlock([0], [name], [[*size, *stored, len(given[name]), orientation, page or 0, 0]], None)
         task, served = Task(ref, [[None]], [planned], placement), dict[Field, Any]()
-        for key, field in self._fields.inputs.items():
-            if isinstance(field, InputColumn):
-                served[field] = field.served(inputs[key])
-            elif key in inputs:
-                task.cells.append([_keep(inputs[key], f"The input {key!r}", given)])
+        for key, field in list(self._fields.inputs.items())[1:]:
+            if not isinstance(field, InputColumn):
+                task.cells.append([(_keep(inputs[key], f"The input {key!r}", given), False)])
+            elif isinstance(field, WorkerField):
+                task.cells.append([field.served(inputs[key])])
+            else:
+                served[field] = field.served(inputs[key])[None]
         if options.sample.transform is not None and not self._forms:
             self._forms = self._job.probe(task, given) or {}
             adopt(self._fields.in_workers, self._forms)
@@ -119,6 +121,7 @@ class Preprocessor:
         planned, stored = sized(sizes, options.pixels), sized(sizes, options.pixels, stored=True)
         rows = PlanInput(planned, sizes) if one_size is None else PlanInput(np.array([one_size]), fixed=True)
         plan = kind_of_plan(options.plan)(rows, options.plan)
+        stored = stored if plan.rows.fixed else np.maximum(stored, np.minimum(plan.placed()[0][0], sizes))
         step, placement = plan.step(0, 0), Placement.of(plan, one_size)
         layout = layout_of(step, self._fields.in_workers, options.plan.patch_size)
         within_limit("MAX_BATCH_BYTES", layout.size(), "bytes in its batch")

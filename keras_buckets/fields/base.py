@@ -81,6 +81,9 @@ class Field:
         classes: Each row's class number, if a row has one class.
         class_weights: The weight of each class, if the user gave any.
         fault: Why it can serve only for predicting, if that is so.
+        settled: What a config keeps of it, so that other tables and a server get the same form.
+        left_out: For each row, whether it must not be trained on.
+        least_widths: For each row, the width that it needs in a batch.
         own_options: The options that mean something only for this kind of field.
         usual_column: A column that stands in for `label`, the default of `y_col`.
         verbatim: Whether its column must be read from a file as text.
@@ -96,6 +99,8 @@ class Field:
     classes: NDArray[np.int32] | None = None
     class_weights: Array | None = None
     fault: str | None = None
+    left_out: NDArray[np.bool_] | None = None
+    least_widths: IntArray | None = None
     own_options: tuple[str, ...] = ()
     usual_column: str | None = None
     verbatim = holds_class_numbers = per_pixel = needs_weights = mixable = fits_table = False
@@ -104,6 +109,8 @@ class Field:
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         self.name, self.column, self.is_input, self.options = spec.name, spec.column, spec.is_input, options.fields
         self.class_names: list[Any] | None = None if spec.class_names is None else list(spec.class_names)
+        settled = options.fields.settled or {}
+        self.settled: dict[str, Any] = {**settled.get(self.name, {}), **settled.get(str(self.column), {})}
 
     def own(self, option: str) -> Any:
         """The value of an option that may be a dict with an entry for each field."""
@@ -171,7 +178,8 @@ class WorkerField(Field):
     def for_workers(self) -> Self:
         """A copy that holds nothing of the table."""
         small = copy.copy(self)
-        vars(small).pop("cells", None)
+        for name in ("cells", "left_out", "_crowds", "_paged"):
+            vars(small).pop(name, None)
         return small
 
     def specs(self, canvas: Size) -> dict[str, ArraySpec]:

@@ -10,8 +10,8 @@ from keras_buckets.checks import one_of
 from keras_buckets.errors import InputError
 from keras_buckets.fields.base import Columns, Field, FieldSpec, WorkerField
 from keras_buckets.fields.raster import Image
-from keras_buckets.fields.registry import INPUT_MODES, LABEL_MODES
-from keras_buckets.options import IMAGE_KEY, FieldOptions, Options
+from keras_buckets.fields.registry import INPUT_MODES, LABEL_MODES, make_field
+from keras_buckets.options import IMAGE_KEY, OF_EACH_PICTURE, FieldOptions, Options
 
 SINGLE = "y"  # The name of the only output.
 
@@ -61,8 +61,8 @@ class Fields:
         self.inputs: dict[str, Field] = {IMAGE_KEY: self.image}
         for name, mode in (given.inputs or {}).items():
             one_of(f"inputs[{name!r}]", mode, INPUT_MODES)
-            self.inputs[name] = INPUT_MODES[mode](FieldSpec(name, mode, name, is_input=True), options)
-        self.outputs = {spec.name: LABEL_MODES[spec.mode](spec, options) for spec in output_specs(given)}
+            self.inputs[name] = make_field(FieldSpec(name, mode, name, is_input=True), options)
+        self.outputs = {spec.name: make_field(spec, options) for spec in output_specs(given)}
         self.targets = self.outputs if labelled else {}
         self.all = [*self.inputs.values(), *self.targets.values()]
         self.in_workers = [field for field in self.all if isinstance(field, WorkerField)]
@@ -75,6 +75,11 @@ class Fields:
 
     def _refuse_unused_options(self, given: FieldOptions) -> None:
         used = {name for field in (*self.inputs.values(), *self.outputs.values()) for name in field.own_options}
+        pictures = [field for field in (*self.inputs.values(), *self.outputs.values()) if isinstance(field, Image)]
+        names = {str(name) for field in pictures for name in (field.name, field.column or IMAGE_KEY)}
+        for name, own in (given.settled or {}).items():
+            if name not in names and own.keys() <= {*OF_EACH_PICTURE} and self.outputs:
+                raise InputError(f"{min(own)} has the key {name!r}, but the pictures are {sorted(names)}.")
         for mode, kind in LABEL_MODES.items() if self.outputs else ():
             for name in set(kind.own_options) - used:
                 if getattr(given, name) != getattr(FieldOptions(), name):
@@ -92,6 +97,10 @@ class Fields:
             only.class_weights = of_classes
             if only.classes is not None:
                 self.row_weights = of_classes[only.classes] * (1 if self.row_weights is None else self.row_weights)
+
+    def settled(self) -> dict[str, Any]:
+        """What a config keeps of the fields."""
+        return {field.name: field.settled for field in self.all[1:] if field.settled}
 
     def refuse_faults(self) -> None:
         """Refuse targets that serve only for predicting."""

@@ -1,5 +1,6 @@
 """A table's columns as checked, plain values. Fields are built from these, so they need no pandas."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from keras_buckets import files
 from keras_buckets.arrays import Array, IntArray, first_true, object_column
 from keras_buckets.errors import InputError
+from keras_buckets.index.annotations.columns import checked_outlines
 from keras_buckets.index.classes import class_key, class_weights, encode, encode_cells
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
@@ -63,6 +65,39 @@ class Columns:
     def file_names(self, name: Any, argument: str) -> Array:
         """Absolute names."""
         return object_column(absolute_names(self._table, self._one(name, argument), self._folder))
+
+    def serves_several_pages(self, names: Array) -> NDArray[np.bool_]:
+        """For each row, whether its file among `names` is also that of another page of its image."""
+        pages = pd.Series(integers(self._table, "page"))
+        if not pages.any():
+            return np.zeros(len(pages), bool)
+        return np.asarray(pages.groupby([self._table[self._x_col].to_numpy(), names]).transform("nunique") > 1)
+
+    def outlines(self, name: Any) -> tuple[IntArray, dict[str, Array]]:
+        """How many outlines each row has, and those of all rows end to end."""
+        cells, sizes = self._cells(name), np.sort([integers(self._table, side) for side in ("height", "width")], axis=0)
+        for row, cell in enumerate(cells):
+            try:
+                cells[row] = checked_outlines(cell)
+                if not all(map(len, cells[row])):
+                    raise ValueError('an object has no outline. Give it one, or use label_mode="boxes"')
+                if any(
+                    isinstance(each, dict) and sorted(each["size"]) != sizes[:, row].tolist() for each in cells[row]
+                ):
+                    raise ValueError("its run lengths are for an image of another size")
+            except ValueError as error:
+                raise InputError(f"{self.row_name(row)}: the column {name!r} cannot be used: {error}.") from None
+        return np.array(list(map(len, cells))), {name: object_column([each for cell in cells for each in cell])}
+
+    def crowds(self) -> Array:
+        """A list of outlines for each row."""
+        counts, found = self.outlines("crowds") if self.has("crowds") else (np.zeros(len(self._table), int), {})
+        outlines = iter(found.get("crowds", ()))
+        return object_column([list(itertools.islice(outlines, count)) for count in counts.tolist()])
+
+    def flip_pairs(self, name: Any) -> list[Any]:
+        """Each list of pairs that the annotations gave for these keypoints."""
+        return of_whole(self._table, self._one(name, "y_col"), "flip_pairs")
 
     def weights(self, options: FieldOptions, names: list[Any] | None) -> tuple[Array | None, Array | None]:
         """The weight of each row, and of each of the classes `names`, if the user gave any."""

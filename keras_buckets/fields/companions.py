@@ -2,13 +2,16 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import IO, Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from keras_buckets import files
-from keras_buckets.arrays import Array, oriented_size
+from keras_buckets.arrays import Array, IntArray, oriented_size
 from keras_buckets.errors import ImageError
-from keras_buckets.fields.base import Columns, FieldSpec, WorkerField
+from keras_buckets.fields.base import Columns, FieldSpec
 from keras_buckets.fields.raster import Image, Raster
 from keras_buckets.formats.base import Format, Header
 from keras_buckets.formats.registry import identify, read_headers
@@ -19,6 +22,8 @@ from keras_buckets.pixels.geometry import orient
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.sources import source_for
 from keras_buckets.store.reader import ImageReader
+
+_T = TypeVar("_T")
 
 
 class OpenedFile(NamedTuple):
@@ -36,7 +41,10 @@ class OpenedFile(NamedTuple):
 
 
 class Companion(Raster):
-    """Its cells are the names of the files. `noun` is what messages call one."""
+    """Its cells are the names of the files. `noun` is what messages call one.
+
+    A worker gets each name with a flag that says whether the file serves several pages of one image.
+    """
 
     noun = "target"
 
@@ -46,11 +54,21 @@ class Companion(Raster):
 
     def read_table(self, columns: Columns) -> None:
         self.cells = columns.file_names(self.column, "inputs" if self.is_input else "y_col")
+        self._paged = columns.serves_several_pages(self.cells)
+
+    def take(self, rows: IntArray) -> Any:
+        return list(zip(self.cells[rows].tolist(), self._paged[rows].tolist(), strict=True))
+
+    def survey(self, look: Callable[[OpenedFile], _T]) -> Iterator[_T]:
+        """What `look` finds in each file, in an order that soon covers the whole table. Faults wait for their batch."""
+        for row in np.random.default_rng(0).permutation(len(self.cells)).tolist():
+            with contextlib.suppress(ImageError), as_image_error(""):
+                yield look(self.open(self.cells[row]))
 
     def identity(self) -> tuple[Any, ...]:
         return (["/".join(files.own_path(name).split("/")[-2:]) for name in self.cells],)
 
-    def open(self, name: str, page: int = 0, data: bytes | None = None) -> OpenedFile:
+    def open(self, name: str, page: int = 0, data: bytes | None = None, *, paged: bool = False) -> OpenedFile:
         """The file as far as its header. If it has several pages, this one is taken."""
         source = source_for(name, self._storage)
         try:
@@ -60,18 +78,25 @@ class Companion(Raster):
         file, kind = io.BytesIO(data), identify(data)
         if kind.name == "PDF":
             raise ImageError(f"a PDF cannot be a {self.noun}. Save its pages as images")
-        page = page if page and len(kind.headers(file, data, 72)) > 1 else 0
+        if (page or paged) and len(kind.headers(file, data, 72)) == 1:
+            if paged:
+                raise ImageError(f"it has one page, but is to serve several pages. Give each its own {self.noun}")
+            page = 0
         view, header = kind.page(file, data, page)
         size = oriented_size(header.size, header.orientation)
         ref = ImageRef(0, name, *size, *size, len(data), header.orientation, page, 0)
         return OpenedFile(ref, data, kind, view, header)
 
-    @contextlib.contextmanager
-    def opened(self, name: str, image: ImageRef, reader: ImageReader) -> Iterator[OpenedFile]:
-        """The file that goes with `image`, once its size is right. Faults name both files."""
+    def decode(self, file: OpenedFile, image: ImageRef, reader: ImageReader) -> Array:
+        """The value that a file of the right size holds."""
+        raise NotImplementedError
+
+    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
+        """Faults name both files."""
+        (name, paged), image = cell, ref
         advice = f" Relative names of {self.noun}s resolve against directory=, or else the index's folder."
         with as_image_error(what := f"{image}: its {self.noun} {name}", advice):
-            file = self.open(name, image.page, reader.given.get(name))
+            file = self.open(name, image.page, reader.given.get(name), paged=paged)
             if file.ref.orientation != 1 and image.orientation == 1 and self._has_orientation_tag(image):
                 as_stored = ImageRef(0, file.ref.name, *file.header.size * 2, len(file.data), 1, file.ref.page, 0)
                 file = file._replace(ref=as_stored)
@@ -85,7 +110,7 @@ class Companion(Raster):
                 f"{file.ref.width}x{file.ref.height}. A {self.noun} must have {size} as displayed{hint}."
             )
         with as_image_error(what):
-            yield file
+            return self.decode(file, ref, reader)
 
     def _has_orientation_tag(self, image: ImageRef) -> bool:
         """If the image has a tag that the index ignores, the companion's is ignored too."""
@@ -99,15 +124,31 @@ class Companion(Raster):
 class Picture(Companion, Image):
     """`"image"`: a clean page, a second view, or a sharper picture at a whole multiple of the size."""
 
-    take = WorkerField.take
+    take, read = Companion.take, Companion.read
+
+    def __init__(self, spec: FieldSpec, options: Options) -> None:
+        super().__init__(spec, options)
+        self.factor = self.settled.get("factor", 1)
 
     def read_table(self, columns: Columns) -> None:
         super().read_table(columns)
-        self.factor = columns.whole_multiple(self.cells.tolist())
+        self.factor = self.settled["factor"] = columns.whole_multiple(self.cells.tolist())
+        if self.pixels.dtype != "uint8" or self.pixels.keeps_values or "dtype" in self.settled:
+            return
+        decoder = Decoder(replace(self.pixels, dtype="uint16"))
+        first = next(self.survey(lambda file: decoder.decode(io.BytesIO(file.data), file.ref).pixels), np.zeros(0))
+        self.settled["deep"] = first.dtype == np.uint16
+        if self.settled["deep"] and first.shape[2] == 1 < self.pixels.channels and self.form.rescale is None:
+            self.fault = (
+                f"The files in {self.column!r} are grey with 16 bits, which would be cut to 8. For depth and other "
+                f'measurements, use the mode "map". For pictures, pass dtype={{{self.name!r}: "uint16"}} or "uint8".'
+            )
 
-    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
-        with self.opened(cell, ref, reader) as file:
-            own = file.ref._replace(out_height=ref.out_height * self.factor, out_width=ref.out_width * self.factor)
-            decoder = Decoder(self.pixels)
-            decoder.may_hold_gil = reader.decoder.may_hold_gil
-            return decoder.finished(decoder.decode(io.BytesIO(file.data), own), own)
+    def decode(self, file: OpenedFile, image: ImageRef, reader: ImageReader) -> Array:
+        """In a batch of floats, a file of 16 bits keeps its levels, on the scale of 8."""
+        own = file.ref._replace(out_height=image.out_height * self.factor, out_width=image.out_width * self.factor)
+        keeps_levels = self.form.rescale is not None and self.pixels.dtype == "uint8" and self.settled.get("deep")
+        decoder = Decoder(replace(self.pixels, dtype="uint16") if keeps_levels else self.pixels)
+        decoder.may_hold_gil = reader.decoder.may_hold_gil
+        pixels = decoder.finished(decoder.decode(io.BytesIO(file.data), own), own)
+        return pixels / np.float32(257) if keeps_levels else pixels

@@ -6,35 +6,68 @@ from typing import Any
 import cv2
 import numpy as np
 
-from keras_buckets.arrays import Array
+from keras_buckets.arrays import Array, object_column
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.fields.base import BatchContext, FieldSpec, TransformCall, TransformError, Weights
+from keras_buckets.fields.base import (
+    BatchContext,
+    Columns,
+    FieldSpec,
+    TransformCall,
+    TransformError,
+    Weights,
+    WorkerField,
+)
 from keras_buckets.fields.companions import Companion, OpenedFile
+from keras_buckets.fields.outlines import digest, draw
 from keras_buckets.fields.raster import PixelForm
 from keras_buckets.options import Options
-from keras_buckets.pixels.image_ref import ImageRef
-from keras_buckets.store.reader import ImageReader
+from keras_buckets.plan.warp import Warp
 
-_USUAL_VOID = 255
+_WHITE = 255
+_FEW_MASKS, _MANY_MASKS = 64, 1024  # The survey goes on to the second number while it finds only 0 and 255.
 _ADVICE = "Masks hold class numbers, from 0. If 255 marks pixels that have no class, pass ignore_class=255."
 
 
 class Mask(Companion):
-    """`"segmentation"`. Until it is finished, a mask has a channel axis of length one."""
+    """`"segmentation"`. Until it is finished, a mask has a channel axis of length one.
+
+    What 255 means is settled by a survey of the files: `black_and_white` ones are two classes, and otherwise it is the
+    `void` if `class_names` has no such class.
+    """
 
     form, noun, own_options, holds_class_numbers = PixelForm(1, "int32"), "mask", ("ignore_class",), True
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         super().__init__(spec, options)
-        self.ignored = self.own("ignore_class")
+        self.ignored, self._black_and_white = self.own("ignore_class"), False
         if self.ignored is not None:
             self.ignored = whole_number("ignore_class", self.ignored, minimum=-(2**31), maximum=2**31 - 1)
+        self._adopt_survey()
+
+    def _adopt_survey(self) -> None:
+        self._black_and_white = self.settled.get("black_and_white", False) and self.own("ignore_class") != _WHITE
+        self.ignored = _WHITE if self.ignored is None and self.settled.get("void") else self.ignored
         self.needs_weights = self.ignored is not None and not self.is_input
 
-    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
-        with self.opened(cell, ref, reader) as file:
-            return _classes_in(file)
+    def read_table(self, columns: Columns) -> None:
+        super().read_table(columns)
+        seen, names = set[float](), len(self.class_names or ())
+        for count, values in enumerate(self.survey(_classes_in) if self.ignored != _WHITE else (), 1):
+            seen |= _distinct(values) - {0, self.ignored}
+            if seen and count >= (_MANY_MASKS if seen == {_WHITE} else _FEW_MASKS if 0 < names <= _WHITE else 1):
+                break
+        decided = self.settled.get("black_and_white")
+        self.settled["black_and_white"] = seen == {_WHITE} and names in (0, 2) if decided is None else decided
+        could_be_void = not self.settled["black_and_white"] and (len(seen) > 1 or decided is not None)
+        self.settled["void"] = self.settled.get("void") or (could_be_void and _WHITE in seen and 0 < names <= _WHITE)
+        self._adopt_survey()
+
+    def decode(self, file: OpenedFile, *_: Any) -> Array:
+        values = _classes_in(file)
+        if self._black_and_white and (others := _distinct(values) - {0, _WHITE, self.ignored}):
+            raise InputError(f"it holds {min(others)}, but other masks hold only 0 and 255, for two classes. {_ADVICE}")
+        return np.where(values == _WHITE, values.dtype.type(1), values) if self._black_and_white else values
 
     def to_transform(self, value: Any, call: TransformCall) -> dict[str, Any]:
         small = 0 <= value.min() <= value.max() < 256
@@ -64,12 +97,48 @@ class Mask(Companion):
         return y, weights
 
 
+class DrawnMask(Mask):
+    """`"segmentation"` from the column `outlines`. Later objects lie on top, and crowds are ignored."""
+
+    def read_table(self, columns: Columns) -> None:
+        (counts, parts), crowds, given = columns.outlines(self.column), columns.crowds(), self.class_names or []
+        first = given[:1] if given and str(given[0]).strip("_").lower() in ("background", "bg") else []
+        of_labels = "box_label" if columns.has("box_label") else "label"
+        labels, names = columns.classes_of_objects(of_labels, given[len(first) :] or None, counts)
+        self.class_names, ends = [*(first or ["background"]), *names], np.cumsum(counts)[:-1]
+        if self.ignored is None and any(map(len, crowds)):
+            self.ignored = _WHITE if len(names) < _WHITE else 2**16 - 1
+        self.needs_weights = self.ignored is not None
+        rows = zip(crowds, np.split(parts["outlines"], ends), np.split(labels + 1, ends), strict=True)
+        self.cells = object_column([([*under, *own], [self.ignored] * len(under) + list(y)) for under, own, y in rows])
+
+    take, read = WorkerField.take, WorkerField.read
+
+    def identity(self) -> tuple[Any, ...]:
+        return digest([each for cell in self.cells for each in cell[0]]), np.concatenate([y for _, y in self.cells])
+
+    def warp(self, value: Any, warp: Warp) -> Any:
+        self.write(value, warp, out := {"pixels": np.empty((*warp.canvas, 1), np.int32)})
+        return out["pixels"]
+
+    def write(self, value: Any, warp: Warp, out: Mapping[str, Array]) -> None:
+        if isinstance(value, np.ndarray):  # It was drawn for a transform.
+            return super().write(value, warp, out)
+        out["pixels"][...] = 0
+        for outline, number in zip(*value, strict=True):
+            draw(outline, warp, out["pixels"][:, :, 0], number)
+
+
 def _classes_in(file: OpenedFile) -> Array:
     values = file.values()
     if values.dtype.kind == "f" and (values % 1).any():
         raise ImageError("it holds fractions, which are no class numbers")
     if values.shape[2] > 2 and (values[:, :, 1:3] != values[:, :, :1]).any():
         raise ImageError("it is in colour. Save class numbers, as grey or palette")
+    if values.shape[2] in (2, 4) and np.ptp(alpha := values[:, :, -1:]):
+        values = values if np.ptp(values[:, :, 0]) else (alpha > 0) * np.uint8(_WHITE)  # One paint on a clear layer.
+        if len(_distinct(alpha)) > 2 or ((values[:, :, :1] > 0) != (alpha > 0)).any():
+            raise ImageError("its alpha channel holds a drawing of its own. Save class numbers, as grey or palette")
     return values[:, :, :1].astype(np.uint8 if values.dtype in (np.uint8, np.bool_) else np.int32)
 
 

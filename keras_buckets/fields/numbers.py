@@ -1,14 +1,25 @@
 """Numbers as the table holds them."""
 
+import io
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import Array
-from keras_buckets.fields.base import Columns, Field, Geometry
+from keras_buckets.arrays import Array, Size
+from keras_buckets.errors import InputError
+from keras_buckets.fields.base import BatchContext, Columns, Field, FieldSpec, Geometry, Weights, WorkerField
+from keras_buckets.fields.layout import ArraySpec
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
 from keras_buckets.fields.scores import Scoring, as_matrix
+from keras_buckets.options import Options
+from keras_buckets.pixels.decode import as_image_error
+from keras_buckets.pixels.image_ref import ImageRef
+from keras_buckets.plan.warp import Warp
+from keras_buckets.sources import source_for
+from keras_buckets.store.reader import ImageReader
 
 _COORDINATES = re.compile(r"(.*[_ .])?c?[xy](\d+|min|max|[_ .].*)?|.*(keypoint|landmark|bbox).*|box(es)?|points|kps")
 
@@ -19,12 +30,16 @@ class Numbers(Field):
     mixable = fits_table = True
     pads_unasked = False  # The numbers may be places or sizes in the image.
 
+    def __init__(self, spec: FieldSpec, options: Options) -> None:
+        super().__init__(spec, options)
+        self._user_moves_them = options.batch.map_batch is not None
+
     def read_table(self, columns: Columns) -> None:
         self.cells = columns.numbers(self.column, "y_col")
 
     def check(self, geometry: Geometry) -> None:
         names = self.column if isinstance(self.column, list | tuple) else [self.column]
-        alike = [name for name in names if _COORDINATES.fullmatch(str(name).lower())]
+        alike = [name for name in names if _COORDINATES.fullmatch(str(name).lower()) and not self._user_moves_them]
         is_moved = geometry.resizes or geometry.turns or geometry.shifts
         if self.cells[0].size > 1 and len(alike) >= min(len(names), 2) and (is_moved or geometry.transform_moves()):
             self.fault = (
@@ -53,8 +68,47 @@ class InputColumn(Field):
 
     def read_table(self, columns: Columns) -> None:
         self.cells = columns.numbers_or_texts(self.column, "inputs")
+        self.settled = {"type": self.cells.dtype.name, "shape": self.cells.shape[1:]}
 
     def served(self, value: Any) -> Array:
-        """A client's value as a batch of one."""
-        array = np.array([value], object if isinstance(value, str) else None)
-        return array.astype(np.float32) if array.dtype.kind in "fb" else array
+        """A client's value in the form that training had. An older config does not say which that is."""
+        array = np.array(value, object if isinstance(value, str) else None)
+        usual = "float32" if array.dtype.kind in "fb" else array.dtype.name
+        kind, shape = np.dtype(self.settled.get("type", usual)), tuple(self.settled.get("shape", array.shape))
+        usable = isinstance(value, str) if kind.kind == "O" else array.dtype.kind in "biuf" and np.isfinite(array).all()
+        if usable and array.shape == shape and ((cast := array.astype(kind)) == array).all() | (kind.kind == "f"):
+            return cast
+        wanted = "text" if kind.kind == "O" else f"finite numbers of {kind} in the shape {shape}"
+        raise InputError(f"The input {self.name!r} must be {wanted}, not {value!r:.200}.")
+
+
+class InputArray(WorkerField, InputColumn):
+    """`"array"`: the names of .npy files, such as embeddings. All have the shape and the type of the first."""
+
+    def __init__(self, spec: FieldSpec, options: Options) -> None:
+        super().__init__(spec, options)
+        self._storage = options.table.storage_options
+
+    def read_table(self, columns: Columns) -> None:
+        self.cells = columns.file_names(self.column, "inputs")
+        first = self._load(self.cells[0], columns.row_name(0))
+        self.settled = self.settled or {"type": first.dtype.name.replace("float64", "float32"), "shape": first.shape}
+
+    def _load(self, name: str, row: object) -> Array:
+        with as_image_error(f"{row}: its input {name}"):
+            return self.served(np.load(io.BytesIO(source_for(name, self._storage).read(name)), allow_pickle=False))
+
+    def identity(self) -> tuple[Any, ...]:
+        return (list(map(os.path.basename, self.cells)),)
+
+    def specs(self, canvas: Size) -> dict[str, ArraySpec]:
+        return {"values": ArraySpec(tuple(self.settled["shape"]), self.settled["type"])}
+
+    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
+        return self._load(cell, ref) if isinstance(cell, str) else cell
+
+    def write(self, value: Any, warp: Warp, out: Mapping[str, Array]) -> None:
+        out["values"][...] = value
+
+    def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
+        return values["values"], None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import Array, IntArray, Size, first_true, object_column, starts_of
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.fields.base import BatchContext, Columns, TransformCall, TransformError, Weights, WorkerField
 from keras_buckets.fields.layout import ArraySpec
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
@@ -17,6 +17,7 @@ from keras_buckets.plan.warp import Warp
 Parts = dict[str, Array]
 
 _THINNEST = 0.01  # A box that is thinner than this share of a pixel is only a rounding error, and is dropped.
+_NEAR = 0.05  # A helper at this distance is hardly ever cut off without its point.
 _INSET = 1e-6  # Albumentations refuses a box that its own rounding takes over the edge.
 _ALBUMENTATIONS = {"pascal_voc": "xyxy", "coco": "xywh", "yolo": "rel_center_xywh", "albumentations": "rel_xyxy"}
 _MIRRORED_COPIES = "A mirrored border copies objects: give the steps border_mode=cv2.BORDER_CONSTANT."
@@ -27,7 +28,8 @@ _LEAST_HEAT_MAP = 4  # A smaller array that ends in 2, 3 or 4 numbers is a list 
 class Objects(WorkerField):
     """Its cells and values are `Parts`. A point with visibility 0 lies at (0, 0). Batches have `most` slots."""
 
-    holds_class_numbers, most = True, 1
+    holds_class_numbers, most, finds = True, 1, "boxes"
+    _mirrored: Array | None = None  # Which point takes each one's place in a mirror. It is empty if that is unknown.
     _shapes: dict[str, tuple[int, ...]]
 
     def keep(self, counts: IntArray, parts: Parts) -> None:
@@ -59,7 +61,26 @@ class Objects(WorkerField):
         points, counts = columns.arrays(column, (None, 3), "objects, each a list of [x, y, visibility]")
         if not points.size:
             raise InputError(f"The column {column!r} holds no keypoint at all. To predict, pass label_mode=None.")
+        given = next(
+            (each for each in (self.own("flip_pairs"), self.settled.get("flip_pairs")) if each is not None), None
+        )
+        found = columns.flip_pairs(column) if given is None else [given]
+        if len(found) > 1:
+            self._mirrored = np.zeros(0, np.int64)
+        elif found:
+            self.settled["flip_pairs"], order = found[0], np.arange(points.shape[1])
+            pairs = np.array(found[0], object)
+            if pairs.size and (pairs.shape[1:] != (2,) or len({*pairs.flat} & {*order.tolist()}) < pairs.size):
+                raise InputError(f"flip_pairs must be pairs of different numbers below {len(order)}, not {found[0]!r}.")
+            order[pairs.astype(int)] = pairs[..., ::-1]
+            self._mirrored = order if pairs.size else None
         return counts, {"keypoints": points}
+
+    def leave_out_crowds(self, columns: Columns, counts: IntArray) -> None:
+        """An image that shows only crowds would be taught as background."""
+        if (only := (counts == 0) & np.array(list(map(len, columns.crowds())), bool)).any():
+            self.left_out, names = only, [columns.row_name(row) for row in np.flatnonzero(only).tolist()]
+            warn(f'Left out {counted(len(names), "image")} with only crowds, which "instances" marks:{listing(names)}')
 
     def identity(self) -> tuple[Any, ...]:
         parts = [np.concatenate([cell[name] for cell in self.cells]).astype(np.float32) for name in self._shapes]
@@ -119,16 +140,28 @@ class Objects(WorkerField):
         return moved | {"boxes": to_xyxy(boxes, _ALBUMENTATIONS[call.box_format], call.after), "labels": labels}
 
     def _points_to_transform(self, points: Array, call: TransformCall) -> dict[str, Any]:
-        """The visible points as pixel numbers. A last column numbers them, because a transform drops some."""
-        letters, flat = call.point_format, points.reshape(-1, 3)
+        """The visible points as pixel numbers. A last column numbers them, because a transform drops some.
+
+        If a mirror swaps points, each is followed by helpers beside it, which show whether there was a mirror.
+        """
+        letters, flat = call.point_format, self._with_helpers(points, call).reshape(-1, 3)
         numbers = np.flatnonzero(flat[:, 2] > 0)
         given = np.zeros((len(numbers), len(letters) + 1))
-        xy = (flat[numbers, :2] - 0.5).clip(0, np.array(call.before[::-1]) - 1)
+        xy = flat[numbers, :2] - 0.5
         given[:, [letters.index("x"), letters.index("y")]], given[:, -1] = xy, numbers
         return {"keypoints": given, **dict.fromkeys(call.point_labels, numbers % points.shape[1])}
 
+    def _with_helpers(self, points: Array, call: TransformCall) -> Array:
+        """(1 or 5, objects, points, 3). The helpers lie towards the middle, across and down, near and far."""
+        sides = np.array(call.before[::-1])
+        xy, steps = points[..., :2].clip(0.5, sides - 0.5), np.zeros((1, 2))
+        if self._mirrored is not None:
+            steps = np.concatenate([steps, np.eye(2) * _NEAR, np.diag((sides - 1) / 8)])
+        xy = xy + steps[:, None, None] * np.where(xy < sides / 2, 1, -1)
+        return np.concatenate([xy, np.broadcast_to(points[..., 2:], (*xy.shape[:3], 1))], axis=3)
+
     def _points_from_transform(self, result: Mapping[str, Any], points: Array, call: TransformCall) -> Array:
-        letters, flat = call.point_format, points.reshape(-1, 3)
+        letters, flat = call.point_format, (before := self._with_helpers(points, call)).reshape(-1, 3)
         moved = np.zeros_like(flat)
         try:
             if len(found := np.asarray(result["keypoints"], np.float64)):
@@ -139,7 +172,12 @@ class Objects(WorkerField):
                 moved[numbers, 2] = flat[numbers, 2]
         except (KeyError, IndexError, ValueError):
             raise TransformError("must return 'keypoints' with their last column, which numbers them.") from None
-        return moved.reshape(points.shape)
+        after = moved.reshape(before.shape)
+        if self._mirrored is None or (_areas(after) * np.sign(_areas(before))).sum() >= 0:
+            return np.asarray(after[0])
+        if not len(self._mirrored):
+            raise TransformError("mirrors the image, but the classes swap different keypoints. Pass flip_pairs.")
+        return np.asarray(after[0][:, self._mirrored])
 
     def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
         if "boxes" not in values:
@@ -150,7 +188,7 @@ class Objects(WorkerField):
 
     def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
         """If no output has the key of this field's coordinates, it is the only one that has their shape."""
-        key, lengths = ("boxes", (4,)) if "bboxes" in self.keywords else ("keypoints", (2, 3))
+        key, lengths = self.finds, (4,) if self.finds == "boxes" else (2, 3)
         if any(path[-1:] == (key,) for path in outputs):
             return restorer.unmatched(outputs)
         shapes = {path: first_shape(column) for path, column in outputs.items()}
@@ -165,20 +203,31 @@ class Objects(WorkerField):
         return restorer.unmatched(outputs, keys=dict.fromkeys(fitting, key))
 
 
+def _areas(points: Array) -> Array:
+    """The signed areas that the points span with their helpers, or 0 where one of the three is not visible."""
+    across, down = points[1::2] - points[0], points[2::2] - points[0]
+    visible = (points[0, ..., 2] > 0) & (points[1::2, ..., 2] > 0) & (points[2::2, ..., 2] > 0)
+    return np.asarray(visible * (across[..., 0] * down[..., 1] - across[..., 1] * down[..., 0]))
+
+
 class Boxes(Objects):
     """`"boxes"`."""
 
     usual_column, keywords = "boxes", ("bboxes",)
 
     def read_table(self, columns: Columns) -> None:
-        self.keep(*self.read_boxes(columns))
+        counts, parts = self.read_boxes(columns)
+        self.keep(counts, parts)
+        self.leave_out_crowds(columns, counts)
 
 
 class Keypoints(Objects):
     """`"keypoints"`: the same number of points on each object."""
 
-    usual_column, keywords = "keypoints", ("keypoints",)
+    usual_column, keywords, own_options, finds = "keypoints", ("keypoints",), ("flip_pairs",), "keypoints"
 
     def read_table(self, columns: Columns) -> None:
         holds_classes = self.column == "label" and not columns.holds_arrays(self.column)
-        self.keep(*self.read_points(columns, "keypoints" if holds_classes else self.column))
+        counts, parts = self.read_points(columns, "keypoints" if holds_classes else self.column)
+        self.keep(counts, parts)
+        self.leave_out_crowds(columns, counts)

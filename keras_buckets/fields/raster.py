@@ -1,6 +1,7 @@
 """Fields with a value for each pixel: the image, and pictures that go with it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from keras_buckets.errors import InputError
 from keras_buckets.fields.base import BatchContext, FieldSpec, TransformCall, TransformError, Weights, WorkerField
 from keras_buckets.fields.layout import ArraySpec
 from keras_buckets.fields.restoring import Outputs, Restorer
-from keras_buckets.options import Options
+from keras_buckets.formats import npy
+from keras_buckets.options import OF_EACH_PICTURE, Options
 from keras_buckets.pixels.geometry import Padding, warped
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Warp
@@ -32,9 +34,11 @@ class Raster(WorkerField):
 
     Attributes:
         is_picture: Whether it holds shades, which can be blended and rescaled.
+        no_value: What marks a pixel that has no value, if anything does.
     """
 
     form: PixelForm
+    no_value: float | None = None
     factor, is_picture, per_pixel, pads_unasked = 1, False, True, False
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
@@ -91,7 +95,8 @@ class Image(Raster):
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         super().__init__(spec, options)
-        self.pixels = pixels = options.pixels
+        own = {name: value for name, value in self.settled.items() if name in OF_EACH_PICTURE}
+        self.pixels = pixels = npy.options_for(replace(options.pixels, **own), None) if own else options.pixels
         rescale = options.sample.rescale if options.batch.batch_transform is None else None
         self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, options.sample.padding, rescale)
         kind, pad_value = np.dtype(pixels.dtype), options.sample.pad_value

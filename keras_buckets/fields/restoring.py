@@ -36,9 +36,17 @@ class Restorer:
         self._box_format, self._channels_first = options.fields.bounding_box_format, options.batch.channels_first
 
     def unmatched(
-        self, outputs: Outputs, keys: Mapping[Path, str] | None = None, *, needs_channels: bool = True
+        self,
+        outputs: Outputs,
+        keys: Mapping[Path, str] | None = None,
+        *,
+        needs_channels: bool = True,
+        convert: Any = None,
     ) -> Outputs:
-        """Restore the outputs that lie on the pixels, and those whose own or given `keys` say that they are places."""
+        """Restore the outputs that lie on the pixels, and those whose own or given `keys` say that they are places.
+
+        `convert(values, warp)` gives values the units that they have after a warp.
+        """
         restored = dict(outputs)
         for path, column in outputs.items():
             key = (keys or {}).get(path, path[-1] if path else None)
@@ -46,23 +54,34 @@ class Restorer:
             if (key, length) == ("boxes", (4,)) or (key == "keypoints" and length in ((2,), (3,))):
                 undo = (self._boxes if key == "boxes" else _points) if self.original_size else None
             elif found := self.scale_of(column, needs_channels=needs_channels):
-                undo = functools.partial(self._pixels, scale=found[0], start=found[1])
+                undo = functools.partial(self._pixels, scale=found[0], start=found[1], convert=convert)
             if undo is not None:
                 pairs, self.changed = zip(column, self._warps, strict=True), True
                 restored[path] = [None if warp is None else undo(value, warp) for value, warp in pairs]
         return restored
 
-    def scale_of(self, column: list[Any], *, needs_channels: bool = True) -> tuple[Fraction, int] | None:
+    def planes(self, outputs: Outputs) -> Outputs:
+        """Restore outputs whose last two axes are the height and the width."""
+        restored = dict(outputs)
+        for path, column in outputs.items():
+            if found := self.scale_of(column, start=len(first_shape(column)) - 2):
+                pairs, self.changed = zip(column, self._warps, strict=True), True
+                restored[path] = [warp and self._pixels(value, warp, *found) for value, warp in pairs]
+        return restored
+
+    def scale_of(
+        self, column: list[Any], *, needs_channels: bool = True, start: int = -1
+    ) -> tuple[Fraction, int] | None:
         """If all values lie on the pixels: their cells for each pixel of the batch, and the axis of their height."""
         cases = {(value.shape, warp.canvas) for value, warp in zip(column, self._warps, strict=True) if warp}
         axes = min((len(shape) for shape, _ in cases), default=0)
         starts = () if axes < 2 + needs_channels else (1, 0) if self._channels_first and axes == 3 else (0,)
-        for rounding, scale, start in itertools.product(_ROUNDINGS, _SCALES, starts):
-            if all(shape[start : start + 2] == (rounding(h * scale), rounding(w * scale)) for shape, (h, w) in cases):
-                return scale, start
+        for rounding, scale, at in itertools.product(_ROUNDINGS, _SCALES, starts if start < 0 else (start,)):
+            if all(shape[at : at + 2] == (rounding(h * scale), rounding(w * scale)) for shape, (h, w) in cases):
+                return scale, at
         return None
 
-    def _pixels(self, value: Array, warp: Warp, scale: Fraction, start: int) -> Array:
+    def _pixels(self, value: Array, warp: Warp, scale: Fraction, start: int, convert: Any = None) -> Array:
         """The height and width of `value` are its axes from `start`."""
         value = np.moveaxis(value, (start, start + 1), (0, 1))
         top, left, height, width = (round(number) * scale for number in warp.target)
@@ -73,6 +92,8 @@ class Restorer:
             factor = math.ceil(scale)  # An output with a higher resolution than the input keeps that factor.
             on_cells = warp.scaled(factor)._replace(target=target, canvas=value.shape[:2])
             value = _resampled(value, _on_whole_pixels(on_cells.inverse()))
+            if convert is not None:
+                value = convert(value.reshape(*value.shape[:2], -1), warp.inverse()).reshape(value.shape)
         return np.moveaxis(value, (0, 1), (start, start + 1))
 
     def _boxes(self, value: Array, warp: Warp) -> Array:
@@ -100,6 +121,8 @@ def _on_whole_pixels(warp: Warp) -> Warp:
 def _resampled(value: Array, warp: Warp) -> Array:
     """Floats are interpolated. Whole numbers may be classes, so they get the nearest one. Unseen parts are zero."""
     smooth = value.dtype.kind == "f"
+    if not value.size:
+        return np.zeros((*warp.canvas, *value.shape[2:]), value.dtype)
     flat = value.reshape(*value.shape[:2], -1).astype(np.float32 if smooth else np.int32)
     result = warped(flat, warp, "bilinear" if smooth else "nearest")
     return result.reshape(*warp.canvas, *value.shape[2:]).astype(value.dtype)

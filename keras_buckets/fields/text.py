@@ -1,9 +1,10 @@
 """Transcripts as the codes that `keras.losses.CTC` takes: 0 is both the blank and the padding."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import bidi
 import numpy as np
 
 from keras_buckets.arrays import Array, IntArray, starts_of
@@ -25,7 +26,7 @@ class Text(Field):
 
     def read_table(self, columns: Columns) -> None:
         texts, self._row_name = columns.texts(self.column, "y_col"), columns.row_name
-        points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
+        points = _code_points(texts)
         rows = np.repeat(np.arange(len(texts)), [len(text) for text in texts])
         if self.class_names is None:
             letters = {*map(chr, np.flatnonzero(np.bincount(points)).tolist()), *columns.alphabet(self.column)}
@@ -37,12 +38,16 @@ class Text(Field):
         codes = code_of[points]
         if not codes.all():
             self.fault = self._describe_unknown(points[codes == 0], rows[codes == 0])
-            codes, rows = codes[codes > 0], rows[codes > 0]
+        self._in_reading_order, rows = codes[codes > 0], rows[codes > 0]
+        if self.options.text_order == "visual" and _right_to_left("".join(self.class_names)):
+            codes = code_of[_code_points(map(_as_printed, texts))]
+        codes = codes[codes > 0]
         self._codes, self._lengths = codes, np.bincount(rows, minlength=len(texts))
         self._starts, self._longest = starts_of(self._lengths), max(int(self._lengths.max()), 1)
         # CTC needs a blank between two equal characters.
         doubled = (codes[1:] == codes[:-1]) & (rows[1:] == rows[:-1])
         self._steps_needed = self._lengths + np.bincount(rows[1:][doubled], minlength=len(texts))
+        self.least_widths = self._steps_needed * self.options.text_stride if self.options.text_stride else None
 
     def _describe_unknown(self, points: Any, rows: IntArray) -> str:
         distinct, first, counts = (each.tolist() for each in np.unique(points, True, False, True))
@@ -64,7 +69,7 @@ class Text(Field):
         return y
 
     def identity(self) -> tuple[Any, ...]:
-        return self._codes, self._lengths
+        return self._in_reading_order, self._lengths
 
     def check(self, geometry: Geometry) -> None:
         steps = geometry.widths // (stride := self.options.text_stride or 1)
@@ -89,7 +94,7 @@ class Text(Field):
         return columns
 
     def titles(self, values: Any) -> list[str]:
-        return decode(values, self.class_names)
+        return decode(values, self.class_names, self.options.text_order)
 
 
 def _alphabet(given: Sequence[Any]) -> list[str]:
@@ -103,7 +108,30 @@ def _alphabet(given: Sequence[Any]) -> list[str]:
     return ["", *letters]
 
 
-def decode(outputs: Any, class_names: Sequence[str]) -> list[str]:
+def _code_points(texts: Iterable[str]) -> Array:
+    return np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+def _right_to_left(text: str) -> int:
+    """How many of the letters run that way."""
+    return 0 if text.isascii() else sum(unicodedata.bidirectional(letter) in ("R", "AL") for letter in text)
+
+
+def _as_printed(text: str, direction: str | None = None) -> str:
+    """The characters from left to right. A line runs as most of its letters do, which their order does not change."""
+    if not (count := _right_to_left(text)):
+        return text
+    others = sum(unicodedata.bidirectional(letter) == "L" for letter in text)
+    return str(bidi.get_display(text, base_dir=direction or ("R" if count >= others else "L")))
+
+
+def _as_read(printed: str) -> str:
+    """The text that is printed so. Reordering mostly undoes itself, but numbers can need the other direction."""
+    guesses = [_as_printed(printed), _as_printed(printed[::-1], "R")[::-1], _as_printed(printed, "R")]
+    return next((guess for guess in guesses if _as_printed(guess) == printed), guesses[0])
+
+
+def decode(outputs: Any, class_names: Sequence[str], order: str = "visual") -> list[str]:
     """Strings from codes, (lines, length), or by the best path through scores, (lines, steps, classes).
 
     >>> decode([[1, 1, 2, 0]], ["", "a", "b"]), decode(np.eye(3)[[[1, 1, 0, 1, 2]]], ["", "a", "b"])
@@ -120,4 +148,4 @@ def decode(outputs: Any, class_names: Sequence[str]) -> list[str]:
                 f"This one is {line.dtype} of shape {line.shape}."
             )
         texts.append("".join(class_names[code] for code in line.tolist() if code > 0))
-    return texts
+    return list(map(_as_read, texts)) if order == "visual" else texts

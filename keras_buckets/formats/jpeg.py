@@ -33,6 +33,7 @@ _ROUGH_COLOUR_FROM = 1.4  # At this ratio of shrinking, it does not show if colo
 
 class Jpeg(PillowFormat):
     name, signature, suffixes = "JPEG", rb"\xff\xd8\xff", (".jpg", ".jpeg", ".jfif", ".jpe", ".mpo")
+    lossy = signature
 
     def header(self, file: IO[bytes], start: bytes) -> Header:
         return _header(file, start)

@@ -30,6 +30,7 @@ class _Other(PillowFormat):
     signature: bytes
     suffixes: tuple[str, ...]
     deep: Callable[[bytes], Array | None] | None = None
+    lossy: bytes | None = None
 
     def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
         with pillow.opened(file, self.name) as image:
@@ -87,9 +88,9 @@ def _heif(data: bytes) -> Array | None:
 FORMATS = [
     _Other("GIF", rb"GIF8[79]a", (".gif",)),
     _Other("BMP", rb"BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\0\0\0", (".bmp",)),
-    _Other("WEBP", rb"RIFF....WEBP", (".webp",)),
-    _Other("JPEG2000", rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", (".jp2", ".j2k"), _jpeg_2000),
-    _Other("AVIF", rb"....ftyp(?:....){0,5}?avi[fs]", (".avif",), _avif),
-    _Other("HEIF", rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)", (".heif", ".heic"), _heif),
+    _Other("WEBP", rb"RIFF....WEBP", (".webp",), lossy=rb"(?!.*VP8L)"),
+    _Other("JPEG2000", rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", (".jp2", ".j2k"), _jpeg_2000, rb".*?\xff\x52\0.{10}\0"),
+    _Other("AVIF", rb"....ftyp(?:....){0,5}?avi[fs]", (".avif",), _avif, b"."),
+    _Other("HEIF", rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)", (".heif", ".heic"), _heif, b"."),
     _Other("PPM", rb"P[1-6]\s+[#\d]", (".ppm", ".pbm", ".pgm", ".pnm"), _ppm),
 ]

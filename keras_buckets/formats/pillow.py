@@ -1,6 +1,7 @@
 """Opening an image with Pillow, under this package's limit and not Pillow's."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
 from typing import IO
@@ -11,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from keras_buckets.arrays import Array, with_channels
 from keras_buckets.checks import limit, optional_module, within_limit
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.base import Format, Header, is_oblong, xmp_orientation
+from keras_buckets.formats.base import METADATA_BYTES, Format, Header, is_oblong, read_at, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
 
 
@@ -58,7 +59,9 @@ def opened(file: IO[bytes], kind: str) -> Iterator[Image.Image]:
 
 
 class PillowFormat(Format):
-    """A format that Pillow opens."""
+    """A format that Pillow opens. `lossy` is a pattern for the start of a file that does not keep its values."""
+
+    lossy: bytes | None = None
 
     def header(self, file: IO[bytes], start: bytes) -> Header:
         with opened(file, self.name) as image:
@@ -68,5 +71,7 @@ class PillowFormat(Format):
             return Header(image.height, image.width, orientation or 1, is_oblong(*image.info.get("dpi", (1, 1))))
 
     def values(self, file: IO[bytes], header: Header) -> Array:
+        if self.lossy and not header.lossless and re.match(self.lossy, read_at(file, 0, METADATA_BYTES), re.DOTALL):
+            raise ImageError(f"it is a lossy {self.name} file, which adds values that nobody drew. Save it as PNG")
         with opened(file, self.name) as image:
             return with_channels(np.asarray(image))

@@ -45,6 +45,10 @@ class Png(PillowFormat):
         found = _plain(data, header, request.may_hold_gil) if header.channels and header.bits <= 8 else None
         return Decoded(_general(without_metadata(data), header, request.options.dtype) if found is None else found)
 
+    def values(self, file: IO[bytes], header: Header) -> Array:
+        values = super().values(file, header)
+        return _deep_colour(all_bytes(file)) if header.bits == 16 and values.dtype == np.uint8 else values
+
 
 def _header(file: IO[bytes], block: bytes) -> Header:
     length, name, width, height, bits, colour = _IHDR.unpack_from(block, _SIGNATURE_BYTES)

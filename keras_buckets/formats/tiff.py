@@ -65,6 +65,8 @@ class Tiff(Format):
     def values(self, file: IO[bytes], header: Header) -> Array:
         with _opened(file) as opened:
             page = _first_page(opened, header)
+            if page.compression in (6, 7):
+                raise ImageError("it is compressed as a JPEG, which is lossy. Save it as PNG")
             values = samples_of(page)
             inverted = page.photometric == colours.WHITE_IS_ZERO and values.itemsize == 1
             return 2**page.bitspersample - 1 - values.view(np.uint8) if inverted else values

@@ -12,6 +12,7 @@ from keras_buckets.arrays import IntArray, batch_numbers, group_sizes, usable_ba
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats import in_memory
+from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import reading
 from keras_buckets.sources.locations import is_member
 from keras_buckets.sources.memory import HeldName, hold
@@ -133,20 +134,27 @@ def _with_images_held(table: pd.DataFrame, column: Any, cells: list[Any]) -> lis
     return [held.get(position, cell) for position, cell in enumerate(cells)]
 
 
-def member_columns(table: pd.DataFrame) -> list[Any]:
-    """The columns that name images in containers or in memory, judged by their first cell with anything in it."""
-    objects = ((name, cells) for name, cells in table.items() if cells.dtype.kind == "O")
-    firsts = {name: next((x for x in cells if isinstance(x, str) or not is_empty(x)), None) for name, cells in objects}
-    return [name for name, cell in firsts.items() if isinstance(cell, str) and is_member(cell)]
+def file_columns(table: pd.DataFrame, column: Any, folder: str) -> list[Any]:
+    """The other columns that name files, such as masks, judged by their first cell with anything in it."""
+    found = []
+    for name, cells in table.items() if len(table) else ():
+        firsts = ((row, x) for row, x in enumerate(cells) if isinstance(x, str) or not is_empty(x))
+        row, cell = next(firsts, (0, None)) if cells.dtype.kind == "O" and name != column else (0, None)
+        if isinstance(cell, str | os.PathLike) and files.suffix(text := os.fspath(cell)) in (*IMAGE_SUFFIXES, ".npy"):
+            path = files.join(folder, text)
+            is_file = "/" in text if files.is_url(path) else os.path.isfile(path)
+            found += [name] * (is_file and (path == text or path != table[column].iloc[row]))
+        found += [name] * (isinstance(cell, str) and name not in found and is_member(cell))
+    return found
 
 
 def make_names_absolute(table: pd.DataFrame, column: Any, folder: str) -> None:
-    """Resolve the names in `column`, and those of any further images in containers, such as masks."""
+    """Resolve the names in `column`, and those of any further files, so that they stay right in a part of the table."""
     table[column] = text_column(absolute_names(table, column, folder), table)
-    for other in member_columns(table):
-        if other != column:
-            names = (files.join(folder, cell) if isinstance(cell, str) and cell else cell for cell in table[other])
-            table[other] = text_column(names, table)
+    for other in file_columns(table, column, folder):
+        cells = (os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in table[other].tolist())
+        names = (files.join(folder, cell) if isinstance(cell, str) and cell else cell for cell in cells)
+        table[other] = text_column(names, table)
 
 
 def file_name(table: pd.DataFrame, column: Any, position: int, cell: object) -> str:

@@ -40,7 +40,7 @@ def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: f
     column = require_column(table, "filename", "x_col")
     stored = table.reset_index(drop=True)
     columns.make_names_absolute(stored, column, os.getcwd())
-    for each in dict.fromkeys([column, *columns.member_columns(stored)]):
+    for each in (column, *columns.file_columns(stored, column, os.getcwd())):
         stored[each] = columns.text_column(_relative(stored[each].tolist(), _folder_of(name)), stored)
     write_table(stored, name, storage_options=storage_options)
 

@@ -49,8 +49,8 @@ class Assembler:
         self._options, self._fields, self._plan, self._skipped = options, fields, plan, skipped
         if options.plan.patch_size is not None and len(fields.in_workers) > 1:
             raise InputError("Patch packing takes no further files, and no targets on the pixels. Use max_shapes.")
-        self._transform = None if options.batch.batch_transform is None else BatchTransform(options, fields)
-        targets = fields.targets.values()
+        self.transform = None if options.batch.batch_transform is None else BatchTransform(options, fields)
+        targets, self._checked = fields.targets.values(), False
         self.per_pixel = any(field.per_pixel for field in targets)
         needed = options.sample.on_error == "skip" or any(field.needs_weights for field in targets)
         self.has_gaps = bool(targets) and (needed or plan.weight > 1 or (self.per_pixel and plan.may_pad))
@@ -80,8 +80,11 @@ class Assembler:
             inside = np.zeros((len(rows), *step.canvas), bool)
             for flags, each in zip(inside, warps(), strict=True):
                 flags[each.after.target.slices()] = True
-        if self._transform is not None:
-            of_rows, inside = self._transformed(self._transform, values, of_rows, inside, draw)
+        if self.transform is not None:
+            if not self._checked:
+                self.transform.check(step.canvas, len(rows), marks_padding=self._needs_inside and self._plan.may_pad)
+                self._checked = True
+            of_rows, inside = self._transformed(self.transform, values, of_rows, inside, draw)
         factors = 1 if of_rows is None else of_rows
         weights = Weights(self._plan.weights(len(rows), real) * factors, real) if self._weighted else None
         batch, context = Batch({}, {}, {}, weights, info), BatchContext(rows, step.canvas, weights, inside)

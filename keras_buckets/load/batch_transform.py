@@ -1,17 +1,19 @@
 """`batch_transform=`. It runs in the caller, since a Keras layer must not run in a worker."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import Array
+from keras_buckets.arrays import Array, Size
 from keras_buckets.checks import takes_rng
 from keras_buckets.errors import InputError
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.raster import Raster
+from keras_buckets.load.motion import TRIALS, has_moved, marked
 from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import Options
 from keras_buckets.patching import patched
@@ -67,13 +69,11 @@ class BatchTransform:
         self._transform = transform = options.batch.batch_transform
         self._steps, self._takes_rng = _steps_of(transform), takes_rng("batch_transform", transform)
         self._axis, self._image = 1 if options.batch.channels_first else -1, fields.image
+        self._rasters = [field for field in fields.in_workers if isinstance(field, Raster)]
         mixing = sorted({kind for step in self._steps for kind in _keras_kinds(step) & _MIXING})
         for field in fields.all[1:]:
-            if (
-                isinstance(field, WorkerField)
-                and field.keywords
-                and not (isinstance(field, Raster) and field.factor == 1)
-            ):
+            follows = isinstance(field, Raster) and field.factor == 1
+            if isinstance(field, WorkerField) and field.keywords and not follows:
                 raise InputError(
                     "batch_transform would move the pixels, but not boxes, keypoints or a target of another size. "
                     "Augment with transform=, or change images and targets together with map_batch=."
@@ -85,6 +85,35 @@ class BatchTransform:
                     f"{mixing[0]} mixes the labels of several images, which class numbers cannot express. "
                     'Pass label_mode="categorical", with a loss such as categorical_crossentropy.'
                 )
+
+    def _moving_trials(self, canvas: Size, rows: int) -> Iterator[list[bool]]:
+        """For each trial in which a mark on the image moved, whether each further raster stayed as it was."""
+        blacks = {each: np.zeros((*canvas, each.form.channels), each.form.dtype) for each in self._rasters}
+        marks = {field: marked(black, None if field.is_picture else 1) for field, black in blacks.items()}
+        for number in range(TRIALS):
+            results = []
+            for images in (marks, blacks):
+                batches = {
+                    field: np.moveaxis(np.stack([each] * rows), -1, self._axis) for field, each in images.items()
+                }
+                with np.errstate(all="ignore"):
+                    self(contents := Contents(batches, {}, None, None), 0, (number,))
+                results.append([np.moveaxis(each, self._axis, -1)[0] for each in contents.rasters.values()])
+            if results[0][0].ndim == 3 and has_moved(canvas, results[0][0], results[1][0]):
+                yield list(map(np.array_equal, list(marks.values())[1:], results[0][1:]))
+
+    def moves_pixels(self, canvas: Size) -> bool:
+        return next(self._moving_trials(canvas, 1), None) is not None
+
+    def check(self, canvas: Size, rows: int, *, marks_padding: bool) -> None:
+        """Refuse a function that moves the images, if it leaves a raster or the marks of the padding behind."""
+        followed = marks_padding or len(self._rasters) > 1
+        for stayed in (
+            self._moving_trials(canvas, rows) if followed and not any(map(_is_image_layer, self._steps)) else ()
+        ):
+            if marks_padding or any(stayed):
+                what = "the padding that return_mask or the weights mark" if marks_padding else "their masks"
+                raise InputError(f"batch_transform moves the images, but not {what}. Use transform= or a Keras layer.")
 
     def __call__(self, contents: Contents, seed: int, draw: tuple[int, ...]) -> None:
         """Change the `contents`. Every raster but the image keeps its dtype."""
@@ -125,14 +154,17 @@ def _through_layer(
     keras, mixing = sys.modules["keras"], bool(_keras_kinds(layer) & _MIXING)
     drawn = layer.get_random_transformation(keras.ops.convert_to_tensor(images), training=True)
 
-    def through(method: Any, array: Array, *, nearest: bool = False) -> Array:
+    def through(method: Any, array: Array, *, nearest: bool = False, fill: float | None = None) -> Array:
         given = keras.ops.convert_to_tensor(array if array is images else array.astype(np.float32))
         own = mapped(lambda part: keras.ops.copy(part) if keras.ops.is_tensor(part) else part, drawn)
-        with patched([(layer, "interpolation", "nearest")] * nearest):
+        with patched(
+            [(layer, "interpolation", "nearest")] * nearest + [(layer, "fill_value", fill)] * (fill is not None)
+        ):
             return array if (result := method(given, own, training=True)) is given else to_numpy(result)
 
-    def followed(plane: Array, *, is_picture: bool = False) -> Array:
-        moved = through(layer.transform_segmentation_masks, plane, nearest=True)  # A change of colour leaves it alone.
+    def followed(plane: Array, fill: float | None, *, is_picture: bool = False) -> Array:
+        """A change of colour leaves the plane alone."""
+        moved = through(layer.transform_segmentation_masks, plane, nearest=True, fill=fill)
         return through(layer.transform_images, plane) if is_picture and moved is not plane else moved
 
     labels = contents.labels
@@ -145,10 +177,10 @@ def _through_layer(
         contents.weights = None if contents.weights is None else rest[:, 0]
     elif len(labels) == 1 and not _from_keras(type(layer).transform_labels):
         labels.update({key: through(layer.transform_labels, y).astype(y.dtype) for key, y in labels.items()})
-    pictures = [field.is_picture for field in contents.rasters][1:]
-    others = [followed(plane, is_picture=each) for plane, each in zip(others, pictures, strict=True)]
+    pairs = zip(others, list(contents.rasters)[1:], strict=True)
+    others = [followed(plane, field.no_value, is_picture=field.is_picture) for plane, field in pairs]
     if inside is not None and not _keras_kinds(layer) & {"MixUp"}:
-        inside = np.abs(followed(inside) - 1.0) < 0.5
+        inside = np.abs(followed(inside, 0.0) - 1.0) < 0.5
     return through(layer.transform_images, images), others, inside
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 from keras_buckets.arrays import IntArray, batch_numbers
 from keras_buckets.checks import within_limit
 from keras_buckets.config import as_json
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, counted, warn
 from keras_buckets.fields.base import Geometry
 from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.fields.columns import Columns
@@ -23,10 +23,10 @@ from keras_buckets.load.prefetch import Prefetcher
 from keras_buckets.load.sample import SampleJob
 from keras_buckets.nested import mapped
 from keras_buckets.options import AUTO, Options
+from keras_buckets.pixels.image_ref import FILE
 from keras_buckets.plan.base import Plan, PlanInput
 from keras_buckets.plan.placement import Placement, Warps
-from keras_buckets.plan.shapes import placed_sizes
-from keras_buckets.plan.step import Ranks
+from keras_buckets.plan.step import ALONE, Ranks
 from keras_buckets.plan.summary import Summary, summarise
 from keras_buckets.rows import Rows
 from keras_buckets.sources.locations import warn_if_slow
@@ -67,13 +67,8 @@ class Loader:
         exact = options.plan.max_shapes == AUTO and not pads_unasked
         self.options = options = options.override(max_shapes=None) if exact else options
         self._prefetcher = Prefetcher(self.table_rows, fields.in_workers, options, self._pack)
-        sizes, one_size = self.table_rows.sizes, options.sample.output_size
-        rows = PlanInput(
-            sizes if one_size is None else np.broadcast_to(one_size, sizes.shape),
-            fixed=one_size is not None,
-            balance=None if options.plan.balance is None else columns.values_of(options.plan.balance, "balance"),
-        )
-        plan = self.table_rows.make_plan(options.plan, ranks, rows, fill_rare=fill_rare)
+        plan = self.table_rows.make_plan(options.plan, ranks, self._plan_input(columns), fill_rare=fill_rare)
+        self._keep_detail(plan)
         stored = plan.stored
         table["batch_idx"] = batch_numbers(plan.size_ids, batch_size=plan.batch_size) if stored is None else stored
         self._use(plan)
@@ -82,25 +77,49 @@ class Loader:
         for field in fields.all:
             field.check(geometry)
 
+    def _plan_input(self, columns: Columns) -> PlanInput:
+        options, sizes, one_size = self.options.plan, self.table_rows.sizes, self.options.sample.output_size
+        rows = PlanInput(sizes if one_size is None else np.broadcast_to(one_size, sizes.shape), None, bool(one_size))
+        may_widen = options.shape_mode == "pad" and not (one_size or options.crop)
+        for field in self.fields.targets.values():
+            if field.least_widths is not None and may_widen:
+                least = np.ceil(field.least_widths / min(options.scales or [1])).astype(np.int64)
+                wider = np.maximum(rows.sizes, least[:, None] * [0, 1])
+                rows = rows._replace(sizes=wider, widened=not np.array_equal(wider, sizes))
+            if field.left_out is not None:
+                if field.left_out.all():
+                    raise InputError('All images show only crowds. Use label_mode="instances", which marks them.')
+                rows = rows._replace(left_out=field.left_out)
+        return rows._replace(balance=None if options.balance is None else columns.values_of(options.balance, "balance"))
+
+    def _keep_detail(self, plan: Plan) -> None:
+        """No image is decoded or stored below the size that a batch gives it, as far as its file has the pixels."""
+        enlarges = max(plan.scales) > 1 or plan.options.shape_mode == "resize"
+        if not enlarges or not self.table_rows.resized or plan.rows.fixed:
+            return
+        plans = plan, plan.every_row_once(ALONE, full=False, crop=False)
+        raised = self.table_rows.store_at_least(np.concatenate([each.placed()[0] for each in plans]).max(axis=0))
+        if self._pack is not None and len(raised):
+            self._pack.stored[raised] = FILE
+            warn(
+                f"The pack holds {counted(len(raised), 'image')} smaller than a batch needs them, so those are read "
+                "from their files, which is slower. Pack at a larger size, and let shapes or scales up to 1 shrink it."
+            )
+
     def _geometry(self) -> Geometry:
-        plan, rows, scale = self.plan, self.table_rows, min(self.plan.scales)
-        pairs = [
-            (plan.sizes_at(each)[plan.size_ids], shapes[plan.shape_ids])
-            for each, shapes in zip(plan.scales, plan.canvases, strict=True)
-        ]
-        refits = any((sizes != shapes).any() for sizes, shapes in pairs)
-        cut = np.any(
-            [placed_sizes(sizes, shapes, plan.shape_mode)[:, 1] > shapes[:, 1] for sizes, shapes in pairs], axis=0
-        )
-        resizes = (
-            (rows.sizes != rows.turned_sizes()).any() or plan.scales != (1,) or (plan.shape_mode == "resize" and refits)
-        )
-        widths = pairs[plan.scales.index(scale)][1][:, 1]
-        return Geometry(bool(resizes), rows.column("turn").any().item(), refits, self.transform_moves, widths, cut)
+        rows, (placed, canvases) = self.table_rows, self.plan.placed()
+        resizes, turns = bool((placed != rows.turned_sizes()).any()), bool(rows.column("turn").any())
+        widths, cut = canvases[..., 1].min(axis=0), np.any(placed[..., 1] > canvases[..., 1], axis=0)
+        return Geometry(resizes, turns, bool((placed != canvases).any()), self.transform_moves, widths, cut)
 
     def transform_moves(self) -> bool:
-        """Whether the user's transforms move pixels."""
-        return self.options.sample.transform is not None
+        """Whether the user's `transform` or `batch_transform` moves pixels."""
+        if self.options.sample.transform is not None:
+            job, sample = self._prefetcher.trial(self.options, self._placement)
+            if sample is not None and job.moves_pixels(sample):
+                return True
+        transform = self.assembler.transform
+        return transform is not None and transform.moves_pixels(self.plan.step(0, 0).canvas)
 
     def _use(self, plan: Plan) -> None:
         largest = plan.largest_batch(*self._prefetcher.row_bytes())

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import random
+import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import numpy as np
 from keras_buckets.plan.streams import Stream, generator
 
 _DEPTH, _MOST_OBJECTS, _LONGEST_CONTAINER = 6, 2000, 64
+_NOT_THE_USERS = ("keras_buckets.", "builtins")
 _turns = threading.RLock()  # A hidden pipeline cannot be copied for each thread, so threads take turns with it.
 
 
@@ -39,6 +41,24 @@ class Pipelines:
                 rng = generator(seed, Stream.SAMPLE, *draw, *[number][: self._shared])
                 pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
             yield
+
+
+@contextlib.contextmanager
+def calls_of_pipelines() -> Iterator[list[tuple[Any, set[str]]]]:
+    """Collect each pipeline or step that this thread calls, with the names of the arguments that it gets."""
+    called, before = list[tuple[Any, set[str]]](), sys.getprofile()
+
+    def watch(frame: types.FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code.co_name == "__call__" and is_pipeline(frame.f_locals.get("self")):
+            called.append(
+                (frame.f_locals["self"], {*frame.f_locals.get("data", ()), *frame.f_locals.get("kwargs", ())})
+            )
+
+    sys.setprofile(watch)
+    try:
+        yield called
+    finally:
+        sys.setprofile(before if callable(before) else None)
 
 
 def reseed_generators(holder: Any) -> None:
@@ -71,7 +91,10 @@ def _parts(value: Any) -> list[Any]:
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # A variable that has no value yet.
                 parts.append(cell.cell_contents)
-        return parts + [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
+        names = _names(value.__code__)
+        parts += [value.__globals__[name] for name in names if name in value.__globals__]
+        holders = [vars(part) for part in parts if isinstance(part, type | types.ModuleType)]
+        return parts + [each[name] for each in holders for name in names if _may_hold_pipelines(each.get(name))]
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):
@@ -81,11 +104,14 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, type | types.ModuleType):
         return []
     # The package's own objects seed their pipelines themselves, but a user's subclass may hold more.
-    kinds = [
-        kind for kind in type(value).__mro__ if not str(kind.__module__).startswith(("keras_buckets.", "builtins"))
-    ]
-    methods = [vars(kind)[name] for kind in kinds for name in ("__call__", "__getitem__") if name in vars(kind)]
-    return [*getattr(value, "__dict__", {}).values(), *methods] if kinds else []
+    kinds = [kind for kind in type(value).__mro__ if not str(kind.__module__).startswith(_NOT_THE_USERS)]
+    shared = (item for kind in kinds for item in vars(kind).items())
+    of_class = [each for name, each in shared if name in ("__call__", "__getitem__") or _may_hold_pipelines(each)]
+    return [*getattr(value, "__dict__", {}).values(), *of_class] if kinds else []
+
+
+def _may_hold_pipelines(value: Any) -> bool:
+    return is_pipeline(value) or type(value) in (dict, list, tuple)
 
 
 def _names(code: types.CodeType) -> list[str]:

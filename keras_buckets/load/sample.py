@@ -111,7 +111,7 @@ class SampleJob:
                     if (pixels := reader.image(ref, out if as_stored else None)) is not out:
                         write(pixels, out, self._rasters[0].form.rescale)
                 elif step.slots is None:
-                    outs = [{name: array[position] for name, array in each.items()} for each in arrays]
+                    outs = [{name: array[position, ...] for name, array in each.items()} for each in arrays]
                     self._fill(task, number, ref, reader, outs)
                 else:
                     out = np.empty((*step.canvas_of(position), images.shape[2] // self._patch_size**2), images.dtype)
@@ -124,12 +124,13 @@ class SampleJob:
                 failed.append((position, str(error).partition("\n")[0]))
         return failed, reader.offers
 
+    def _warped(self, sample: Sample) -> list[Any]:
+        return [field.warp(value, sample.before) for field, value in zip(self.fields, sample.values, strict=True)]
+
     def make_sample(self, sample: Sample) -> list[Any]:
         """Each field's value after the sample's warp and the transform."""
-        values = [field.warp(value, sample.before) for field, value in zip(self.fields, sample.values, strict=True)]
-        if self._transform is None:
-            return values
-        return list(self._transform(values, sample.size, sample.ref, sample.seed, sample.draw))
+        values, transform = self._warped(sample), self._transform
+        return values if transform is None else transform(values, sample.size, sample.ref, sample.seed, sample.draw)
 
     def _read(self, task: Task, number: int, ref: ImageRef, reader: ImageReader, warps: Warps) -> Sample:
         values = [field.read(cells[number], ref, reader) for field, cells in zip(self.fields, task.cells, strict=True)]
@@ -162,6 +163,10 @@ class SampleJob:
             values = copy.deepcopy(sample.values)
             yield self.make_sample(sample._replace(values=values, draw=(epoch, sample.ref.row, 0)))
 
+    def moves_pixels(self, sample: Sample) -> bool:
+        """Whether the transform does."""
+        return self._transform is not None and self._transform.moves_pixels(self._warped(sample))
+
     def probe(self, task: Task, given: Mapping[str, bytes] | None = None) -> Forms | None:
         """The channels and dtype that the transform gives to each picture, and the shade that it gives to `pad_value`.
 
@@ -169,6 +174,8 @@ class SampleJob:
         """
         if (sample := self.first_readable(task, given)) is None:
             return None
+        if self._transform is not None:
+            self._transform.check(self._warped(sample))
         results, values, shade = next(self.trials(sample)), list(sample.values), self._options.padding
         forms, scaled = {}, []
         for number, field in self._rasters.items():

@@ -1,8 +1,9 @@
 """`transform=`. Its random choices depend only on the seed, the epoch and the row, and it moves every field."""
 
+import contextlib
 import copy
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from keras_buckets.checks import takes_rng
 from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.fields.base import TransformCall, TransformError, WorkerField
 from keras_buckets.fields.raster import Raster
-from keras_buckets.load.pipelines import Pipelines, is_pipeline
+from keras_buckets.load.following import moves_pixels, patches_for, steps_of
+from keras_buckets.load.motion import TRIALS, has_moved, marked
+from keras_buckets.load.pipelines import Pipelines, calls_of_pipelines, is_pipeline
+from keras_buckets.patching import patched
 from keras_buckets.plan.streams import Stream, generator
 
 _PARAMS = {"bboxes": ("bbox_params", {"format": "pascal_voc"}), "keypoints": ("keypoint_params", {"format": "xy"})}
@@ -37,19 +41,13 @@ class SampleTransform:
                 "A transform cannot move an image and a target of another size together. Augment with crop= and the "
                 "index's turn, or change both with map_batch=."
             )
-        declared = [
-            name for each in pipelines for name, kind in each._additional_targets.items() if kind in ("image", "mask")
-        ]
+        declared = [name for each in pipelines for name, kind in each._additional_targets.items() if kind == "image"]
         if len(rasters) == 1 and not rasters[0].is_input and rasters[0].name not in declared:
             rasters[0].keywords = (declared[0] if declared and rasters[0].is_picture else "mask",)
-        keywords = [keyword for field in fields for keyword in field.keywords]
+        keywords, self._rasters = [keyword for field in fields for keyword in field.keywords], rasters
         if twice := [keyword for keyword in keywords if keywords.count(keyword) > 1]:
-            raise InputError(
-                f"Two fields would be the transform's {twice[0]!r}. Rename one, or derive it in map_batch."
-            )
-        missing = dict(
-            _PARAMS[keyword] for keyword in _PARAMS if keyword in keywords and not _params(pipelines, keyword)
-        )
+            raise InputError(f"Two fields would be the transform's {twice[0]!r}. Rename one, or use map_batch.")
+        missing = dict(_PARAMS[name] for name in _PARAMS if name in keywords and not _params(pipelines, name))
         if missing and is_pipeline(transform):  # Albumentations would take the coordinates for its own relative ones.
             import albumentations
 
@@ -74,11 +72,7 @@ class SampleTransform:
         self, values: list[Any], size: Size | None, what: object, seed: int, draw: tuple[int, ...]
     ) -> list[Any]:
         """The value of each field after the transform, which must give this `size` if there is one."""
-        pairs, call = (
-            list(zip(self._fields, values, strict=True)),
-            TransformCall(values[0].shape[:2], size or (0, 0), **self._formats),
-        )
-        arguments = {name: each for field, value in pairs for name, each in field.to_transform(value, call).items()}
+        pairs, (call, arguments) = list(zip(self._fields, values, strict=True)), self._arguments(values, size)
         result = self.run(arguments, what, seed, draw)
         call = call if size else call._replace(after=np.shape(result["image"])[:2])
         try:
@@ -86,19 +80,71 @@ class SampleTransform:
         except TransformError as error:
             raise InputError(f"{what}: the transform {error}") from None
 
+    def _arguments(self, values: list[Any], size: Size | None = None) -> tuple[TransformCall, dict[str, Any]]:
+        call = TransformCall(values[0].shape[:2], size or (0, 0), **self._formats)
+        parts = (field.to_transform(value, call) for field, value in zip(self._fields, values, strict=True))
+        return call, {name: each for part in parts for name, each in part.items()}
+
+    def _moving_trials(self, values: list[Any]) -> Iterator[tuple[dict[str, Any], Mapping[str, Any]]]:
+        """The arguments and the result of each trial in which a mark moved. No argument is its own mirror image."""
+        given, black = self._arguments(values)[1], np.zeros_like(values[0])
+        for name, value in given.items():
+            if name in _PARAMS:
+                given[name] = value * np.where(np.arange(value.shape[1]) < (4 if name == "bboxes" else 2), 0.9, 1)
+            elif value.ndim > 1:
+                given[name] = marked(value.T, 1).T if name == "masks" else marked(value, None if name == "image" else 1)
+        for number in range(TRIALS):
+            with contextlib.suppress(WorkerError), np.errstate(all="ignore"):  # It may fail on a blank image.
+                result, blank = (
+                    self.run(copy.deepcopy(each), "", 0, (number,)) for each in (given, given | {"image": black})
+                )
+                if has_moved(black.shape, np.asarray(result["image"]), np.asarray(blank["image"])):
+                    yield given, result
+
+    def moves_pixels(self, values: list[Any]) -> bool:
+        """Whether the transform does so, by the kinds of its steps or in a trial with these values of the fields."""
+        return any(map(moves_pixels, steps_of(Pipelines(self._original).found))) or any(self._moving_trials(values))
+
+    def check(self, values: list[Any]) -> None:
+        """Refuse a function that leaves a field behind, or that calls a pipeline which was not found in it."""
+        if is_pipeline(self._original):
+            return
+        keywords, arguments = (
+            [name for field in self._fields[1:] for name in field.keywords],
+            self._arguments(values)[1],
+        )
+        with calls_of_pipelines() as called, contextlib.suppress(WorkerError):
+            self.run(copy.deepcopy(arguments), "", 0, (0,))
+        known = {id(step) for step in steps_of(self._copies.own[1].found)}
+        if strays := [(step, names) for step, names in called if id(step) not in known]:
+            first, second = (self.run(copy.deepcopy(arguments), "", 0, (0,))["image"] for _ in range(2))
+            by_chance = not self._takes_rng and any(0 < step.p < 1 for step in steps_of([each for each, _ in strays]))
+            misplaces = strays[0][1] - {"image", "mask"}
+            if by_chance or misplaces or not np.array_equal(first, second, equal_nan=True):
+                raise InputError(
+                    "The transform calls a pipeline that cannot be reached from it, so it can neither be seeded nor be "
+                    "made to move every field. Pass the pipeline itself, or keep it in a variable or an attribute."
+                )
+        for given, result in self._moving_trials(values) if keywords else ():
+            if left := [
+                name for name in keywords if given[name].size and np.array_equal(given[name], result.get(name, ()))
+            ]:
+                raise InputError(f"The transform moves the image, but not its {left[0]!r}. It must move them together.")
+
     def run(self, arguments: dict[str, Any], what: object, seed: int, draw: tuple[int, ...]) -> Mapping[str, Any]:
         """The transform's result, which holds an image. `what` names the sample in messages."""
         if not hasattr(self._copies, "own"):  # Each thread has its own copy of a pipeline, so that none has to wait.
             own = copy.deepcopy(self._original) if is_pipeline(self._original) else self._original
-            self._copies.own = own, Pipelines(own)
-        transform, pipelines = self._copies.own
+            pipelines = Pipelines(own)
+            self._copies.own = own, pipelines, patches_for(pipelines.found, self._rasters)
+        transform, pipelines, patches = self._copies.own
         if is_pipeline(transform):  # It demands its label fields even where it gets no boxes or points.
             labels = (*self._formats.get("box_labels", ()), *self._formats.get("point_labels", ()))
             arguments = {name: [] for name in labels} | arguments
         elif self._takes_rng:
             arguments = arguments | {"rng": generator(seed, Stream.SAMPLE, *draw)}
         try:
-            with pipelines.seeded(seed, draw):
+            with pipelines.seeded(seed, draw), patched(patches):
                 result = transform(**arguments)
         except Exception as error:
             raise WorkerError(f"{what}: the transform raised {type(error).__name__}: {error}") from error

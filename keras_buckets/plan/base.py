@@ -11,6 +11,7 @@ from keras_buckets.arrays import IntArray, group_sizes
 from keras_buckets.errors import InputError
 from keras_buckets.options import PlanOptions
 from keras_buckets.plan.balance import Balance
+from keras_buckets.plan.shapes import placed_sizes
 from keras_buckets.plan.sizing import scaled
 from keras_buckets.plan.step import ALONE, Ranks, Step
 
@@ -24,6 +25,7 @@ class PlanInput(NamedTuple):
         sizes: Its (height, width) after the sizing rule.
         aspects: Its size before that rule, by which `"resize"` chooses its shape.
         fixed: The sizes are those that a transform gives, so `crop` and `scales` do not change them.
+        widened: Some sizes are wider than their images, which are padded to them.
         stored: The index's `batch_idx`, which is kept if the options allow.
         balance: Its value of the column `balance`, as a number.
         left_out: Whether it comes in no batch.
@@ -32,6 +34,7 @@ class PlanInput(NamedTuple):
     sizes: IntArray
     aspects: IntArray | None = None
     fixed: bool = False
+    widened: bool = False
     stored: IntArray | None = None
     balance: IntArray | None = None
     left_out: NDArray[np.bool_] | None = None
@@ -91,6 +94,11 @@ class Plan(abc.ABC):
         """`sizes` as they are fitted into the canvases of one of the scales."""
         return self.sizes if self.rows.fixed else scaled(self.sizes, scale)
 
+    def placed(self) -> tuple[IntArray, IntArray]:
+        """The size that each row's whole image has in a batch, and that of its canvas. Both are (scales, rows, 2)."""
+        canvases, sizes = self.canvases[:, self.shape_ids], (self.sizes_at(each)[self.size_ids] for each in self.scales)
+        return np.stack([placed_sizes(*pair, self.shape_mode) for pair in zip(sizes, canvases, strict=True)]), canvases
+
     @property
     def shape_of_size(self) -> IntArray:
         """The shape number of each of `sizes`."""
@@ -104,7 +112,7 @@ class Plan(abc.ABC):
         if self.shape_mode == "crop" or self.crop is not None:
             pairs = zip(self.scales, self.canvases, strict=True)
             return any((shapes[self.shape_of_size] > self.sizes_at(scale)).any() for scale, shapes in pairs)
-        return self.shape_mode == "pad" and not self.exact
+        return self.shape_mode == "pad" and (self.rows.widened or not self.exact)
 
     def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
         """The weights of a batch in which only the `real` rows count, or all."""
@@ -127,7 +135,7 @@ class Plan(abc.ABC):
             crop=self.options.crop if crop else None,
             images_per_row=self.slots,
         )
-        return type(self)(PlanInput(*self.rows[:3]), options, ranks, fill_rare=full)
+        return type(self)(PlanInput(*self.rows[:4]), options, ranks, fill_rare=full)
 
     def __len__(self) -> int:
         """Steps in an epoch. It is the same in every epoch and on every rank."""

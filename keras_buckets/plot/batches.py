@@ -22,11 +22,13 @@ from keras_buckets.plot.grids import grid
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_GREY = 14  # Its number among the colours of classes.
+
 
 def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = None, columns: int = 4) -> "Figure":
     """Draw one batch as the model gets it.
 
-    Classes and text become titles. Boxes, keypoints and masks are drawn over the image, and a paired image beside it.
+    Classes and text become titles. Boxes, keypoints and masks are drawn over the image, and pairs and maps beside it.
 
     Args:
         source: A sequence, a `BucketLoader`, or a batch `(x, y)` itself.
@@ -44,9 +46,8 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
     images: Any = to_numpy(x[IMAGE_KEY] if isinstance(x, dict) and IMAGE_KEY in x else leaves(x)[0])
     y = mapped(to_numpy, np.asarray(y) if isinstance(y, list) else y)
     options = Options() if loader is None else loader.options
-    if first := options.batch.channels_first or (
-        images.ndim == 4 and images.shape[1] in (1, 3, 4) and images.shape[3] > 4
-    ):
+    looks_planar = images.ndim == 4 and images.shape[1] in (1, 3, 4) and images.shape[3] > 4
+    if first := options.batch.channels_first or looks_planar:
         images = np.moveaxis(images, 1, -1)
     if loader is not None and options.batch.map_batch is None and not changing_batches(kind):
         fields = [(field, y[name] if options.fields.several else y) for name, field in loader.fields.targets.items()]
@@ -65,7 +66,7 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
         counts = np.any([to_numpy(each).reshape(len(images), -1).any(axis=1) for each in leaves(weights)], axis=0)
         titles = [title if used else f"{title} (weight 0)" for title, used in zip(titles, counts, strict=True)]
     beside = {
-        "its target" if field.name == SINGLE else field.name: np.moveaxis(values, 1, -1) if first else values
+        "its target" if field.name == SINGLE else field.name: _picture(field, values, first)
         for field, values in fields
         if field.per_pixel and not field.holds_class_numbers
     }
@@ -99,12 +100,25 @@ def _likely_mode(y: Any, images: Any, channels_first: bool, class_names: Sequenc
     return "text" if class_names[0] == "" else by_width.get(y.shape[1])
 
 
+def _picture(field: Any, values: Array, channels_first: bool) -> Array:
+    """A map is shown by its values, or the lengths of its vectors, from black for the least to white."""
+    values = np.moveaxis(values, 1, -1) if channels_first else values
+    if field.is_picture:
+        return values
+    values = values if values.shape[3] == 1 else np.linalg.norm(values, axis=3, keepdims=True)
+    return np.asarray((values - values.min()) / (np.ptp(values) or 1))
+
+
 def _draw_classes(axes: Any, classes: Array) -> None:
     colours = {"cmap": "tab20", "vmin": 0, "vmax": 19, "interpolation": "nearest", "alpha": 0.55}
     axes.imshow(np.ma.masked_where(classes == 0, classes % 20), extent=axes.images[0].get_extent(), **colours)
 
 
 def _draw_objects(axes: Any, parts: dict[str, Array], field: Field, size: Size) -> None:
+    if "ignore" in parts:  # Crowds are grey, and each object has the next colour.
+        _draw_classes(axes, parts["ignore"] * _GREY)
+        for number, mask in enumerate(filter(np.any, parts.get("masks", ()))):
+            _draw_classes(axes, mask * (number % (_GREY - 1) + 1))
     for number, points in enumerate(parts.get("keypoints", ())):
         if (points[:, 2] > 0).any():
             axes.scatter(*points[points[:, 2] > 0, :2].T, s=9, color=f"C{number % 10}")

@@ -9,6 +9,8 @@ import pandas as pd
 
 from keras_buckets.arrays import object_column
 
+OUTLINE_COLUMNS = ("outlines", "crowds")  # They mix lists and dicts, which Parquet can hold only as text.
+
 
 def is_empty(cell: Any) -> bool:
     """Whether a cell holds nothing at all, as `None` and NaN do."""
@@ -45,7 +47,7 @@ def as_list(cell: Any) -> list[Any] | None:
 def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:
     """For writing: arrays in cells as lists, or with `as_text` as JSON."""
 
-    def convert(cell: Any) -> Any:
+    def convert(cell: Any, *, as_text: bool) -> Any:
         nested = isinstance(cell, np.ndarray) and cell.ndim > 1
         if not nested and not (as_text and isinstance(cell, list | tuple | np.ndarray)):
             return cell
@@ -54,5 +56,6 @@ def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:
     result = table.copy()
     for position, dtype in enumerate(table.dtypes):
         if pd.api.types.is_object_dtype(dtype) and pd.api.types.infer_dtype(table.iloc[:, position]) != "string":
-            result.isetitem(position, object_column([convert(cell) for cell in table.iloc[:, position].tolist()]))
+            cells, text = table.iloc[:, position].tolist(), as_text or table.columns[position] in OUTLINE_COLUMNS
+            result.isetitem(position, object_column([convert(cell, as_text=text) for cell in cells]))
     return result

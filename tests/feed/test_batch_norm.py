@@ -7,6 +7,7 @@ from helpers import painted, sequence
 from keras import layers
 
 import keras_buckets as kb
+from keras_buckets.feed import keras_internals
 
 pytestmark = pytest.mark.backend
 NOTICE = "would mislead BatchNormalization"
@@ -191,7 +192,7 @@ def test_the_callback_freezes_the_statistics_in_the_middle_of_an_epoch(tmp_path,
 
 
 def test_a_keras_that_is_not_understood_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(internals, "_ADAPTER_MODULE", "keras.src.elsewhere")
+    monkeypatch.setattr(keras_internals, "_ADAPTER_MODULE", "keras.src.elsewhere")
     (model, norm), table = normaliser(), painted(tmp_path)
     with pytest.raises(kb.InputError, match=r"callbacks=\[seq.batch_norm_callback\(\)\]"):
         model.fit(sequence(table), verbose=0)

@@ -45,10 +45,11 @@ class BucketSequence(BaseLoader, EpochSequence):
         weight_col: A column with a weight for each image.
         class_weight: A weight for each class. Pass it here and not to `fit`, which refuses it for batches with weights.
         label_mode: The kind of target. `"int"`, `"categorical"` and `"binary"` are for one class, `"multi"` for
-            several, and `"raw"` for numbers. The others are `"text"`, `"boxes"`, `"keypoints"`, `"segmentation"`, and
-            `"image"` for a paired image. With `None` there is no target.
+            several, and `"raw"` for numbers. The others are `"text"`, `"boxes"`, `"keypoints"`, `"instances"`,
+            `"segmentation"`, `"map"` for depth or flow, and `"image"` for a paired image. `None` means no target.
         class_names: The classes, in the order of their numbers. By default they are the sorted labels.
-        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`. Arrays that are not pictures keep their own channels.
+        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`. Arrays that are not pictures keep their own channels. Like
+            `dtype` and `interpolation`, it may be a dict with an entry for `"image"` and for each further picture.
         dtype: The type of the pixels. `"uint16"` keeps 16-bit samples, and stretches 8-bit ones. Arrays keep their own
             type, unless you name a wider one.
         rescale: A factor for the pixels, such as `1 / 255`. The batches are then float32.
@@ -98,9 +99,15 @@ class BucketSequence(BaseLoader, EpochSequence):
         label_separator: For `"multi"`, the text that separates the classes in a cell. Lists need none.
         bounding_box_format: For `"boxes"`, the format of `y`. It takes Keras's names, such as `"yxyx"` or `"rel_xywh"`.
         ignore_class: For `"segmentation"`, the value of pixels that have no class. They get class 0 and weight 0.
-        text_stride: For `"text"`, the pixels of width for each step of the model. You get a warning about lines that
-            are too narrow for their text.
+        text_stride: For `"text"`, the pixels of width for each step of the model. Narrower lines are padded.
+        text_order: With `"visual"`, the codes of a right-to-left text run as its pixels do. `"logical"` leaves them.
+        ignore_value: For `"map"`, the value of pixels that have none. Like NaN, they get the value 0 and weight 0.
+        map_kind: For `"map"`, what moving does to the values: nothing to `"values"`, while `"flow"` is turned and
+            scaled, and a `"density"` keeps its sum.
+        mask_stride: For `"instances"`, how many times smaller than the batch the masks are.
+        flip_pairs: The pairs of keypoints that change places in a mirror. By default the annotations tell.
         inputs: Columns that the model gets beside the image. `x` is then a dict such as `{"image": ..., "age": ...}`.
+            A dict gives each its kind: `"column"`, `"array"`, `"image"`, `"map"` or `"segmentation"`.
         map_batch: A function that takes `(x, y, info)` for a finished batch, and returns `(x, y)` or `(x, y, weights)`.
             `info` has the attributes `rows`, `original_size`, `scale`, `offset` and `rng`.
         patch_size: The images are cut into square patches of this side, and several images share each row of tokens.
@@ -126,11 +133,11 @@ class BucketSequence(BaseLoader, EpochSequence):
         class_weight: Mapping[Any, float] | None = None,
         label_mode: str | Mapping[str, str] | None = "int",
         class_names: Sequence[Any] | Mapping[str, Any] | None = None,
-        color_mode: str | int = "rgb",
-        dtype: str = "uint8",
+        color_mode: str | int | Mapping[str, str | int] = "rgb",
+        dtype: str | Mapping[str, str] = "uint8",
         rescale: float | None = None,
         max_side: int | None = None,
-        interpolation: str | None = None,
+        interpolation: str | Mapping[str, str] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         on_error: str = "raise",
@@ -163,9 +170,14 @@ class BucketSequence(BaseLoader, EpochSequence):
         align: str = "center",
         label_separator: str | None = None,
         bounding_box_format: str = "xyxy",
-        ignore_class: int | None = None,
+        ignore_class: int | Mapping[str, int] | None = None,
         text_stride: int | None = None,
-        inputs: Sequence[str] | None = None,
+        text_order: str = "visual",
+        ignore_value: float | Mapping[str, float] | None = None,
+        map_kind: str | Mapping[str, str] | None = None,
+        mask_stride: int = 1,
+        flip_pairs: Sequence[Sequence[int]] | None = None,
+        inputs: Sequence[str] | Mapping[str, str] | None = None,
         map_batch: Callable[[Any, Any, Any], tuple[Any, ...]] | None = None,
         patch_size: int | None = None,
         tokens_per_row: int | None = None,

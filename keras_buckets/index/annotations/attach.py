@@ -1,5 +1,6 @@
 """Annotations joined to the images of a folder, and checked against them."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,8 @@ from keras_buckets.index.annotations.read import read_annotations
 from keras_buckets.index.classes import class_name
 from keras_buckets.index.measure import measure
 from keras_buckets.index.scan import Scanned, ScanOptions
-from keras_buckets.tables.lists import is_empty
+from keras_buckets.tables import notes
+from keras_buckets.tables.lists import OUTLINE_COLUMNS, is_empty
 
 
 def annotated_table(
@@ -105,6 +107,7 @@ def _with_stated_sizes(table: pd.DataFrame, matched: dict[str, list[Annotated]],
 def _with_objects(table: pd.DataFrame, entries: list[list[Annotated]]) -> pd.DataFrame:
     points = max((len(each) for parts in entries for entry in parts for each in entry.keypoints), default=0)
     cells: dict[str, list[Any]] = {"boxes": [], "label": [], **({"keypoints": []} if points else {})}
+    drawn = [name for name in OUTLINE_COLUMNS if any(any(getattr(parts[0], name)) for parts in entries)]
     hollow = []
     for parts, height, width in zip(entries, table["height"].tolist(), table["width"].tolist(), strict=True):
         first = parts[0]
@@ -121,6 +124,9 @@ def _with_objects(table: pd.DataFrame, entries: list[list[Annotated]]) -> pd.Dat
                 hollow.append(f"{first.where}: {box}")
         cells["boxes"].append(boxes)
         cells["label"].append([class_name(label) for label in labels])
+        for name in drawn:
+            scaled = ([(p.reshape(-1, 2) * unit).ravel() for p in each] for each in getattr(first, name))
+            cells.setdefault(name, []).append(list(scaled) if first.relative else getattr(first, name))
         if points:
             keypoints = np.zeros((len(boxes), points, 3))
             for row, each in zip(keypoints, first.keypoints, strict=False):
@@ -129,4 +135,7 @@ def _with_objects(table: pd.DataFrame, entries: list[list[Annotated]]) -> pd.Dat
     if hollow and not points:
         warn(f"Batches will leave out {len(hollow):,} of the boxes, which cover none of their image:{listing(hollow)}")
     more = pd.DataFrame([parts[0].more for parts in entries], index=table.index)
-    return pd.concat([table.assign(**{name: object_column(each) for name, each in cells.items()}), more], axis=1)
+    table = pd.concat([table.assign(**{name: object_column(each) for name, each in cells.items()}), more], axis=1)
+    if any(swaps := sorted({each for parts in entries for each in parts[0].flip_pairs})) and points:
+        table.attrs[notes.KEY] = json.dumps({"keypoints": {"flip_pairs": swaps}})
+    return table

@@ -2,10 +2,18 @@
 
 import collections
 import os
+import re
 from typing import Any
 
-from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.index.annotations.base import Annotated, stated_size
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from keras_buckets.errors import InputError, warn
+from keras_buckets.index.annotations.base import Annotated, stated_size, swapped_pairs
+from keras_buckets.index.annotations.columns import checked_outlines
+
+_SIDE = re.compile(r"(?i:left|right|(?<![a-z])[lr](?![a-z]))|^[LRlr](?=[A-Z])")
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def is_coco(document: Any) -> bool:
@@ -13,12 +21,13 @@ def is_coco(document: Any) -> bool:
 
 
 def read_coco(document: dict[str, Any], name: str) -> list[Annotated]:
-    """Ids may have gaps, and may be numbers or text. Crowds are regions and not objects, so they are left out."""
+    """Ids may have gaps, and may be numbers or text. Crowds are regions and not objects, so they are kept apart."""
     file = where = os.path.basename(name)
     images: dict[str, Annotated] = {}
-    crowds, used = [], set()
+    used = set()
     try:
         classes = {str(each["id"]): each["name"] for each in document["categories"]}
+        swaps = {str(each["id"]): _mirrored(each.get("keypoints") or []) for each in document["categories"]}
         for number, image in enumerate(document["images"], 1):
             where = f"{file}, image {number}"
             if str(image["id"]) in images:
@@ -36,40 +45,51 @@ def read_coco(document: dict[str, Any], name: str) -> list[Annotated]:
                         f"{where} has the {key} {entry[key]}, which is not among the {part}. "
                         "Add it, or remove the annotation."
                     )
-            if int(entry.get("iscrowd") or 0):
-                crowds.append(f"{where}, in {images[str(entry['image_id'])].names[0]}")
-            else:
-                _add(images[str(entry["image_id"])], entry, classes[str(entry["category_id"])])
-                used.add(str(entry["category_id"]))
+            category = str(entry["category_id"])
+            _add(images[str(entry["image_id"])], entry, classes[category], swaps[category])
+            used.add(category)
     except InputError:
         raise
     except KeyError as error:
         raise InputError(f"{where} lacks the key {error}. Export the annotations again, as COCO with boxes.") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{where} is not valid COCO: {error}. Correct it, or export the annotations again.") from None
-    if crowds:
-        warn(f"Left out {counted(len(crowds), 'crowd region')}, since a crowd is not one object:{listing(crowds)}")
     if twice := [name for name, count in collections.Counter(classes[key] for key in used).items() if count > 1]:
         warn(f"{file} has several categories named {sorted(twice)}. Each name is one class; rename those that differ.")
     return list(images.values())
 
 
-def _add(image: Annotated, entry: dict[str, Any], label: Any) -> None:
+def _mirrored(names: list[Any]) -> list[int]:
+    """For each keypoint, the one whose name differs only in the side, or itself."""
+    plain = [str(name) for name in names]
+    others = (_SIDE.sub(lambda side: _OTHER_SIDE[side[0].lower()], name).lower() for name in plain)
+    numbers = {name.lower(): number for number, name in enumerate(plain)}
+    return [numbers.get(other, number) for number, other in enumerate(others)]
+
+
+def _add(image: Annotated, entry: dict[str, Any], label: Any, mirrored: list[int]) -> None:
     flat = [float(value) for value in entry.get("keypoints") or ()]
     if len(flat) % 3:
         raise ValueError(f"keypoints come as x, y and visibility, but there are {len(flat)} numbers")
     points = [flat[start : start + 3] for start in range(0, len(flat), 3)]
+    (outline,) = checked_outlines([entry.get("segmentation") or []])
     if entry.get("bbox"):
         if len(entry["bbox"]) != 4:
             raise ValueError(f"a bbox is x, y, width and height, not {entry['bbox']}")
         left, top, width, height = map(float, entry["bbox"])
         box = [left, top, left + width, top + height]
-    else:  # Some tools give only the outline or the points.
-        outlines = entry.get("segmentation") if isinstance(entry.get("segmentation"), list) else ()
-        flat = [value for outline in outlines or () for value in outline] or [v for p in points if p[2] for v in p[:2]]
+    elif isinstance(outline, dict):  # Some tools give only the outline or the points.
+        left, top, width, height = coco_mask.toBbox(outline).tolist()
+        box = [left, top, left + width, top + height]
+    else:
+        flat = [value for polygon in outline for value in polygon] or [v for p in points if p[2] for v in p[:2]]
         if not flat:
             raise KeyError("bbox")
         box = [min(flat[::2]), min(flat[1::2]), max(flat[::2]), max(flat[1::2])]
+    if int(entry.get("iscrowd") or 0):
+        return image.crowds.append(outline or [np.array(box)[[0, 1, 2, 1, 2, 3, 0, 3]]])
+    image.flip_pairs |= {swapped_pairs(mirrored)} if points else set()
+    image.outlines.append(outline)
     image.boxes.append(box)
     image.labels.append(label)
     image.keypoints.append(points)

@@ -4,11 +4,12 @@ import math
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 
 from keras_buckets import files
 from keras_buckets.errors import InputError, warn
-from keras_buckets.index.annotations.base import Annotated, read_bytes
+from keras_buckets.index.annotations.base import Annotated, read_bytes, swapped_pairs
 from keras_buckets.sources import source_for
 from keras_buckets.tables.cells import decode_text
 
@@ -26,6 +27,7 @@ class Classes(NamedTuple):
     file: str
     names: dict[int, str]
     point_shape: tuple[int, int] | None = None
+    flip_pairs: tuple[tuple[int, int], ...] = ()
 
 
 def read_classes(name: str, storage: files.StorageOptions) -> Classes | None:
@@ -40,7 +42,8 @@ def read_classes(name: str, storage: files.StorageOptions) -> Classes | None:
             return None
         names, shape = document["names"], document.get("kpt_shape")
         pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        return Classes(name, {int(key): value for key, value in pairs}, shape and (int(shape[0]), int(shape[1])))
+        swaps = swapped_pairs(list(map(int, document.get("flip_idx") or ())))
+        return Classes(name, {int(key): value for key, value in pairs}, shape and (int(shape[0]), int(shape[1])), swaps)
     except (yaml.YAMLError, ValueError, TypeError, IndexError) as error:
         raise InputError(f"The class names in {name} cannot be read: {error}. Correct the file.") from None
 
@@ -63,7 +66,7 @@ def find_classes(folder: str, storage: files.StorageOptions) -> Classes | None:
 
 def read_yolo(data: bytes, name: str, stem: str, classes: Classes | None) -> Annotated:
     """A line is a class, and then a box, a box and its keypoints, or an outline; all as shares of the size."""
-    image = Annotated([stem], name, relative=True)
+    image = Annotated([stem], name, flip_pairs={classes.flip_pairs} if classes else set(), relative=True)
     for number, line in enumerate(decode_text(data, name).splitlines(), 1):
         try:
             if line.strip():
@@ -94,5 +97,6 @@ def _add(image: Annotated, numbers: list[float], classes: Classes | None) -> Non
         )
     if max(box) > 1 + _OVERHANG or min(box) < -_OVERHANG:
         raise ValueError("YOLO's coordinates lie between 0 and 1. Divide them by the image's width and height")
+    image.outlines.append([] if len(values) == 4 + count * each else [np.array(values)])
     image.boxes.append(box)
     image.labels.append(int(kind) if classes is None else classes.names[int(kind)])

@@ -1,0 +1,42 @@
+"""Drawing the outlines of objects, once, at the size of the batch.
+
+An outline is a list of polygons, each as x, y, x, y and so on; or COCO's dict of run lengths; or a mask that is drawn.
+"""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from keras_buckets.arrays import Array
+from keras_buckets.pixels.geometry import warped
+from keras_buckets.pixels.resize import resize
+from keras_buckets.plan.warp import Box, Warp
+
+
+def draw(outline: Any, warp: Warp, out: Array, value: int = 1, stride: int = 1) -> bool:
+    """Give the `value` to the cells of `out` whose centres lie in the outline, and tell whether there are any."""
+    from pycocotools import mask as coco
+
+    if isinstance(outline, list):
+        polygons = [warp.points(polygon.reshape(-1, 2)) / stride for polygon in outline]
+        points, limits = np.concatenate(polygons), np.ceil(warp.target.corners() / stride - 0.5)
+        low, high = np.floor(points.min(axis=0)).clip(*limits), np.ceil(points.max(axis=0)).clip(*limits)
+        out = out[Box.between(np.stack([low, high])).slices()]
+        if not out.size:
+            return False
+        # Only the outline's own box is drawn. It is transposed, because the library's masks lie column by column.
+        runs = coco.frPyObjects([(polygon - low)[:, ::-1].ravel() for polygon in polygons], *out.shape[::-1])
+        inside = coco.decode(coco.merge(runs)).T
+    else:
+        inside = warped((coco.decode(outline) if isinstance(outline, dict) else outline)[:, :, None], warp, "nearest")
+        cells = Box(0, 0, out.shape[0] * stride, out.shape[1] * stride)
+        inside = (inside if stride == 1 else resize(inside, cells, out.shape[:2], "nearest"))[:, :, 0]
+    np.copyto(out, out.dtype.type(value), where=inside != 0)
+    return bool(inside.any())
+
+
+def digest(outlines: list[Any]) -> str:
+    """A short text that differs if the outlines do."""
+    parts = (np.concatenate(each).tobytes() if isinstance(each, list) else repr(each).encode() for each in outlines)
+    return xxhash.xxh3_64_hexdigest(b"".join(map(xxhash.xxh3_64_digest, parts)))
