@@ -1,5 +1,6 @@
 """Small rendered data sets, which the examples learn when they are given no real one."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -45,4 +46,45 @@ def sharp_and_small(folder: Path, count: int) -> Path:
         page = render_form(width, height, rng)
         page.save(folder / f"{number:03}_HR.png")
         page.resize((width // 4, height // 4)).save(folder / f"{number:03}_LR.png")
+    return folder
+
+
+def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[np.ndarray], np.ndarray]:
+    """A hazy picture of up to three ellipses before a wall, their outlines, and each pixel's depth in millimetres."""
+    width, height = rng.integers(96, 160, 2).tolist()
+    depth, outlines = Image.new("F", (width, height), rng.uniform(3000, 4000)), []
+    colours = Image.fromarray(rng.integers(60, size=(6, 6, 3), dtype=np.uint8)).resize(depth.size)
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    for column, row in rng.permutation([(0, 0), (0, 1), (1, 0), (1, 1)])[: rng.integers(1, 4)]:
+        middle, radii = (np.array([column, row]) + rng.uniform(0.4, 0.6, 2)) / 2, rng.uniform(0.12, 0.22, 2)
+        outlines.append(((middle + radii * np.column_stack([np.cos(angles), np.sin(angles)])) * depth.size).ravel())
+        ImageDraw.Draw(depth).polygon(outlines[-1].tolist(), rng.uniform(800, 2500))
+    pixels = np.asarray(colours) + 190 * (1 - np.asarray(depth)[:, :, None] / 4000)
+    return Image.fromarray(pixels.astype(np.uint8)), outlines, np.asarray(depth)
+
+
+def instances(folder: Path, count: int) -> Path:
+    """Pictures of ellipses, and a COCO file with their outlines."""
+    rng, images, objects = np.random.default_rng(0), [], []
+    for number in range(count):
+        picture, outlines, _ = _scene(rng)
+        picture.save(folder / f"{number:05}.jpg")
+        images.append({"id": number, "file_name": f"{number:05}.jpg", "width": picture.width, "height": picture.height})
+        for outline in outlines:
+            low, high = outline.reshape(-1, 2).min(axis=0), outline.reshape(-1, 2).max(axis=0)
+            drawn = {"segmentation": [outline.tolist()], "bbox": [*low, *(high - low)], "iscrowd": 0}
+            objects.append({"id": len(objects), "image_id": number, "category_id": 1, **drawn})
+    document = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "ellipse"}]}
+    (folder / "instances.json").write_text(json.dumps(document))
+    return folder / "instances.json"
+
+
+def depths(folder: Path, count: int) -> Path:
+    """Pictures as NAME.color.jpg, with depths as NAME.depth.png. As from a sensor, a tenth of those are missing."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        picture, _, depth = _scene(rng)
+        picture.save(folder / f"{number:05}.color.jpg")
+        measured = (depth * (rng.random(depth.shape) > 0.1)).astype(np.uint16)
+        Image.fromarray(measured).save(folder / f"{number:05}.depth.png")
     return folder

@@ -73,9 +73,12 @@ def main(folder: Path, epochs: int) -> None:
     model.fit(seq, epochs=epochs, verbose=2)
 
     read = seq.like(test).predict_table(model)
-    wrong = sum(map(edit_distance, read["predicted"], read["text"]))
+    letters = read["text"].str.len().sum()
+    wrong = sum(map(edit_distance, read["predicted"], read["text"])) / letters
+    blind = min(sum(edit_distance(guess, text) for text in read["text"]) for guess in training["text"][:20]) / letters
     print(read[["text", "predicted"]].head().to_string(index=False))
-    print(f"padding {seq.summary().padding:.1%}; character error rate {wrong / read['text'].str.len().sum():.1%}")
+    print(f"padding {seq.summary().padding:.1%}")
+    print(f"character error rate {wrong:.1%}; always giving one text scores {blind:.1%}")
 
 
 if __name__ == "__main__":

@@ -54,8 +54,12 @@ def main(folder: Path, epochs: int) -> None:
     whole = seq.like(test)
     small = whole.predict(lambda x: x)
     sharp = kb.BucketSequence(test["sharp"].tolist(), label_mode=None, shuffle=False, **pixels).predict(lambda x: x)
-    bicubic = [cv2.resize(image, None, fx=FACTOR, fy=FACTOR, interpolation=cv2.INTER_CUBIC) for image in small]
-    print(f"PSNR {mean_psnr(whole.predict(model), sharp):.2f} dB; bicubic scores {mean_psnr(bicubic, sharp):.2f} dB")
+    bicubic, bilinear = (
+        mean_psnr([cv2.resize(image, None, fx=FACTOR, fy=FACTOR, interpolation=how) for image in small], sharp)
+        for how in (cv2.INTER_CUBIC, cv2.INTER_LINEAR)
+    )
+    ours, blind = mean_psnr(whole.predict(model), sharp), mean_psnr([0 * each + each.mean() for each in sharp], sharp)
+    print(f"PSNR {ours:.2f} dB; bicubic scores {bicubic:.2f} dB, bilinear {bilinear:.2f} dB, one shade {blind:.2f} dB")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 Each image is black, with one bright square. Its place is read back from the batch's pixels.
 """
 
+from operator import itemgetter
+
 import albumentations as A
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import keras_buckets as kb
+from keras_buckets.nested import mapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:shape_mode=.resize. cuts")
 SIZES = [(90, 120), (120, 90), (100, 100), (88, 116), (90, 120), (127, 97)]
@@ -39,11 +42,18 @@ def marked(tmp_path_factory):
         image = Image.fromarray(pixels)
         image = image if orientation == 1 else image.transpose(STORED_AS[orientation])
         names = {kind: str(folder / f"{kind}{number}.png") for kind in ("filename", "mask", "same", "double")}
+        names["depth"] = str(folder / f"depth{number}.npy")
         image.save(names["filename"], exif=exif)
         Image.fromarray(pixels // 255).save(names["mask"])
         Image.fromarray(pixels).save(names["same"])
         Image.fromarray(pixels.repeat(2, 0).repeat(2, 1)).save(names["double"])
-        places = {"boxes": [[left, top, left + SIDE, top + SIDE]], "keypoints": [[[left + 6, top + 6, 2]]]}
+        np.save(names["depth"], np.float32(pixels) * 10)
+        corners = [[[left, top, left + SIDE, top, left + SIDE, top + SIDE, left, top + SIDE]]]
+        places = {
+            "outlines": corners,
+            "boxes": [[left, top, left + SIDE, top + SIDE]],
+            "keypoints": [[[left + 6, top + 6, 2]]],
+        }
         rows.append({**names, **places, "label": [f"class {number}"]})
     return kb.build_index(pd.DataFrame(rows))
 
@@ -79,7 +89,7 @@ def geometries(draw):
         **draw(st.sampled_from(shaping)),
         "scales": draw(st.sampled_from([None, None, (0.75, 1)])),
         "align": draw(st.sampled_from(["center", "top_left", "random"])),
-        "interpolation": draw(st.sampled_from(["fast", "bilinear"])),
+        "interpolation": draw(st.sampled_from(["fast", "bilinear", "box", "bicubic", "lanczos"])),
         "remainder": draw(st.sampled_from(["keep", "fill"])),
         "seed": draw(st.integers(0, 99)),
         "color_mode": "grayscale",
@@ -88,29 +98,60 @@ def geometries(draw):
     }
 
 
+TARGETS = {  # The column and the mode of each.
+    "boxes": ("boxes", "boxes"),
+    "keypoints": ("keypoints", "keypoints"),
+    "instances": ("boxes", "instances"),
+    "drawn": ("outlines", "segmentation"),
+    "classes": ("mask", "segmentation"),
+    "depth": ("depth", "map"),
+    "same": ("same", "image"),
+    "double": ("double", "image"),
+}
+
+
+def assert_on_the_mark(name, y, box, size, slack=1):
+    """`y` is one image's value of a target, and `size` the height of the image in which the mark has this `box`."""
+    middle = (box[:2] + box[2:]) / 2
+    parts = y if isinstance(y, dict) else {"keypoints" if name == "keypoints" else "plane": y}
+    assert "boxes" not in parts or np.abs(parts["boxes"][0] - box).max() < slack
+    assert "keypoints" not in parts or np.abs(parts["keypoints"][0, 0] - [*middle, 2]).max() < slack / 2
+    for plane in (*parts.get("masks", ()), *[parts.get("plane")] * ("plane" in parts)):
+        assert np.abs(centre(plane) * size / len(plane) - middle).max() < slack
+
+
 @settings(max_examples=100)
 @given(
     options=geometries(),
-    mode=st.sampled_from(["boxes", "keypoints", "segmentation", "image"]),
+    names=st.lists(st.sampled_from(list(TARGETS)), min_size=1, max_size=4, unique=True),
     steps=st.lists(st.sampled_from(list(STEPS)), unique=True),
     turned=st.booleans(),
 )
-def test_targets_follow_the_mark(marked, options, mode, steps, turned):
+def test_every_field_follows_the_mark_and_predict_brings_it_back(marked, options, names, steps, turned):
     table = kb.add_rotations(marked).iloc[1::3] if turned else marked
-    y_col = {"segmentation": "mask", "image": "same" if steps else "double"}.get(mode, mode)
+    if steps:  # A transform takes one set of boxes and of keypoints, and no picture of another size.
+        left_out = {"double", *(("boxes", "keypoints") if "instances" in names else ())}
+        names = [name for name in names if name not in left_out] or ["same"]
+    y_col, modes = ({name: TARGETS[name][part] for name in names} for part in range(2))
     transform = A.Compose([STEPS[step]() for step in steps]) if steps else None
-    batches = kb.BucketLoader(table, label_mode=mode, y_col=y_col, transform=transform, **options)
+    options |= {"y_col": y_col, "label_mode": modes, "inputs": {"guide": "image"}, "transform": transform}
+    batches = kb.BucketLoader(table.assign(guide=table["same"]), **options)
     for number in range(len(batches)):
         x, y, *_ = batches[number]
-        for place, image in enumerate(x):
-            if mode == "boxes":
-                assert np.abs(y["boxes"][place, 0] - outline(image)).max() < 1
-                if (row := batches.rows(number)[place]) >= 0:
-                    assert [batches.class_names[y["labels"][place, 0]]] == table["label"].iloc[row]
-            elif mode == "keypoints":
-                assert np.abs(y[place, 0, 0] - [*centre(image), 2]).max() < 0.5
-            else:
-                assert np.abs(centre(y[place]) * len(image) / len(y[place]) - centre(image)).max() < 1
+        for place, (image, row) in enumerate(zip(x["image"], batches.rows(number), strict=True)):
+            for name, values in (y | {"guide": x["guide"]}).items():
+                assert_on_the_mark(name, mapped(itemgetter(place), values), outline(image), len(image))
+                if isinstance(values, dict) and row >= 0:
+                    assert [batches.class_names[name][values["labels"][place, 0]]] == table["label"].iloc[row]
+
+    plain = batches.like(batches.table, transform=None, remainder="keep")
+    answers = iter([plain[number][1] for number in range(len(plain))])
+    found = plain.predict(lambda x: dict(reversed(next(answers).items())), original_size=True)
+    for row, (boxes, file) in enumerate(zip(table["boxes"], table["same"], strict=True)):
+        for name in names:
+            parts = found[name]
+            own = {key: each[row] for key, each in parts.items()} if isinstance(parts, dict) else parts[row]
+            assert_on_the_mark(name, own, np.array(boxes[0]), Image.open(file).height, slack=1.5)
 
 
 @settings(max_examples=40)

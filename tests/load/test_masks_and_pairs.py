@@ -1,5 +1,7 @@
 """Targets that are image files of their own. That they follow the pixels is in test_marks.py."""
 
+import shutil
+
 import albumentations as A
 import cv2
 import numpy as np
@@ -49,11 +51,58 @@ def test_void_pixels(tmp_path, options, classes, weights):
     assert (y[0, ::2, 0].tolist(), found[0, ::2, 0].tolist()) == (classes, weights)
 
 
-def test_255_is_not_guessed_to_be_void_where_that_could_mislead(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"class_names": ["paper", "ink"]}])
+def test_masks_of_0_and_255_are_two_classes(tmp_path, options):
+    table = with_mask(tmp_path, VALUES // 255 * 255)
+    for loader in (masks(table, **options), masks(table, **options).like(table)):
+        _, y = loader[0]
+        assert (y[0] == (VALUES == 255)).all()
+    _, y, weights = masks(table, ignore_class=255, **options)[0]
+    assert not y.any() and ((weights[0] == 0) == (VALUES == 255)).all()
+
+
+def test_what_255_means_is_decided_for_the_whole_table_and_kept(tmp_path):
+    plain, other = (
+        with_mask(tmp_path, VALUES // 255 * 255),
+        with_mask(tmp_path, VALUES % 2 | VALUES // 255 * 255, "b.png"),
+    )
+    training = masks(pd.concat([plain] * 200 + [other]), class_names=list("ab"))
+    for loader in (training, training.like(plain)):
+        _, y, weights = loader[0]
+        assert not y[0].any() and ((weights[0] == 0) == (VALUES == 255)).all()
+    with pytest.raises(kb.InputError, match=r"b\.png.*only 0 and 255.*ignore_class=255"):
+        masks(plain).like(other)[0]
     with pytest.raises(kb.InputError, match=r"mask\.png holds the value 255.*ignore_class=255"):
-        masks(with_mask(tmp_path), class_names=list("abc"))[0]
-    with pytest.raises(kb.InputError, match=r"otherwise only 0.*ignore_class=255"):
-        masks(with_mask(tmp_path, VALUES // 255 * 255), class_names=list("ab"), remainder="fill")[0]
+        masks(plain, class_names=list("abc"))[0]
+
+
+def test_a_mask_in_the_alpha_channel_gives_what_was_drawn_or_is_refused(tmp_path):
+    drawn, zeros = VALUES // 255 * 255, np.zeros_like(VALUES)
+    for grey, alpha, expected in (
+        (zeros, drawn, drawn // 255),
+        (~zeros, drawn, drawn // 255),
+        (drawn // 85, drawn, drawn // 85),
+    ):
+        assert (masks(with_mask(tmp_path, np.dstack([grey] * 3 + [alpha])))[0][1][0] == expected).all()
+    for grey, alpha in ((zeros, VALUES), (VALUES, drawn)):
+        with pytest.raises(kb.InputError, match="alpha channel"):
+            masks(with_mask(tmp_path, np.dstack([grey, alpha])))[0]
+
+
+@pytest.mark.parametrize("suffix", ["pkl", "csv", "parquet"])
+def test_the_names_of_masks_follow_a_data_set_that_is_moved_and_split(tmp_path, monkeypatch, suffix):
+    (old := tmp_path / "old").mkdir()
+    kb.write_index(with_mask(old, VALUES * 0 + 1).assign(note="none.png"), old / f"index.{suffix}")
+    (old / "list.csv").write_text("filename,mask\n000.png,mask.png")
+    with_mask(new := shutil.copytree(old, tmp_path / "new"), VALUES * 0 + 2)
+    monkeypatch.chdir(old)
+    for table in (
+        new / f"index.{suffix}",
+        kb.read_index(new / f"index.{suffix}").head(1),
+        kb.build_index(new / "list.csv"),
+    ):
+        assert masks(table)[0][1].max() == 2
+    assert kb.read_index(new / f"index.{suffix}")["note"].tolist() == ["none.png"]
 
 
 def test_each_page_gets_its_own_page_of_the_mask(tmp_path):
@@ -64,6 +113,10 @@ def test_each_page_gets_its_own_page_of_the_mask(tmp_path):
     assert masks(table.assign(mask=str(tmp_path / "labels.tif")))[0][1][:, 0, 0].tolist() == [0, 1, 2]
     with pytest.raises(kb.ImageError, match=r"row 2.*short\.tif"):
         masks(table.assign(mask=str(tmp_path / "short.tif")))[0]
+    singles = [with_mask(tmp_path, VALUES * 0 + page, f"{page}.png")["mask"][0] for page in range(3)]
+    assert masks(table.assign(mask=singles))[0][1][:, 0, 0].tolist() == [0, 1, 2]
+    with pytest.raises(kb.ImageError, match="has one page, but is to serve several"):
+        masks(table.assign(mask=singles[1]))[0]
 
 
 @pytest.mark.parametrize("policy", ["apply", "ignore"])
@@ -85,9 +138,24 @@ def test_all_padding_has_weight_zero(tmp_path, options):
     assert weights.shape == (1, 16, 16) and weights.sum() == weights[0, 4:12, 4:12].sum() == 16 * 16
 
 
-def test_a_jpeg_mask_gets_a_warning(tmp_path):
-    with pytest.warns(kb.BucketsWarning, match=r"(?s)mask\.JPG.*Save masks as PNG"):
-        masks(with_mask(tmp_path, name="mask.JPG"))
+@pytest.mark.parametrize(
+    ("kind", "lossy", "lossless"),
+    [
+        ("JPEG", {}, None),
+        ("WEBP", {}, {"lossless": True}),
+        ("AVIF", {}, None),
+        ("TIFF", {"compression": "jpeg"}, {}),
+        ("JPEG2000", {"irreversible": True}, {}),
+    ],
+)
+def test_a_lossy_mask_is_refused_whatever_its_name(tmp_path, kind, lossy, lossless):
+    table = with_mask(tmp_path)
+    Image.fromarray(VALUES).save(table["mask"][0], kind, **lossy)
+    with pytest.raises(kb.ImageError, match=r"mask\.png.*lossy.*PNG"):
+        masks(table)[0]
+    if lossless is not None:
+        Image.fromarray(VALUES).save(table["mask"][0], kind, **lossless)
+        assert (masks(table)[0][1][0] == VALUES).all()
 
 
 def test_a_transform_that_blends_classes_is_an_error(tmp_path):

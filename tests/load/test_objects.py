@@ -95,9 +95,9 @@ def test_a_function_gets_boxes_with_their_class(table):
         target(table, transform=lambda image, bboxes: {"image": image})
 
 
-def test_a_wrapped_pipeline_without_params_gets_a_warning(table):
+def test_a_wrapped_pipeline_without_params_is_refused(table):
     flip = A.Compose([A.HorizontalFlip()])
-    with pytest.warns(kb.BucketsWarning, match="without bbox_params"):
+    with pytest.raises(kb.InputError, match="without bbox_params"):
         kb.BucketLoader(table, label_mode="boxes", transform=lambda **targets: flip(**targets))
 
 
@@ -115,10 +115,10 @@ def test_tensors_and_device_arrays(table):
     np.testing.assert_array_equal(y["boxes"], target(table)["boxes"])
 
 
-def test_coordinates_as_raw_labels_get_a_warning_when_pixels_move(table):
+def test_coordinates_as_raw_labels_are_refused_when_pixels_move(table):
     table = table.assign(nose_x=3.0, nose_y=4.0)
     assert target(table, "raw", y_col=["nose_x", "nose_y"]).tolist() == [[3, 4]] * 3
-    with pytest.warns(kb.BucketsWarning, match=r"nose_x.*label_mode=\"keypoints\""):
+    with pytest.raises(kb.InputError, match=r"nose_x.*label_mode=\"keypoints\""):
         target(table, "raw", y_col=["nose_x", "nose_y"], max_side=10)
 
 

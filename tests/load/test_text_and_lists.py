@@ -68,18 +68,49 @@ def test_a_character_outside_the_alphabet_is_refused(sheet):
         kb.BucketLoader(sheet(["ba", "aßbß"]), label_mode="text", class_names="ab")
 
 
-def test_a_line_that_is_too_narrow_gets_a_warning(sheet):
+def test_a_line_that_is_too_narrow_is_padded_to_the_width_that_it_needs(sheet):
     path = sheet(["abcdefgh", "abcdeffg"])  # The second needs a blank between its equal letters.
-    assert len(read_back(path, text_stride=7)) == 2
-    with pytest.warns(kb.BucketsWarning, match=r"too little width.*1 line:\n.*row 1.*8 steps, where its text needs 9"):
-        read_back(path, text_stride=8)
-    with pytest.warns(kb.BucketsWarning, match="width for 2 lines"):
-        read_back(path, text_stride=4, height=4, scales=(0.5, 1))
+    options = {"label_mode": "text", "shuffle": False, "workers": 0, "batch_size": 1}
+    assert [x.shape[2] for x, _ in kb.BucketLoader(path, text_stride=8, **options)] == [64, 72]
+    assert min(x.shape[2] for x, _ in kb.BucketLoader(path, text_stride=8, scales=(0.3, 1), **options)) >= 64
+    with pytest.raises(kb.InputError, match=r"too few steps for 1 line:\n.*row 1.*8 steps, for 9"):
+        read_back(path, text_stride=8, shape_mode="resize")
 
 
-def test_cutting_a_line_gets_a_warning(sheet):
-    with pytest.warns(kb.BucketsWarning, match="cut the ends off"):
-        read_back(sheet(["a"]), crop=(8, 32))
+@pytest.mark.parametrize(
+    "options",
+    [{"crop": (8, 32)}, {"shapes": [(8, 32)], "shape_mode": "crop"}, {"shapes": [(16, 16)], "shape_mode": "resize"}],
+)
+def test_cutting_a_line_is_refused(sheet, options):
+    with pytest.raises(kb.InputError, match="cut the ends off"):
+        read_back(sheet(["a"]), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "printed"),
+    [
+        ("אבג דה", "הד גבא"),
+        ("אב 123 גד.", ".דג 123 בא"),
+        ("see אב here", "see בא here"),
+        ("אבג ab דה", "הד ab גבא"),
+        ("می\u200cشود", "دوش\u200cیم"),
+        ("12 אב", "בא 12"),
+    ],
+)
+def test_a_right_to_left_line_has_its_codes_in_the_order_of_its_pixels(sheet, text, printed):
+    for order, expected in (("visual", printed), ("logical", text)):
+        loader = kb.BucketLoader(sheet([text]), label_mode="text", text_order=order, workers=0)
+        y = loader[0][1]
+        assert "".join(loader.class_names[code] for code in y[0]) == expected and loader.decode_text(y) == [text]
+        assert loader.predict_table(lambda x, y=y: y)["predicted"].tolist() == [text]
+
+
+def test_two_text_outputs_keep_their_alphabets(tmp_path):
+    table = painted(tmp_path, [(4, 4)]).assign(name="ba", code="21")
+    loader = kb.BucketLoader(table, y_col={"name": "name", "code": "code"}, label_mode="text", workers=0)
+    assert [loader.decode_text(y, output=key) for key, y in loader[0][1].items()] == [["ba"], ["21"]]
+    with pytest.raises(kb.InputError, match="output="):
+        loader.decode_text(loader[0][1]["code"])
 
 
 @pytest.mark.parametrize("name", ["commentaries", "fraktur", "uw3"])

@@ -74,15 +74,18 @@ def test_a_worker_that_dies_is_an_error_and_the_next_read_starts_anew(tmp_path):
 
     table = painted(tmp_path, [(8, 8)] * 20)
     dying = sequence(table, batch_size=2, transform=transform, **PROCESSES)
+    start = time.monotonic()
     with pytest.raises(kb.WorkerError, match="exited with status 3"):
         list(dying)
+    assert time.monotonic() - start < 10
     with sequence(table, batch_size=1, max_queue_size=1, **PROCESSES) as seq:
         seq[0]
         for worker in workers():
             worker.kill()
+        start = time.monotonic()
         with pytest.raises(kb.WorkerError, match="killed by signal 9"):
             list(seq)
-        assert not workers()
+        assert time.monotonic() - start < 10 and not workers()
         assert len(list(seq)) == 20
 
 

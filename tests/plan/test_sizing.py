@@ -1,6 +1,7 @@
 """`height`, `min_side`, `area`, `scales`, `crop` and `align`, and aspect buckets."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -170,3 +171,17 @@ def test_the_commentary_lines_need_little_padding(data):
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(kb.InputError, match=message):
         sequence(painted(tmp_path), **options)
+
+
+@pytest.mark.parametrize("options", [{"scales": (2,)}, {"shapes": [(128, 96)], "shape_mode": "resize"}])
+@pytest.mark.parametrize("store", ["none", "cache", "pack", "server"])
+def test_an_image_is_not_shrunk_below_its_final_size(tmp_path, options, store):
+    table, pixels = noisy(tmp_path, [(128, 96)]), {"max_side": 64}
+    kb.build_pack(table, tmp_path / "a.pack", **pixels)
+    how = {"cache": {"cache": "1MB"}, "pack": {"pack": tmp_path / "a.pack"}}.get(store, {})
+    with pytest.warns(kb.BucketsWarning, match="read from their files") if store == "pack" else nullcontext():
+        loader = kb.BucketLoader(table, label_mode=None, workers=0, **pixels, **options, **how)
+    found = [loader[0].copy(), loader[0]]
+    if store == "server" and "shapes" in options:
+        found = [kb.Preprocessor(loader.get_config())(tmp_path / "000.png")]
+    assert all((each[0] == np.asarray(Image.open(table["filename"][0]))).all() for each in found)

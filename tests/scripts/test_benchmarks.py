@@ -15,6 +15,7 @@ from helpers import ROOT, noisy, python
         ("real_files.py --forms 2 --copies 1 --only png tiff pdf photos large fit", "| fit, keras_buckets |"),
         ("frameworks.py --forms 3 --copies 1 --only torch", "| BucketLoader, pack |"),
         ("detection.py --forms 6", "| BucketLoader, cache |"),
+        ("instances.py --forms 6", "sized and augmented"),
         ("packing.py --rows 500 --only plan", "| 4096 |"),
         ("keeping_shape.py --forms 8 --only vit --vit-seconds 0.001 --seeds 0", "| each image padded |"),
         ("defaults.py --forms 10 --epochs 1 --seeds 0", "| one shape, with background | 1 |"),
