@@ -9,9 +9,10 @@ import numpy as np
 
 from keras_buckets import files
 from keras_buckets.errors import InputError
-from keras_buckets.options import AFTER_TRANSFORM, MEASURES, Options, options_that_are
+from keras_buckets.options import AFTER_TRANSFORM, AREA_WEIGHT, MEASURES, Options, options_that_are
 from keras_buckets.sources import source_for
 
+ConfigLike = Mapping[str, Any] | files.PathLike
 _VERSION = 3
 
 
@@ -25,17 +26,11 @@ def make_config(options: Options, subclasses: Collection[str]) -> dict[str, Any]
     saved = options.keywords("saved")
     if saved["align"] == "random":
         saved["align"] = "center"
-    return {
-        "keras_buckets_config": _VERSION,
-        "options": as_json(saved),
-        "transforms": [*options.transforms()],
-        "subclasses": [*subclasses],
-    }
+    functions = {"transforms": [*options.transforms()], "subclasses": [*subclasses]}
+    return {"keras_buckets_config": _VERSION, "options": as_json(saved), **functions}
 
 
-def keywords_from(
-    config: Mapping[str, Any] | files.PathLike, overrides: dict[str, Any], subclasses: Collection[str] = ()
-) -> dict[str, Any]:
+def keywords_from(config: ConfigLike, overrides: dict[str, Any], subclasses: Collection[str] = ()) -> dict[str, Any]:
     """The constructor's keywords that a config stands for, unshuffled, with the caller's changes.
 
     `subclasses` are the user's classes that will change the batches now.
@@ -58,8 +53,8 @@ def keywords_from(
         keywords["output_size"] = None
     if "max_shapes" in overrides or overrides.get("patch_size") is not None:
         keywords["shapes"] = None
-    if {"shapes", "max_shapes"} & set(overrides):
-        keywords.pop("area_weight", None)
+    if {"shapes", "max_shapes", "scales"} & set(overrides):
+        keywords |= {"keep_detail": True} | ({} if "scales" in overrides else {"area_weight": AREA_WEIGHT})
     if overrides.get("patch_size", 0) is None:
         keywords.update(tokens_per_row=None, images_per_row=None)
     if any(overrides.get(name) is not None for name in MEASURES):
@@ -71,7 +66,7 @@ def keywords_from(
     return keywords | {name: value for name, value in overrides.items() if value is not None or name not in inherited}
 
 
-def _read(config: Mapping[str, Any] | files.PathLike, storage_options: files.StorageOptions) -> Mapping[str, Any]:
+def _read(config: ConfigLike, storage_options: files.StorageOptions) -> Mapping[str, Any]:
     name = "The config"
     if isinstance(config, str | os.PathLike):
         name = files.absolute(config)
@@ -97,11 +92,8 @@ def old_area_weight(options: Mapping[str, Any]) -> float:
 def _migrated(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config of version 1 or 2 as the newest. Those held training's own options, and padded after the transform."""
     of_training = ("weight_col", "on_error", "remainder")
-    options: dict[str, Any] = {
-        "pad_value": 0,
-        "text_order": "logical",
-        "area_weight": old_area_weight(config["options"]),
-    }
+    options: dict[str, Any] = {"pad_value": 0, "text_order": "logical", "keep_detail": False}
+    options["area_weight"] = old_area_weight(config["options"])
     options |= {name: value for name, value in config["options"].items() if name not in of_training}
     if "transform" in config["transforms"]:
         options["pad_value"] = {AFTER_TRANSFORM: options["pad_value"]}

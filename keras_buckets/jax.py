@@ -17,17 +17,5 @@ from keras_buckets.feed.jax.transforms import (
 )
 from keras_buckets.load.items.job import stack_collate
 
-__all__ = [
-    "BatchSampler",
-    "JaxDataLoader",
-    "RandomSampler",
-    "SequentialSampler",
-    "brightness_contrast",
-    "compose",
-    "normalize",
-    "random_crop",
-    "random_flip",
-    "rgb_shift",
-    "shift_scale_rotate",
-    "stack_collate",
-]
+__all__ = ["BatchSampler", "JaxDataLoader", "RandomSampler", "SequentialSampler", "brightness_contrast", "compose"]
+__all__ += ["normalize", "random_crop", "random_flip", "rgb_shift", "shift_scale_rotate", "stack_collate"]

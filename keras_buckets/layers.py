@@ -12,6 +12,7 @@ from keras import ops
 
 from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.files import PathLike
 
 __all__ = ["MaskedGlobalAveragePooling2D", "MaskedGlobalMaxPooling2D"]
 __all__ += ["GridPositions", "SegmentAttentionMask", "SegmentPooling"]
@@ -176,3 +177,11 @@ class SegmentPooling(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "images_per_row": self.images_per_row}
+
+
+def load_model(path: PathLike) -> Any:
+    """The model in a `.keras` file, which may hold this package's layers."""
+    try:
+        return keras.saving.load_model(path, compile=False)
+    except (ValueError, TypeError, OSError) as error:
+        raise InputError(f"The model {path} cannot be loaded: {error}") from error

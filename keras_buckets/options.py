@@ -222,7 +222,8 @@ class PlanOptions:
     """How rows become batches. `batch_size` and `pixels_per_batch` are for each rank.
 
     Under `"resize"`, an image gets the shape that is nearest in the logarithms of its aspect and, times `area_weight`,
-    of its area. At a weight of 1, that aspect is the one after sizing, and otherwise the file's.
+    of its area. At a weight of 1, that aspect is the one after sizing, and otherwise the file's. Without
+    `keep_detail`, an image is enlarged from its size after sizing. Older configs set both.
     """
 
     batch_size: int | None = option(None, saved=True, hashed=False)
@@ -232,6 +233,7 @@ class PlanOptions:
     shapes: Any = option(None, saved=True, hashed=False)
     shape_mode: str = option("pad", saved=True)
     area_weight: float = option(AREA_WEIGHT, saved=True, hashed=False, public=False)
+    keep_detail: bool = option(True, saved=True, public=False)
     multiple_of: int = option(1, saved=True)
     pixels_per_batch: int | None = option(None, saved=True)
     remainder: str = option("keep")
@@ -249,12 +251,8 @@ class PlanOptions:
                 raise InputError(f'max_shapes must be "auto", None or a whole number, not {self.max_shapes!r}.')
             if not self.shuffle or any(each is not None for each in (self.shapes, self.crop, self.patch_size)):
                 object.__setattr__(self, "max_shapes", None)
-        for name, value in (
-            ("batch_size", self.batch_size),
-            ("max_shapes", None if self.max_shapes == AUTO else self.max_shapes),
-            ("pixels_per_batch", self.pixels_per_batch),
-        ):
-            if value is not None:
+        for name in ("batch_size", "max_shapes", "pixels_per_batch"):
+            if (value := getattr(self, name)) is not None and (name, value) != ("max_shapes", AUTO):
                 whole_number(name, value)
         whole_number("seed", self.seed, minimum=0)
         whole_number("multiple_of", self.multiple_of, maximum=_LONGEST_SIDE)
@@ -370,9 +368,7 @@ class Options:
         if self.batch.return_mask:
             raise InputError('With patch_size, x["segments"] marks the padding. Leave out return_mask.')
         if self.batch.batch_transform is not None:
-            raise InputError(
-                "A batch of patches has no whole images for batch_transform. Use transform= or map_batch=."
-            )
+            raise InputError("Patches are no whole images for batch_transform. Use transform= or map_batch=.")
         if taken := set(PATCH_KEYS).intersection(self.fields.inputs or ()):
             raise InputError(f"With patch_size, x has the key {taken.pop()!r} already. Rename that column of inputs.")
 

@@ -19,9 +19,7 @@ def progress_bar(total: int | None, description: str, *, unit: str = "file") -> 
     return tqdm(total=total, desc=description, unit=unit, unit_scale=unit == "B", disable=None, leave=False)
 
 
-def map_files(
-    function: Callable[[str], _T], names: list[str], description: str, *, workers: int | None = None
-) -> list[_T]:
+def map_files(function: Callable[[str], _T], names: list[str], label: str, workers: int | None = None) -> list[_T]:
     """Call `function` on each name with a progress bar, and return the results in order.
 
     Threads help when reading waits for a disk or a network. When the files are in the page cache, threads only queue
@@ -34,7 +32,7 @@ def map_files(
     results: list[_T] = []
     remote = bool(names) and is_url(names[0]) and not names[0].startswith(HELD)
     threads = workers if workers is not None else _THREADS if remote else 0
-    with progress_bar(len(names), description) as bar:
+    with progress_bar(len(names), label) as bar:
         while threads <= 1 and len(results) < len(names):
             wall, busy = time.perf_counter(), time.thread_time()
             chunk = run(names[len(results) : len(results) + _CHUNK])

@@ -10,6 +10,8 @@ from typing import Any
 from keras_buckets.cli.arguments import make_parser
 from keras_buckets.errors import BucketsWarning, InputError, WorkerError, without_passwords
 
+_MODULES = {"info": "describe", "plan": "describe", "plot": "describe", "pack": "decode", "verify": "decode"}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command. The status is 2 for bad input, and 1 if `verify` finds faults or the run itself fails."""
@@ -25,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", BucketsWarning)
             warnings.showwarning = show
             # Imported after parsing, so that --help needs no pandas.
-            result = importlib.import_module(f"{__name__}.{options.command}").run(options)
+            module = importlib.import_module(f"{__name__}.{_MODULES.get(options.command, options.command)}")
+            result = getattr(module, options.command)(options)
     except (InputError, ImportError, OSError, WorkerError) as error:
         print(without_passwords(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, WorkerError) else 2

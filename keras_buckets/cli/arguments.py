@@ -22,42 +22,29 @@ def _count_or_auto(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
+def _choice(words: str, text: str) -> dict[str, Any]:
+    """The settings of a flag that takes one of some words. The first is its default."""
+    return {"choices": words.split(), "default": words.split()[0], "help": f"{text} The default is {words.split()[0]}."}
+
+
 _SHARED: dict[str, dict[str, Any]] = {
     "index": {"help": "An index file, or a folder of images."},
     "--batch-size": {"type": int, "help": "The most images in a batch. The default is that of the index, or 32."},
-    "--on-error": {
-        "choices": ["raise", "skip"],
-        "default": "raise",
-        "help": "With skip, unreadable files are listed and left out. By default they stop the command.",
-    },
+    "--on-error": _choice("raise skip", "With skip, unreadable files are listed and left out."),
     "--exif": {
         "choices": ["apply", "ignore"],
         "help": "With apply, an image is turned as its orientation tag says. With ignore, it is taken as it is stored. "
         "The default is that of the index that is updated or of the model's config, or else apply.",
     },
-    "--dpi": {
-        "type": float,
-        "help": "The resolution at which PDF pages are read. Its default is found as for --exif, or is 200.",
-    },
+    "--dpi": {"type": float, "help": "The resolution of PDF pages. Its default is found as for --exif, or is 200."},
     "--workers": {"type": int, "help": "The number of threads or processes. By default it is chosen to suit the job."},
-    "--color-mode": {
-        "choices": ["grayscale", "rgb", "rgba"],
-        "default": "rgb",
-        "help": "The channels that the images are given. The default is rgb.",
-    },
+    "--color-mode": _choice("rgb grayscale rgba", "The channels that the images are given."),
     "--max-side": {"type": int, "help": "Shrink larger images until their long side has this many pixels."},
     "--height": {"type": int, "help": "Scale each image to this height, keeping its aspect."},
     "--min-side": {"type": int, "help": "Scale each image until its short side has this many pixels."},
     "--area": {"type": int, "help": "Scale each image to about this many pixels, keeping its aspect."},
-    "--max-shapes": {
-        "type": _count_or_auto,
-        "help": "Fit the images into at most this many shapes. The word auto chooses the number.",
-    },
-    "--shape-mode": {
-        "choices": ["pad", "crop", "resize"],
-        "default": "pad",
-        "help": "How an image is fitted into its shape. The default is pad.",
-    },
+    "--max-shapes": {"type": _count_or_auto, "help": "The most shapes to fit the images into, or the word auto."},
+    "--shape-mode": _choice("pad crop resize", "How an image is fitted into its shape."),
     "--multiple-of": {"type": int, "default": 1, "help": "Make both sides of every shape multiples of this number."},
     "--y-col": {"help": "The column of labels. By default it is label, rotation, or the only column of your own."},
     "--storage-options": {"type": _json_object, "metavar": "JSON", "help": "Settings that fsspec needs to open URLs."},
@@ -80,11 +67,8 @@ def _add_index(commands: Any) -> None:
     add = _command(commands, "index", "Read the sizes of images, and write them to an index.", *_READING)
     add("source", help="A folder of images, a table that lists them, a container that holds them, or a glob.")
     add("-o", "--output", required=True, help="The index to write. It ends in .pkl, .parquet, .csv, .json or .jsonl.")
-    add(
-        "--labels",
-        help="A table of labels. The word inferred takes them from the names of sub-folders, "
-        "and the word captions reads the .txt file beside each image.",
-    )
+    words = "The word inferred takes them from sub-folders, and the word captions from the .txt file beside each image."
+    add("--labels", help=f"A table of labels. {words}")
     add("--directory", help="The folder in which relative file names are looked up.")
     add("--x-col", default="filename", help="The column that names or holds the images. The default is filename.")
     add("--page-col", help="The column of page numbers, counted from 0, if each page has its own label.")
@@ -97,12 +81,7 @@ def _add_plan(commands: Any) -> None:
     summary = "Show how full the batches would be and how much would be padded, for several numbers of shapes."
     add = _command(commands, "plan", summary, *_SHAPES, "--batch-size", "--color-mode", "--y-col")
     add("--pixels-per-batch", type=int, help="The most pixels in a batch. Large shapes then get fewer images.")
-    add(
-        "--remainder",
-        choices=["keep", "drop", "fill"],
-        default="keep",
-        help="What happens to the short last batch of each shape. The default is keep.",
-    )
+    add("--remainder", **_choice("keep drop fill", "What happens to the short last batch of each shape."))
     add("--scales", type=float, nargs="+", metavar="FACTOR", help="Resize each batch by one of these factors.")
     add("--crop", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="Take a random window of this size.")
     add("--patch-size", type=int, help="Pack the images as patches of this side. --batch-size then counts token rows.")
@@ -116,11 +95,8 @@ def _add_predict(commands: Any) -> None:
     add("-o", "--output", help="The table to write. By default, CSV goes to standard output.")
     add("--config", help="The JSON file that holds the result of get_config(). The default is MODEL.buckets.json.")
     add("--no-transform", action="store_true", help="Confirm that the transforms used in training can be left out.")
-    add(
-        "--from-logits",
-        action=argparse.BooleanOptionalAction,
-        help="Say whether the model's scores are logits or probabilities. By default its last layer tells.",
-    )
+    text = "Say whether the model's scores are logits or probabilities. By default its last layer tells."
+    add("--from-logits", action=argparse.BooleanOptionalAction, help=text)
     add("--top-k", type=int, default=1, help="Give this many of the likeliest classes. The default is 1.")
 
 
@@ -131,12 +107,8 @@ def _add_rotation(commands: Any) -> None:
 
     summary = "Teach the included model your upright pages, test it and save it."
     add = _command(steps, "train", summary, "--on-error", urls=False)
-    add(
-        "--pages",
-        type=Path,
-        help="A folder of upright pages. A fifth is held out for the test, unless a pages.csv in the folder has the "
-        "columns filename and split (train or test). Without pages, the included model is saved as it is.",
-    )
+    held_out = "A fifth is held out, unless a pages.csv there has the columns filename and split (train or test)."
+    add("--pages", type=Path, help=f"A folder of upright pages. {held_out} Without it, the included model is saved.")
     add("--out", type=Path, default=Path("rotation.keras"), help="The model to write. The default is rotation.keras.")
     add("--work", type=Path, default=Path("work"), help="A folder for the decoded pages. The default is work.")
     add("--crop-epochs", type=int, help="The epochs on random crops. By default they suit the number of pages.")
@@ -149,12 +121,8 @@ def _add_rotation(commands: Any) -> None:
     add("model", type=Path, nargs="?", help="Your own model, as a .keras file with its .buckets.json beside it.")
     add("source", type=Path, metavar="IN", help="A folder of pages, or one file.")
     add("out", type=Path, metavar="OUT", help="The folder for the copies. A second run goes on where the first ended.")
-    add(
-        "--threshold",
-        type=float,
-        default=THRESHOLD,
-        help=f"Turn a page only if the confidence reaches this. The default is {THRESHOLD}.",
-    )
+    text = f"Turn a page only if the confidence reaches this. The default is {THRESHOLD}."
+    add("--threshold", type=float, default=THRESHOLD, help=text)
     add("--list", action="store_true", help="Print a line for each file.")
     add("--dry-run", action="store_true", help="Print what would be done with each file, and write nothing.")
 
@@ -179,7 +147,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = _command(commands, "pack", summary, "index", "--color-mode", "--max-side", "--workers", *_MEASURES)
     add("-o", "--output", required=True, help="The pack to write.")
     add("--interpolation", help="The filter that shrinks the images. The default is fast.")
-    add("--dtype", choices=["uint8", "uint16"], default="uint8", help="The type of the pixels. The default is uint8.")
+    add("--dtype", **_choice("uint8 uint16", "The type of the pixels."))
     _add_predict(commands)
     _add_rotation(commands)
     return parser

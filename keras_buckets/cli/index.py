@@ -32,19 +32,20 @@ def _index_at(output: str, options: Namespace) -> pd.DataFrame | None:
     return read_index(output, storage_options=storage) if options.update else None
 
 
-def run(options: Namespace) -> Result:
+def index(options: Namespace) -> Result:
     output = output_name(options, options.source, options.labels, options.annotations)
     tables.check_writable(output)
     old = _index_at(output, options)
     reading = chosen_reading({} if old is None else reading_of(old), exif=options.exif, dpi=options.dpi)
     scan = ScanOptions(options.on_error, workers=options.workers, storage_options=options.storage_options, **reading)
-    how = {name: getattr(options, name) for name in ("directory", "x_col", "page_col", "annotations")}
+    names = "labels", "batch_size", "directory", "x_col", "page_col", "annotations"
+    how = {name: getattr(options, name) for name in names}
     how["text_cols"] = options.text_col
     changes: dict[str, list[str]] = {}
     if old is not None:
-        table, changes = update_index(old, options.source, options.labels, scan, batch_size=options.batch_size, **how)
+        table, changes = update_index(old, options.source, scan, **how)
     else:
-        table = build(options.source, options.labels, scan, batch_size=options.batch_size, **how)
+        table = build(options.source, options=scan, **how)
     warn_if_slow(table["filename"].to_numpy(object))
     write_index(table, output, storage_options=options.storage_options)
     values = {"rows": len(table), "sizes": table["wxh"].nunique(), "batches": table["batch_idx"].nunique()}

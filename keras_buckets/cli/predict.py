@@ -15,7 +15,7 @@ from keras_buckets.tables import files as tables
 from keras_buckets.tables.columns import find_column
 
 
-def run(options: Namespace) -> Result:
+def predict(options: Namespace) -> Result:
     config = options.config or os.path.splitext(options.model)[0] + ".buckets.json"
     if not os.path.isfile(options.model):
         raise InputError(f"There is no model {options.model}.")
@@ -33,7 +33,7 @@ def run(options: Namespace) -> Result:
     table = table[[column for column in table.columns if column in ("filename", *columns.RESERVED, *inputs)]]
 
     from keras_buckets.feed.keras.buckets import BucketSequence
-    from keras_buckets.saved_model import load_model
+    from keras_buckets.layers import load_model
 
     with BucketSequence.from_config(config, table, x_col="filename", **overrides) as sequence:
         result = sequence.predict_table(load_model(options.model), top_k=options.top_k, from_logits=options.from_logits)

@@ -24,7 +24,7 @@ from keras_buckets.rotation.weights import Weights
 _MALLOC_MIB = {-1: 512, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD of glibc's malloc.h.
 
 
-def run(options: Namespace) -> Result:
+def rotation(options: Namespace) -> Result:
     # TensorFlow uses its faster convolutions by itself only on recent processors, but older ones gain from them too.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # By default glibc returns every large array to the kernel, and the next page has to fault it in again.

@@ -1,14 +1,15 @@
 """A batch of named fields as the `(x, y, weights)` that users get, after their `map_batch`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError
+from keras_buckets.feed.ranks import Engine, running_engine
 from keras_buckets.fields.base import Weights
-from keras_buckets.fields.collection import SINGLE
+from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.load.batch import Batch, BatchInfo
 from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import IMAGE_KEY, Options
@@ -77,3 +78,27 @@ def _mapped_by_user(function: Callable[..., Any], x: Any, y: Any, info: BatchInf
         return None if part is None else mapped(checked, part)
 
     return [converted(part) for part in (*result, None)[:3]]
+
+
+class Framework:
+    """What differs between the frameworks of `BucketLoader`. This one is NumPy."""
+
+    data_format, compiles_each_shape = "channels_last", False
+
+    def engine(self) -> Engine:
+        return running_engine()
+
+    def convert(self, batch: Arranged, fields: Fields) -> Any:
+        """The batch as a tuple of the framework's arrays."""
+        return batch.as_tuple()
+
+    def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
+        """The same batches. The next one may move to the device while the caller uses the current one."""
+        return batches
+
+    def alone(self) -> "Framework":
+        """This framework for batches that are not shared with other processes."""
+        return self
+
+    def call(self, function: Any, x: Any) -> Any:
+        return function(x)

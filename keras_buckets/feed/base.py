@@ -4,22 +4,21 @@ import copy
 import functools
 import os
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_buckets import files
 from keras_buckets.checks import one_of, whole_number
-from keras_buckets.config import keywords_from, make_config
+from keras_buckets.config import ConfigLike, keywords_from, make_config
 from keras_buckets.errors import InputError
-from keras_buckets.feed import predict, subclasses
+from keras_buckets.feed import predict
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.feed.results import predicted_table
 from keras_buckets.fields import text
 from keras_buckets.fields.collection import SINGLE, label_columns
-from keras_buckets.fields.scores import Scoring
+from keras_buckets.fields.restoring import Scoring
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.measure import is_index
 from keras_buckets.index.reading import check_reading, chosen_reading, reading_of
@@ -183,23 +182,14 @@ class BaseLoader:
         """Return the classes, colour mode, scaling, sizes, shapes and padding as JSON values, for `from_config`."""
         loader = self._bucket_loader
         resolved, plan = loader.options, loader.plan
-        options = self._options.override(
-            **reading_of(loader.table, resolved.table.x_col),
-            class_names=self.class_names,
-            settled=loader.fields.settled(),
-            batch_size=plan.batch_size,
-            shapes=plan.chosen,
-            max_shapes=None,
-            images_per_row=plan.slots,
-            interpolation=resolved.pixels.filter,
-            color_mode=resolved.pixels.color_mode,
-            dtype=resolved.pixels.dtype,
-            data_format=resolved.batch.data_format,
-        )
-        return make_config(options, subclasses.changing_batches(type(self)))
+        options = resolved.override(**reading_of(loader.table, resolved.table.x_col))
+        options = options.override(class_names=self.class_names, settled=loader.fields.settled())
+        options = options.override(batch_size=plan.batch_size, shapes=plan.chosen, max_shapes=None)
+        options = options.override(images_per_row=plan.slots)
+        return make_config(options, changing_batches(type(self)))
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any] | files.PathLike, index: IndexLike, **overrides: Any) -> Self:
+    def from_config(cls, config: ConfigLike, index: IndexLike, **overrides: Any) -> Self:
         """Do what `like` does, from a saved config.
 
         Args:
@@ -207,7 +197,7 @@ class BaseLoader:
             index: The images to load. They need not have labels.
             overrides: Options that replace those of the config.
         """
-        new, keywords = cls.__new__(cls), keywords_from(config, overrides, subclasses.changing_batches(cls))
+        new, keywords = cls.__new__(cls), keywords_from(config, overrides, changing_batches(cls))
         new._from_config, new._labels_optional = True, "y_col" not in overrides
         hidden = set(options_that_are("saved")) - set(options_that_are("public"))
         new._config_only = {name: keywords.pop(name) for name in hidden & set(keywords)}
@@ -230,13 +220,13 @@ class BaseLoader:
         kept = self._options.keywords("kept")
         if isinstance(index, str | os.PathLike) and os.path.isdir(index):
             del kept["directory"]
-        keywords = keywords_from(self.get_config(), overrides, subclasses.changing_batches(type(self)))
+        keywords = keywords_from(self.get_config(), overrides, changing_batches(type(self)))
         other, options, old = copy.copy(self), Options.from_keywords(**{**kept, **keywords}), self._bucket_loader
         other._from_config, other._labels_optional = True, "y_col" not in overrides
         other._start_with_table(*open_table(index, options), options, epoch=0)
         if not np.array_equal(other._bucket_loader.table_rows.names, old.table_rows.names):
             copied = (name for name in vars(other) if vars(other)[name] is vars(self).get(name) and name not in _OURS)
-            stale = [name for name in copied if subclasses.has_one_for_each(vars(self)[name], len(old.table))]
+            stale = [name for name in copied if has_one_for_each(vars(self)[name], len(old.table))]
             other._left_behind = {*self._left_behind, *stale}
             for name in stale:
                 del vars(other)[name]
@@ -270,3 +260,19 @@ def open_table(index: IndexLike, options: Options) -> tuple[pd.DataFrame, str]:
     table, folder = open_index(index, x_col=x_col, directory=options.table.directory, options=scan, text_cols=text_cols)
     check_reading(table, x_col, **given)
     return table, folder
+
+
+def changing_batches(kind: type[Any]) -> list[str]:
+    """The names of the user's classes, among `kind` and its bases, that have their own way to give batches."""
+    own = (each for each in kind.__mro__ if not each.__module__.startswith(("keras_buckets.", "keras.")))
+    return [each.__name__ for each in own if {"__getitem__", "__iter__"} & vars(each).keys()]
+
+
+def has_one_for_each(value: Any, rows: int) -> bool:
+    """Whether this is a collection with an entry for each row, or a dict or tuple of such."""
+    if isinstance(value, str | bytes | type) or not isinstance(value, Sized):
+        return False
+    if not len(getattr(value, "shape", (1,))) or callable(value):  # A number, or a pipeline of steps.
+        return False
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else ()
+    return len(value) == rows or any(has_one_for_each(part, rows) for part in parts)

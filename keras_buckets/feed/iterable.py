@@ -2,65 +2,23 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from keras_buckets.arrays import IntArray
 from keras_buckets.checks import batch_index, one_of
 from keras_buckets.errors import InputError
-from keras_buckets.feed.arrange import Arranged, arrange
+from keras_buckets.feed.arrange import Framework, arrange
 from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
-from keras_buckets.feed.ranks import Engine, running_engine
-from keras_buckets.fields.collection import Fields
+from keras_buckets.feed.ranks import Engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.load.old_states import migrated
 from keras_buckets.options import Options
 from keras_buckets.state import Cursor
 
 _thread = threading.local()  # While a pass reads a batch, `reading` holds the loader and the epoch of that pass.
-
-
-class Framework(Protocol):
-    """What differs between NumPy, JAX and PyTorch."""
-
-    data_format: str
-    compiles_each_shape: bool
-
-    def engine(self) -> Engine:
-        """This process's share of each step."""
-
-    def convert(self, batch: Arranged, fields: Fields) -> Any:
-        """The batch as a tuple of the framework's arrays."""
-
-    def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
-        """Yield the same batches, but start moving the next one to the device while the caller uses the current one."""
-
-    def alone(self) -> "Framework":
-        """Return this framework as it is needed for batches that are not shared with other processes."""
-
-    def call(self, function: Any, x: Any) -> Any:
-        """The outputs of `function` for a converted `x`."""
-
-
-class _NumPy:
-    data_format, compiles_each_shape = "channels_last", False
-
-    def engine(self) -> Engine:
-        return running_engine()
-
-    def convert(self, batch: Arranged, fields: Fields) -> Any:
-        return batch.as_tuple()
-
-    def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
-        return batches
-
-    def alone(self) -> Framework:
-        return self
-
-    def call(self, function: Any, x: Any) -> Any:
-        return function(x)
 
 
 def _framework(name: str, sharding: Any) -> Framework:
@@ -75,7 +33,7 @@ def _framework(name: str, sharding: Any) -> Framework:
         from keras_buckets.feed.torch.tensors import Tensors
 
         return Tensors()
-    return _NumPy()
+    return Framework()
 
 
 class BucketLoader(BaseLoader):

@@ -126,6 +126,8 @@ def _restored(columns: Outputs, loader: Loader, model: Any, restorer: Restorer) 
     for name in set(owners.values()):
         own = {path: column for path, column in columns.items() if owners[path] == name}
         columns = columns | (restorer.unmatched(own) if name is None else fields[name].restore(own, restorer))
+    if restorer.original_size and not restorer.changed:  # Then the user means one that has no channels.
+        columns = restorer.unmatched(columns, channels=False)
     if restorer.original_size and not restorer.changed:
         raise InputError(
             'original_size=True needs an output that lies on the pixels at a whole scale, or one that holds "boxes" or '

@@ -87,9 +87,8 @@ def keras_engine(strategy: Any = None) -> Engine:
     distribution = None if keras is None else keras.distribution.distribution()
     if backend == "torch":
         engine = torch_engine()
-        if (
-            engine.name and distribution is not None and hasattr(distribution, "data_shard_id")
-        ):  # The processes of one replica need the same rows.
+        # The processes of one replica need the same rows.
+        if engine.name and distribution is not None and hasattr(distribution, "data_shard_id"):
             return replace(engine, ranks=Ranks(distribution.data_shard_id, distribution.num_data_shards))
         return engine
     if backend == "tensorflow":

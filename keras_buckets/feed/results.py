@@ -14,7 +14,7 @@ from keras_buckets.feed.predict import output_names
 from keras_buckets.fields.base import FieldSpec
 from keras_buckets.fields.classes import ClassNumbers
 from keras_buckets.fields.collection import SINGLE
-from keras_buckets.fields.scores import Scoring
+from keras_buckets.fields.restoring import Scoring
 from keras_buckets.load.loader import Loader
 
 
@@ -25,9 +25,7 @@ def predicted_table(loader: Loader, predict: Callable[[Any], Any], model: Any, s
         fields = {SINGLE: ClassNumbers(FieldSpec(SINGLE, "int", None, options.fields.class_names), options)}
     if fields and not any(field.fits_table for field in fields.values()):
         raise InputError(f"Predictions for label_mode={options.fields.label_mode!r} do not fit a table. Use predict.")
-    if not fields or any(
-        field.class_names is None and field.pads_unasked for field in fields.values() if field.fits_table
-    ):
+    if not fields or any(one.fits_table and one.class_names is None and one.pads_unasked for one in fields.values()):
         raise InputError('predict_table needs classes, or label_mode="raw". Pass class_names, or use predict.')
     _refuse_taken(table, ("predicted", "confidence"))
     with logits.watching(model) as kinds:

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets import files
 from keras_buckets.arrays import Size, oriented_size
 from keras_buckets.checks import whole_number, within_limit
-from keras_buckets.config import keywords_from
+from keras_buckets.config import ConfigLike, keywords_from
 from keras_buckets.errors import ImageError, InputError, counted
 from keras_buckets.feed.arrange import arrange
 from keras_buckets.fields.base import Field, WorkerField
@@ -55,12 +54,7 @@ class Preprocessor:
     """
 
     def __init__(
-        self,
-        config: Mapping[str, Any] | files.PathLike,
-        *,
-        exif: str | None = None,
-        dpi: float | None = None,
-        **overrides: Any,
+        self, config: ConfigLike, *, exif: str | None = None, dpi: float | None = None, **overrides: Any
     ) -> None:
         if unusable := [name for name in ("max_shapes", "scales", "pack") if overrides.get(name) is not None]:
             raise InputError(f"{unusable[0]} needs a whole table, but a Preprocessor sees one image. Leave it out.")
@@ -121,7 +115,7 @@ class Preprocessor:
         planned, stored = sized(sizes, options.pixels), sized(sizes, options.pixels, stored=True)
         rows = PlanInput(planned, sizes) if one_size is None else PlanInput(np.array([one_size]), fixed=True)
         plan = kind_of_plan(options.plan)(rows, options.plan)
-        stored = stored if plan.rows.fixed else np.maximum(stored, np.minimum(plan.placed()[0][0], sizes))
+        stored = np.maximum(stored, np.minimum(plan.placed()[0][0], sizes)) if plan.enlarges else stored
         step, placement = plan.step(0, 0), Placement.of(plan, one_size)
         layout = layout_of(step, self._fields.in_workers, options.plan.patch_size)
         within_limit("MAX_BATCH_BYTES", layout.size(), "bytes in its batch")

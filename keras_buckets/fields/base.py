@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from keras_buckets.arrays import Array, IntArray, Size
 from keras_buckets.fields.layout import ArraySpec
-from keras_buckets.fields.restoring import Outputs, Restorer
-from keras_buckets.fields.scores import Scoring
+from keras_buckets.fields.restoring import Outputs, Restorer, Scoring
 from keras_buckets.options import Options
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Warp

@@ -7,7 +7,7 @@ import numpy as np
 from keras_buckets.arrays import Array, IntArray, object_column, places_in_runs, starts_of
 from keras_buckets.errors import InputError, warn
 from keras_buckets.fields.base import Columns, Field
-from keras_buckets.fields.scores import Scoring, as_matrix
+from keras_buckets.fields.restoring import Scoring, as_matrix
 
 _NEARLY_ALL = 0.8
 _ENOUGH_ROWS = 50

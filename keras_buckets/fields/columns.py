@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from keras_buckets import files
 from keras_buckets.arrays import Array, IntArray, first_true, object_column
 from keras_buckets.errors import InputError
-from keras_buckets.index.annotations.columns import checked_outlines
+from keras_buckets.index.annotations.base import checked_outlines
 from keras_buckets.index.classes import class_key, class_weights, encode, encode_cells
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
@@ -42,9 +41,7 @@ def _among(whole: list[Any], numbers: IntArray, names: list[Any]) -> tuple[IntAr
 class Columns:
     """`folder` is what relative file names resolve against. `argument` is the option that named a column."""
 
-    def __init__(
-        self, table: pd.DataFrame, folder: str, x_col: Any = "filename", storage_options: files.StorageOptions = None
-    ) -> None:
+    def __init__(self, table: pd.DataFrame, folder: str, x_col: Any = "filename", storage_options: Any = None) -> None:
         self._table, self._folder, self._x_col, self._storage = table, folder, x_col, storage_options
 
     def has(self, name: Any) -> bool:
@@ -75,15 +72,14 @@ class Columns:
 
     def outlines(self, name: Any) -> tuple[IntArray, dict[str, Array]]:
         """How many outlines each row has, and those of all rows end to end."""
-        cells, sizes = self._cells(name), np.sort([integers(self._table, side) for side in ("height", "width")], axis=0)
+        sizes = np.sort([integers(self._table, side) for side in ("height", "width")], axis=0).T.tolist()
+        cells = self._cells(name)
         for row, cell in enumerate(cells):
             try:
                 cells[row] = checked_outlines(cell)
                 if not all(map(len, cells[row])):
                     raise ValueError('an object has no outline. Give it one, or use label_mode="boxes"')
-                if any(
-                    isinstance(each, dict) and sorted(each["size"]) != sizes[:, row].tolist() for each in cells[row]
-                ):
+                if any(sorted(each["size"]) != sizes[row] for each in cells[row] if isinstance(each, dict)):
                     raise ValueError("its run lengths are for an image of another size")
             except ValueError as error:
                 raise InputError(f"{self.row_name(row)}: the column {name!r} cannot be used: {error}.") from None
@@ -124,9 +120,7 @@ class Columns:
         found = encode(self._table, column, class_names)
         return found if class_names is not None else _among(of_whole(self._table, column, "classes"), *found)
 
-    def class_lists(
-        self, name: Any, class_names: Sequence[Any] | None, separator: str | None
-    ) -> tuple[IntArray, IntArray, list[Any]]:
+    def class_lists(self, name: Any, class_names: Any, separator: str | None) -> tuple[IntArray, IntArray, list[Any]]:
         """The class numbers of all rows end to end, how many each row has, and the classes."""
         lists = [_labels_in(cell, separator) for cell in self._cells(name)]
         counts = np.array([len(labels) for labels in lists], np.int64)

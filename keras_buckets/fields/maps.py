@@ -1,5 +1,6 @@
 """Maps such as depth, flow and density: numbers for each pixel, read from a file as they are."""
 
+import numbers
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import Array
-from keras_buckets.checks import finite_number, one_of
-from keras_buckets.errors import ImageError
+from keras_buckets.checks import one_of
+from keras_buckets.errors import ImageError, InputError
 from keras_buckets.fields.base import BatchContext, Columns, FieldSpec, Geometry, Weights
 from keras_buckets.fields.companions import Companion, OpenedFile
 from keras_buckets.fields.raster import PixelForm
@@ -28,11 +29,9 @@ class Map(Companion):
         super().__init__(spec, options)
         self.kind, self.ignored = self.own("map_kind"), self.own("ignore_value")
         one_of("map_kind", self.kind, ("values", "flow", "density", None))
-        if self.ignored is not None and self.ignored == self.ignored and abs(self.ignored) != np.inf:
-            finite_number("ignore_value", self.ignored)
-        self.form = PixelForm(
-            self.settled.get("channels", 1), "float32", "box" if self.kind == "density" else "nearest"
-        )
+        if not isinstance(self.ignored, numbers.Real | None):
+            raise InputError(f"ignore_value must be a number, not {self.ignored!r}.")
+        self.form = PixelForm(self.settled.get("channels", 1), "float32", {"density": "box"}.get(self.kind, "nearest"))
 
     def read_table(self, columns: Columns) -> None:
         super().read_table(columns)
@@ -52,9 +51,7 @@ class Map(Companion):
         elif self.kind == "flow" and self.form.channels == 1 and geometry.turns:
             self.fault = f"{what} has one channel, which holds distances across. It cannot be turned."
         elif self.kind in ("flow", "density") and geometry.transform_moves():
-            self.fault = (
-                f"{what} holds {self.kind}, which the transform would make untrue. Use crop or scales. {way_out}"
-            )
+            self.fault = f"{what} holds {self.kind}, which the transform makes untrue. Use crop or scales. {way_out}"
 
     def decode(self, file: OpenedFile, *_: Any) -> Array:
         stored = file.values()
@@ -88,4 +85,4 @@ class Map(Companion):
         return y, self.pixel_weights(batch, ignored.squeeze(1 if self.planar else 3))
 
     def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
-        return restorer.unmatched(outputs, needs_channels=False, convert=self._in_units_of if self.kind else None)
+        return restorer.unmatched(outputs, channels=False, convert=self._in_units_of if self.kind else None)

@@ -9,18 +9,10 @@ import numpy as np
 from keras_buckets.arrays import Array, object_column
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.fields.base import (
-    BatchContext,
-    Columns,
-    FieldSpec,
-    TransformCall,
-    TransformError,
-    Weights,
-    WorkerField,
-)
+from keras_buckets.fields.base import BatchContext, Columns, FieldSpec, TransformCall, TransformError, Weights
 from keras_buckets.fields.companions import Companion, OpenedFile
 from keras_buckets.fields.outlines import digest, draw
-from keras_buckets.fields.raster import PixelForm
+from keras_buckets.fields.raster import PixelForm, Raster
 from keras_buckets.options import Options
 from keras_buckets.plan.warp import Warp
 
@@ -40,7 +32,7 @@ class Mask(Companion):
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         super().__init__(spec, options)
-        self.ignored, self._black_and_white = self.own("ignore_class"), False
+        self.ignored = self.own("ignore_class")
         if self.ignored is not None:
             self.ignored = whole_number("ignore_class", self.ignored, minimum=-(2**31), maximum=2**31 - 1)
         self._adopt_survey()
@@ -100,6 +92,8 @@ class Mask(Companion):
 class DrawnMask(Mask):
     """`"segmentation"` from the column `outlines`. Later objects lie on top, and crowds are ignored."""
 
+    take, read = Raster.take, Raster.read  # It has no files.
+
     def read_table(self, columns: Columns) -> None:
         (counts, parts), crowds, given = columns.outlines(self.column), columns.crowds(), self.class_names or []
         first = given[:1] if given and str(given[0]).strip("_").lower() in ("background", "bg") else []
@@ -111,8 +105,6 @@ class DrawnMask(Mask):
         self.needs_weights = self.ignored is not None
         rows = zip(crowds, np.split(parts["outlines"], ends), np.split(labels + 1, ends), strict=True)
         self.cells = object_column([([*under, *own], [self.ignored] * len(under) + list(y)) for under, own, y in rows])
-
-    take, read = WorkerField.take, WorkerField.read
 
     def identity(self) -> tuple[Any, ...]:
         return digest([each for cell in self.cells for each in cell[0]]), np.concatenate([y for _, y in self.cells])

@@ -12,8 +12,7 @@ from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import InputError
 from keras_buckets.fields.base import BatchContext, Columns, Field, FieldSpec, Geometry, Weights, WorkerField
 from keras_buckets.fields.layout import ArraySpec
-from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
-from keras_buckets.fields.scores import Scoring, as_matrix
+from keras_buckets.fields.restoring import Outputs, Restorer, Scoring, as_matrix, first_shape
 from keras_buckets.options import Options
 from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import ImageRef
@@ -72,7 +71,10 @@ class InputColumn(Field):
 
     def served(self, value: Any) -> Array:
         """A client's value in the form that training had. An older config does not say which that is."""
-        array = np.array(value, object if isinstance(value, str) else None)
+        try:
+            array = np.array(value, object if isinstance(value, str) else None)
+        except ValueError:  # Its lists differ in length.
+            array = np.array(None)
         usual = "float32" if array.dtype.kind in "fb" else array.dtype.name
         kind, shape = np.dtype(self.settled.get("type", usual)), tuple(self.settled.get("shape", array.shape))
         usable = isinstance(value, str) if kind.kind == "O" else array.dtype.kind in "biuf" and np.isfinite(array).all()

@@ -61,9 +61,7 @@ class Objects(WorkerField):
         points, counts = columns.arrays(column, (None, 3), "objects, each a list of [x, y, visibility]")
         if not points.size:
             raise InputError(f"The column {column!r} holds no keypoint at all. To predict, pass label_mode=None.")
-        given = next(
-            (each for each in (self.own("flip_pairs"), self.settled.get("flip_pairs")) if each is not None), None
-        )
+        given = self.settled.get("flip_pairs") if self.own("flip_pairs") is None else self.own("flip_pairs")
         found = columns.flip_pairs(column) if given is None else [given]
         if len(found) > 1:
             self._mirrored = np.zeros(0, np.int64)
@@ -192,12 +190,8 @@ class Objects(WorkerField):
         if any(path[-1:] == (key,) for path in outputs):
             return restorer.unmatched(outputs)
         shapes = {path: first_shape(column) for path, column in outputs.items()}
-        fitting = [
-            path
-            for path, shape in shapes.items()
-            if shape[-1:] in [(length,) for length in lengths]
-            and not (restorer.scale_of(outputs[path]) and min(shape[:2]) >= _LEAST_HEAT_MAP)
-        ]
+        fitting = [path for path, shape in shapes.items() if shape and shape[-1] in lengths]
+        fitting = [at for at in fitting if min(shapes[at][:2]) < _LEAST_HEAT_MAP or not restorer.scale_of(outputs[at])]
         if len(fitting) > 1 and restorer.original_size:
             raise InputError(f"Several outputs could be the {key}: {[*shapes.values()]}. Give one the key {key!r}.")
         return restorer.unmatched(outputs, keys=dict.fromkeys(fitting, key))

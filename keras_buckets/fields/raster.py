@@ -85,7 +85,7 @@ class Raster(WorkerField):
         return Weights(values, real) if ignored is None else Weights(values * ~ignored, real, ignored & real)
 
     def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
-        return restorer.unmatched(outputs, needs_channels=False)
+        return restorer.unmatched(outputs, channels=False)
 
 
 class Image(Raster):

@@ -1,15 +1,16 @@
-"""Undoing a batch's geometry in a model's outputs: cutting off the padding, or going back to the files' own pixels."""
+"""Reading a model's outputs: scores as probabilities, and pixels and places without the batch's geometry."""
 
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_buckets.arrays import Array, oriented_size
+from keras_buckets.errors import InputError
 from keras_buckets.options import Options
 from keras_buckets.pixels.geometry import warped
 from keras_buckets.plan.box_formats import from_xyxy, to_xyxy
@@ -35,17 +36,11 @@ class Restorer:
         self._warps, self.original_size, self.changed = warps, original_size, False
         self._box_format, self._channels_first = options.fields.bounding_box_format, options.batch.channels_first
 
-    def unmatched(
-        self,
-        outputs: Outputs,
-        keys: Mapping[Path, str] | None = None,
-        *,
-        needs_channels: bool = True,
-        convert: Any = None,
-    ) -> Outputs:
+    def unmatched(self, outputs: Outputs, keys: Any = None, *, channels: bool = True, convert: Any = None) -> Outputs:
         """Restore the outputs that lie on the pixels, and those whose own or given `keys` say that they are places.
 
-        `convert(values, warp)` gives values the units that they have after a warp.
+        One without an axis of `channels` counts only if that is false. `convert(values, warp)`
+        gives values the units that they have after a warp.
         """
         restored = dict(outputs)
         for path, column in outputs.items():
@@ -53,7 +48,7 @@ class Restorer:
             length, undo = first_shape(column)[-1:], None
             if (key, length) == ("boxes", (4,)) or (key == "keypoints" and length in ((2,), (3,))):
                 undo = (self._boxes if key == "boxes" else _points) if self.original_size else None
-            elif found := self.scale_of(column, needs_channels=needs_channels):
+            elif found := self.scale_of(column, channels=channels):
                 undo = functools.partial(self._pixels, scale=found[0], start=found[1], convert=convert)
             if undo is not None:
                 pairs, self.changed = zip(column, self._warps, strict=True), True
@@ -69,13 +64,11 @@ class Restorer:
                 restored[path] = [warp and self._pixels(value, warp, *found) for value, warp in pairs]
         return restored
 
-    def scale_of(
-        self, column: list[Any], *, needs_channels: bool = True, start: int = -1
-    ) -> tuple[Fraction, int] | None:
+    def scale_of(self, column: list[Any], *, channels: bool = True, start: int = -1) -> tuple[Fraction, int] | None:
         """If all values lie on the pixels: their cells for each pixel of the batch, and the axis of their height."""
         cases = {(value.shape, warp.canvas) for value, warp in zip(column, self._warps, strict=True) if warp}
         axes = min((len(shape) for shape, _ in cases), default=0)
-        starts = () if axes < 2 + needs_channels else (1, 0) if self._channels_first and axes == 3 else (0,)
+        starts = () if axes < 2 + channels else (1, 0) if self._channels_first and axes == 3 else (0,)
         for rounding, scale, at in itertools.product(_ROUNDINGS, _SCALES, starts if start < 0 else (start,)):
             if all(shape[at : at + 2] == (rounding(h * scale), rounding(w * scale)) for shape, (h, w) in cases):
                 return scale, at
@@ -126,3 +119,38 @@ def _resampled(value: Array, warp: Warp) -> Array:
     flat = value.reshape(*value.shape[:2], -1).astype(np.float32 if smooth else np.int32)
     result = warped(flat, warp, "bilinear" if smooth else "nearest")
     return result.reshape(*warp.canvas, *value.shape[2:]).astype(value.dtype)
+
+
+class Scoring(NamedTuple):
+    """How many classes `predict_table` gives, and whether the scores are logits, if that is known."""
+
+    top_k: int
+    from_logits: bool | None
+
+    def chances(self, scores: Array, *, exclusive: bool, needed: bool = False) -> Array:
+        """The probabilities of classes that are `exclusive` or not. They are NaN if unknown and not `needed`."""
+        if self.from_logits is None and needed:
+            raise InputError(
+                "The answer depends on whether the scores are logits or probabilities, and the model does not say. "
+                "Pass from_logits=True or from_logits=False (--from-logits or --no-from-logits)."
+            )
+        if self.from_logits is None:
+            return np.full_like(scores, np.nan)
+        if self.from_logits and exclusive:
+            powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+            return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+        if not self.from_logits and ((scores < -1e-3) | (scores > 1 + 1e-3)).any():
+            raise InputError(
+                f"The scores should be probabilities, but range from {scores.min():.3g} to {scores.max():.3g}. "
+                "If they are logits, pass from_logits=True."
+            )
+        return 0.5 * (1 + np.tanh(scores / 2)) if self.from_logits else scores
+
+
+def as_matrix(outputs: list[Array], widths: Sequence[int], what: str) -> Array:
+    """The outputs of all rows, which must have one of these lengths."""
+    shapes = {row.shape for row in outputs}
+    if not any(shapes <= {(width,)} or (width == 1 and shapes == {()}) for width in widths):
+        found = (len(outputs), *shapes.pop()) if len(shapes) == 1 else "outputs of varying size"
+        raise InputError(f"predict_table needs {what}, but the model gave {found}. Use predict.")
+    return np.array(outputs, np.float64).reshape(len(outputs), outputs[0].size if outputs else widths[0])

@@ -10,7 +10,7 @@ import numpy as np
 from keras_buckets.arrays import Array, IntArray, starts_of
 from keras_buckets.errors import InputError, counted, listing
 from keras_buckets.fields.base import Columns, Field, FieldSpec, Geometry
-from keras_buckets.fields.scores import Scoring
+from keras_buckets.fields.restoring import Scoring
 from keras_buckets.options import Options
 
 

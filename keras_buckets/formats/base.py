@@ -3,15 +3,20 @@
 import re
 import struct
 from collections.abc import Callable, Hashable
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from keras_buckets.arrays import Array, Size, oriented_size
+import numpy as np
+
+from keras_buckets.arrays import Array, Size, oriented_size, with_channels
 from keras_buckets.checks import within_limit
 from keras_buckets.errors import ImageChangedError, ImageError
 from keras_buckets.options import PixelOptions
 
+Version = Callable[[], Hashable] | None  # Gives a key that changes whenever the file does.
 METADATA_BYTES = 2**20
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
+# A table of the eight pixels of each byte, as one 64-bit number. OpenCV only copies it, so it may be a float.
+_EIGHT_GREYS = (np.unpackbits(np.arange(256, dtype=np.uint8)) * np.uint8(255)).view(np.float64)
 
 
 class Header(NamedTuple):
@@ -54,7 +59,7 @@ class Request(NamedTuple):
         size: The page's size in the index.
         orientation: The one to take, or 0 for the file's own.
         least: A decoder may shrink the page, as far as this size.
-        version: Gives a key that changes whenever the file does, under which its pages may be remembered.
+        version: The key under which the file's pages may be remembered.
         may_hold_gil: Whether a decoder may be used that keeps other threads waiting.
         out: An array of the stored shape, into which the page may or may not be decoded.
     """
@@ -64,7 +69,7 @@ class Request(NamedTuple):
     orientation: int
     least: Size
     options: PixelOptions
-    version: Callable[[], Hashable] | None = None
+    version: Version = None
     may_hold_gil: bool = False
     out: Array | None = None
 
@@ -113,9 +118,7 @@ class Format:
         except struct.error:
             raise ImageError(f"the {self.name} file is cut short") from None
 
-    def page(
-        self, file: IO[bytes], start: bytes, number: int, version: Callable[[], Hashable] | None = None
-    ) -> tuple[IO[bytes], Header]:
+    def page(self, file: IO[bytes], start: bytes, number: int, version: Version = None) -> tuple[IO[bytes], Header]:
         """A view of the file in which this page is the first, and the page's header."""
         if number:
             raise no_such_page(number)
@@ -166,3 +169,35 @@ def xmp_orientation(data: bytes) -> int:
     """The orientation in an XMP block, or 0."""
     match = _XMP_ORIENTATION.search(data)
     return int(match[1]) if match else 0
+
+
+def from_pillow(image: Any, *, transparency: bool = True) -> Array:
+    """Decode to grey of 8 or 16 bits, RGB or RGBA."""
+    if image.mode == "F":
+        raise ImageError("its samples are floats, which have no fixed black and white. Convert it to 8 or 16 bits")
+    if image.mode.startswith("I"):
+        return np.asarray(image).astype(np.uint16)[:, :, None]
+    image.load()
+    mode = "RGBA" if transparency and image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+    return with_channels(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def from_flags(flags: Array, *, set_is_white: bool) -> Array:
+    """Zeros and ones as black and white. `flags` is overwritten."""
+    values = flags.view(np.uint8)  # In uint8, -1 is 255.
+    return np.negative(values, out=values) if set_is_white else np.subtract(values, np.uint8(1), out=values)
+
+
+def from_bits(rows: Array, width: int) -> Array:
+    """Rows of packed bits, in which a set bit is white."""
+    import cv2
+
+    return cv2.LUT(rows, _EIGHT_GREYS).view(np.uint8)[:, :width, None]
+
+
+def stretched(samples: Array, bits: int) -> Array:
+    """Unsigned samples of any depth, on the full scale of uint8 if they fit there, or else of uint16."""
+    dtype, white = (np.uint8, 255) if bits <= 8 else (np.uint16, 65535)
+    if bits in (8, 16):
+        return samples.astype(dtype, copy=False)
+    return np.asarray(np.rint(samples * (white / (2**bits - 1))), dtype)

@@ -95,9 +95,7 @@ def options_for(options: PixelOptions, first: Stored | None) -> PixelOptions:
     pictures = options.dtype in ("uint8", "uint16")
     if first is None or (first.is_picture() and pictures):
         if not pictures and not options.keeps_values:
-            raise InputError(
-                f"dtype must be one of 'uint8', 'uint16' for pictures, not {options.dtype!r}. See rescale."
-            )
+            raise InputError(f"dtype must be one of 'uint8', 'uint16' for pictures, not {options.dtype!r}.")
         return options
     own = np.dtype(np.uint8 if first.dtype == np.bool_ else first.dtype).name
     channels = options.color_mode if options.keeps_values else first.shape[2]

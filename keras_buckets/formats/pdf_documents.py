@@ -63,8 +63,7 @@ class _LentFile(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
 
 class Document:
@@ -139,9 +138,8 @@ class Document:
         height, width = size
         raw = self.pdfium.raw
         layout = raw.FPDFBitmap_Gray if grey else raw.FPDFBitmap_BGR
-        with contextlib.closing(
-            self.pdfium.PdfBitmap.new_native(width, height, layout, rev_byteorder=not grey)
-        ) as bitmap:
+        bitmap = self.pdfium.PdfBitmap.new_native(width, height, layout, rev_byteorder=not grey)
+        with contextlib.closing(bitmap):
             bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
             flags = raw.FPDF_ANNOT | (0 if grey else raw.FPDF_REVERSE_BYTE_ORDER)
             raw.FPDF_RenderPageBitmap(bitmap, page, 0, 0, width, height, 0, flags)

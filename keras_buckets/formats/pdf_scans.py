@@ -13,22 +13,10 @@ from keras_buckets.formats.pdf_documents import Document
 _FINE = 64  # pdfium gives positions in whole pixels, so they are asked for on a grid that is this many times finer.
 _TOLERANCE = 0.25  # How far, in pixels of the result, an image's corner may lie from the page's.
 # Where the image's top left and top right corners lie on the page, as (right, down), for each EXIF orientation.
-_ORIENTATIONS = {
-    ((0, 0), (1, 0)): 1,
-    ((1, 0), (0, 0)): 2,
-    ((1, 1), (0, 1)): 3,
-    ((0, 1), (1, 1)): 4,
-    ((0, 0), (0, 1)): 5,
-    ((1, 0), (1, 1)): 6,
-    ((1, 1), (1, 0)): 7,
-    ((0, 1), (0, 0)): 8,
-}
-_HARMLESS_KEYS = frozenset(
-    """
-    /Type /Subtype /Width /Height /ColorSpace /BitsPerComponent /Filter /DecodeParms /Decode /Length /Name
-    /ImageMask /Interpolate /Intent /Metadata /StructParent
-    """.split()
-)
+_ORIENTATIONS = {(0, 0, 1, 0): 1, (1, 0, 0, 0): 2, (1, 1, 0, 1): 3, (0, 1, 1, 1): 4}
+_ORIENTATIONS |= {(0, 0, 0, 1): 5, (1, 0, 1, 1): 6, (1, 1, 1, 0): 7, (0, 1, 0, 0): 8}
+_HARMLESS_KEYS = {*"/Type /Subtype /Width /Height /ColorSpace /BitsPerComponent /Filter /DecodeParms /Decode".split()}
+_HARMLESS_KEYS |= {*"/Length /Name /ImageMask /Interpolate /Intent /Metadata /StructParent".split()}
 _CHANNELS = {"/DeviceGray": 1, "/DeviceRGB": 3}
 _CODINGS = {"/CCITTFaxDecode": "group 4", "/DCTDecode": "jpeg", "/FlateDecode": "bare", None: "bare"}
 _DEEPEST_TREE = 64
@@ -103,7 +91,7 @@ def _orientation(raw: Any, page: Any, image: Any, size: tuple[int, int]) -> int 
         corners.append(corner)
     if set(corners) != {(0, 0), (0, 1), (1, 0), (1, 1)}:
         return None
-    return _ORIENTATIONS.get((corners[0], corners[1]))
+    return _ORIENTATIONS.get((*corners[0], *corners[1]))
 
 
 def _image_dictionary(pikepdf: Any, objects: Any, number: int) -> Any:

@@ -13,20 +13,20 @@ import numpy as np
 
 from keras_buckets.arrays import Array, with_channels
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import pillow
+from keras_buckets.formats import base, pillow
 from keras_buckets.formats.base import (
-    METADATA_BYTES,
     Decoded,
     Header,
     Request,
     all_bytes,
+    from_bits,
+    from_pillow,
     is_oblong,
     read_at,
     xmp_orientation,
 )
 from keras_buckets.formats.exif import exif_orientation
 from keras_buckets.formats.pillow import PillowFormat
-from keras_buckets.formats.samples import from_bits, from_pillow
 
 _IHDR, _CHUNK = struct.Struct(">I4sIIBB"), struct.Struct(">I4s")
 _SIGNATURE_BYTES = 8
@@ -95,7 +95,7 @@ def _raw_profile_orientation(text: bytes, *, compressed: bool) -> int:
     """EXIF as ImageMagick writes it into a text chunk: three lines of preamble, then hexadecimal."""
     try:
         if compressed:
-            text = zlib.decompressobj().decompress(text[1:], METADATA_BYTES)
+            text = zlib.decompressobj().decompress(text[1:], base.METADATA_BYTES)
         data = bytes.fromhex(b"".join(text.split(b"\n")[3:]).decode("ascii"))
     except (ValueError, zlib.error):
         return 0

@@ -5,7 +5,7 @@ import io
 import math
 import struct
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
@@ -16,7 +16,7 @@ from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import exif, fax
 from keras_buckets.formats import tiff_colours as colours
-from keras_buckets.formats.base import Decoded, Format, Header, RawPhotoError, Request, no_such_page
+from keras_buckets.formats.base import Decoded, Format, Header, RawPhotoError, Request, Version, no_such_page
 
 _SENSOR_DATA, _LOG_LUMINANCE = (32803, 34892), (32844, 32845)  # Values of the tag Photometric.
 _UNCOMPRESSED, _OLD_JPEG = 1, 6
@@ -39,9 +39,7 @@ class Tiff(Format):
     def headers(self, file: IO[bytes], start: bytes, dpi: float) -> list[Header]:
         return [page.header.checked() for page in pages(file)]
 
-    def page(
-        self, file: IO[bytes], start: bytes, number: int, version: Callable[[], Hashable] | None = None
-    ) -> tuple[IO[bytes], Header]:
+    def page(self, file: IO[bytes], start: bytes, number: int, version: Version = None) -> tuple[IO[bytes], Header]:
         found = _remembered_pages(version(), file) if number and version else pages(file, most=number + 1)
         if number >= len(found):
             raise no_such_page(number)
@@ -139,8 +137,7 @@ class _WithStart(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
 
 def _opened(file: IO[bytes]) -> Any:

@@ -1,7 +1,7 @@
 """Making an index from a folder, a table, containers, or a list of paths or images."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -15,11 +15,11 @@ from keras_buckets.index.annotations.attach import annotated_table
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.file_labels import with_captions, with_inferred_labels
-from keras_buckets.index.listed import listed_files, listed_members
+from keras_buckets.index.listed import Listed
 from keras_buckets.index.measure import is_index, measure
+from keras_buckets.index.names import walk
 from keras_buckets.index.reading import DEFAULT_DPI
-from keras_buckets.index.scan import Scanned, ScanOptions
-from keras_buckets.index.walk import walk
+from keras_buckets.index.scan import Known, ScanOptions
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import warn_if_slow
 from keras_buckets.tables.columns import require_column
@@ -67,22 +67,13 @@ def build_index(
         storage_options: The settings that fsspec needs to open URLs.
         annotations: The boxes for a folder or an archive. Give a COCO file, a folder of Pascal VOC or YOLO files,
             YOLO's `data.yaml`, or a table with a row for each box. They become the columns `boxes` and `label`, and
-            `keypoints` if there are any.
+            `keypoints`, `outlines` and `crowds` if there are any.
         text_cols: Columns that are kept exactly as they are written, such as transcripts, in which `007` is not a
             number.
     """
     options = ScanOptions(on_error, exif, dpi, workers, storage_options)
-    table = build(
-        source,
-        labels,
-        options,
-        batch_size=batch_size,
-        directory=directory,
-        x_col=x_col,
-        page_col=page_col,
-        annotations=annotations,
-        text_cols=text_cols,
-    )
+    named: dict[str, Any] = {"x_col": x_col, "page_col": page_col, "text_cols": text_cols}
+    table = build(source, labels, options, batch_size=batch_size, directory=directory, annotations=annotations, **named)
     warn_if_slow(table["filename"].to_numpy(object))
     return table
 
@@ -98,7 +89,7 @@ def build(
     page_col: str | None = None,
     annotations: files.PathLike | pd.DataFrame | None = None,
     text_cols: Sequence[str] = (),
-    known: Mapping[str, Scanned] | None = None,
+    known: Known | None = None,
 ) -> pd.DataFrame:
     """`build_index`, which need not open the `known` files unless they have changed."""
     if batch_size is not None:
@@ -131,7 +122,7 @@ def build(
         images = images or [name for name in in_folder if files.suffix(name) == ".npy"]
         finder = finder or ImageFinder(str(folder), zip(images, gather.placed(images, str(folder)), strict=True))
         scanned = found and found.scanned
-        table = annotated_table(finder, annotations, options, x_col=x_col, known=known, scanned=scanned)
+        table = annotated_table(finder, annotations, options, x_col, known=known, scanned=scanned)
         return finish(table, batch_size)
     if sheet is not None and not (folder or finder):
         raise InputError(
@@ -140,9 +131,9 @@ def build(
         )
 
     if found is None:
-        table = listed_files(source if sheet is None else sheet, x_col, directory, folder, storage, text_cols)  # type: ignore[arg-type]
+        table = Listed(source if sheet is None else sheet, x_col, storage, text_cols).of_files(directory, folder)
     elif finder is not None and sheet is not None:
-        table = listed_members(sheet, x_col, finder, found.scanned, storage, text_cols)
+        table = Listed(sheet, x_col, storage, text_cols).of_members(finder, found.scanned)
     else:
         table = found.table
     if table.empty:

@@ -105,12 +105,7 @@ def encode(table: pd.DataFrame, column: Any, class_names: Sequence[Any] | None) 
 
 
 def encode_cells(
-    cells: "pd.Series[Any]",
-    column: Any,
-    class_names: Sequence[Any] | None,
-    where: Callable[[int], str],
-    *,
-    warns: bool = True,
+    cells: "pd.Series[Any]", column: Any, class_names: Any, where: Callable[[int], str], *, warns: bool = True
 ) -> tuple[IntArray, list[Any]]:
     """As `encode`, for any cells. `where` names the place of one in a message."""
     codes, labels = _factorize(cells, column, where)

@@ -34,26 +34,17 @@ _INTEGERS: dict[str, tuple[int, int, int | None]] = {
     "turn": (-360, 360, 0),
     "page": (0, 2**31, 0),
 }
-_BOX_COLUMNS = (
-    "xmin ymin xmax ymax",
-    "x1 y1 x2 y2",
-    "x0 y0 x1 y1",
-    "left top right bottom",
-    "bbox_x bbox_y bbox_width bbox_height",
-    "x y w h",
-    "x y width height",
-    "left top width height",
-    "xmin ymin w h",
-    "xmin ymin width height",
-)
+_CORNERS = ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom")
+_CORNER_AND_SIZE = ["bbox_x bbox_y bbox_width bbox_height", "x y w h", "x y width height", "left top width height"]
+_CORNER_AND_SIZE += ["xmin ymin w h", "xmin ymin width height"]
 
 
 def box_columns(table: pd.DataFrame) -> tuple[list[Any], bool] | None:
     """The four columns of a table that has a row for each box, and whether the last two are its width and height."""
-    for names in _BOX_COLUMNS:
+    for names in (*_CORNERS, *_CORNER_AND_SIZE):
         found = [find_column(table, name) for name in names.split()]
         if None not in found:
-            return found, names.endswith(("h", "height"))
+            return found, names in _CORNER_AND_SIZE
     return None
 
 

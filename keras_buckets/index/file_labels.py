@@ -35,7 +35,7 @@ def with_inferred_labels(table: pd.DataFrame, folder: str | None, way_out: str =
     else:
         classes = [(member_of(name) if is_member(name) else files.own_path(name)).split("/")[-2:-1] for name in names]
     if loose := [name for name, each in zip(names, classes, strict=True) if not each]:
-        raise InputError(f"Each class needs a sub-folder, but these images lie in none:{listing(loose)}{way_out}")
+        raise InputError(f"There must be a sub-folder for each class, but these lie in none:{listing(loose)}{way_out}")
     labels = [each[0] for each in classes]
     splits = sorted(label for label in set(labels) if label.lower() in _SPLITS)
     if len(splits) > 1 or len(splits) == len(set(labels)):

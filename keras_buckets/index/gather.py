@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -15,8 +15,8 @@ from keras_buckets.formats.in_memory import is_image
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns
 from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
-from keras_buckets.index.scan import Scanned, ScanOptions, scan
-from keras_buckets.index.walk import in_order, is_companion
+from keras_buckets.index.names import in_order, is_companion
+from keras_buckets.index.scan import Known, Scanned, ScanOptions, Scans, scan
 from keras_buckets.sources import exists, storage_for
 from keras_buckets.sources.base import is_hidden_or_system_file
 from keras_buckets.sources.locations import is_member, location_of, member_of
@@ -33,7 +33,7 @@ class Gathered(NamedTuple):
     """
 
     table: pd.DataFrame
-    scanned: dict[str, Scanned | Exception]
+    scanned: Scans
     containers: bool = False
 
 
@@ -67,16 +67,16 @@ def with_paths(names: list[str]) -> Iterable[tuple[str, str]]:
 
 
 def from_source(
-    source: Any, x_col: str | None, directory: files.PathLike | None, options: ScanOptions, known: Mapping[str, Scanned]
+    source: Any, x_col: str | None, directory: files.PathLike | None, options: ScanOptions, known: Known
 ) -> Gathered:
     """From one path, a glob, one image, or a list of any of those."""
     if isinstance(source, str | os.PathLike):
         name = files.absolute(source)
         if (matches := _expanded(name, options.storage_options)) is not None:
-            return _from_names(matches, x_col, options, known, named=False)
+            return _with_containers(matches, scan(matches, options, known), x_col, options, named=False)
         if not files.is_url(name) and not is_member(name) and not os.path.exists(name):
             raise InputError(f"There is no folder or file {name}.")
-        return _from_names([name], x_col, options, known, named=True)
+        return _with_containers([name], scan([name], options, known), x_col, options, named=True)
     axes = len(getattr(source, "shape", ()))
     if axes in (2, 3):
         shape = tuple(source.shape)
@@ -86,10 +86,11 @@ def from_source(
     is_one = not axes and is_image(source)
     cells = pd.DataFrame({"filename": pd.Series(object_column([source] if is_one else list(source)), dtype=object)})
     base = os.getcwd() if directory is None else files.absolute(directory)
-    return _from_names(columns.absolute_names(cells, "filename", base), x_col, options, known, named=True)
+    names = columns.absolute_names(cells, "filename", base)
+    return _with_containers(names, scan(names, options, known), x_col, options, named=True)
 
 
-def _of_files(scanned: dict[str, Scanned | Exception], names: list[str]) -> Gathered:
+def _of_files(scanned: Scans, names: list[str]) -> Gathered:
     return Gathered(pd.DataFrame({"filename": pd.Series(names, dtype=object)}), scanned)
 
 
@@ -97,14 +98,14 @@ def _is_stranger(name: str, result: Scanned | Exception) -> bool:
     return isinstance(result, NotAnImageError) and files.suffix(name) not in IMAGE_SUFFIXES
 
 
-def _pass_over(names: list[str], scanned: Mapping[str, Scanned | Exception]) -> None:
+def _pass_over(names: list[str], scanned: Scans) -> None:
     others = ((name, scanned[name]) for name in names if not is_companion(name))
     strangers = [f"{name}: {error}" if isinstance(error, RawPhotoError) else name for name, error in others]
     if strangers:
         warn(f"Passed over {counted(len(strangers), 'file')} of no known image format:{listing(strangers)}")
 
 
-def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known: Mapping[str, Scanned]) -> Gathered:
+def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known: Known) -> Gathered:
     """The images among a folder's files. Arrays and containers count only if there is no other image."""
     scanned = scan(names, options, known)
     images = [name for name in names if files.suffix(name) != ".npy" and not _is_stranger(name, scanned[name])]
@@ -115,16 +116,10 @@ def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known
     return _of_files(scanned, images)
 
 
-def _from_names(
-    names: list[str], x_col: str | None, options: ScanOptions, known: Mapping[str, Scanned], *, named: bool
+def _with_containers(
+    names: list[str], scanned: Scans, x_col: str | None, options: ScanOptions, *, named: bool
 ) -> Gathered:
     """Images and containers. A file of another kind is a fault if it was `named`, and is otherwise passed over."""
-    return _with_containers(names, scan(names, options, known), x_col, options, named=named)
-
-
-def _with_containers(
-    names: list[str], scanned: dict[str, Scanned | Exception], x_col: str | None, options: ScanOptions, *, named: bool
-) -> Gathered:
     strangers = {name: None for name in names if _is_stranger(name, scanned[name]) and not is_member(name)}
     candidates = [name for name in strangers if named or is_named_as_container(name) or not is_companion(name)]
     inside, members = read_containers(candidates, x_col, options) if candidates else ({}, {})

@@ -9,47 +9,51 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.annotations.columns import with_annotations_restored
+from keras_buckets.index.annotations.base import with_annotations_restored
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.names import NameFinder
-from keras_buckets.index.scan import Scanned
+from keras_buckets.index.scan import Scans
 from keras_buckets.tables.columns import require_column
 from keras_buckets.tables.files import read_table
 
 
-def _opened(
-    source: files.PathLike | pd.DataFrame, x_col: str, storage: files.StorageOptions, text_cols: Sequence[str]
-) -> tuple[pd.DataFrame, Any, str]:
-    """A new table, its column of names, and the folder that it lies in."""
-    if isinstance(source, pd.DataFrame):
-        table = source.reset_index(drop=source.index.name is None or source.index.name in source.columns)
-        base = os.getcwd()
-    else:
-        path = files.absolute(source)
-        table = with_annotations_restored(read_table(path, x_col=x_col, storage_options=storage, text_cols=text_cols))
-        base = files.parent(path)
-    column = require_column(table, x_col, "x_col")
-    if column != "filename" and "filename" in table.columns:
-        raise columns.reserved_error("filename", f"the names are to come from {column!r}")
-    return table, column, base
+class Listed:
+    """A new table from a DataFrame or a file."""
 
+    def __init__(self, source: Any, x_col: str, storage: files.StorageOptions, text_cols: Sequence[str]) -> None:
+        if isinstance(source, pd.DataFrame):
+            table = source.reset_index(drop=source.index.name is None or source.index.name in source.columns)
+            self._base = os.getcwd()
+        else:
+            path = files.absolute(source)
+            table = read_table(path, x_col=x_col, storage_options=storage, text_cols=text_cols)
+            table, self._base = with_annotations_restored(table), files.parent(path)
+        self._table, self._column, self._storage = table, require_column(table, x_col, "x_col"), storage
+        if self._column != "filename" and "filename" in table.columns:
+            raise columns.reserved_error("filename", f"the names are to come from {self._column!r}")
 
-def listed_files(
-    source: files.PathLike | pd.DataFrame,
-    x_col: str,
-    directory: files.PathLike | None,
-    folder: str | None,
-    storage: files.StorageOptions,
-    text_cols: Sequence[str],
-) -> pd.DataFrame:
-    """The table with absolute names in `filename`. `folder` is that of the images, if the table holds their labels."""
-    table, column, base = _opened(source, x_col, storage, text_cols)
-    if directory is not None:
-        base = files.absolute(directory)
-    elif folder is not None and not _lie_in(folder, columns.absolute_names(table.head(20), column, base), storage):
-        base = folder
-    columns.make_names_absolute(table, column, base)
-    return table.rename(columns={column: "filename"})
+    def of_files(self, directory: files.PathLike | None, folder: str | None) -> pd.DataFrame:
+        """The table with absolute names in `filename`. `folder` is that of the images, if it holds their labels."""
+        table, column, base = self._table, self._column, self._base
+        if directory is not None:
+            base = files.absolute(directory)
+        elif folder and not _lie_in(folder, columns.absolute_names(table.head(20), column, base), self._storage):
+            base = folder
+        columns.make_names_absolute(table, column, base)
+        return table.rename(columns={column: "filename"})
+
+    def of_members(self, finder: ImageFinder, scanned: Scans) -> pd.DataFrame:
+        """The labels of images in containers. A name that fits no image, or several, becomes a fault in `scanned`."""
+        table, column, names = self._table, self._column, []
+        for row, cell in enumerate(table[column].tolist()):
+            name = columns.file_name(table, column, row, cell)
+            found = [each for each in finder.matches(name) if not finder.in_another_folder(name, each)]
+            if len(found) != 1:
+                none = f"there is no such image in {finder.folder}"
+                scanned[name] = InputError(f"it could be any of {', '.join(found)}" if found else none)
+            names.append(found[0] if len(found) == 1 else name)
+        table[column] = columns.text_column(names, table)
+        return table.rename(columns={column: "filename"})
 
 
 def _lie_in(folder: str, names: list[str], storage: files.StorageOptions) -> bool:
@@ -63,25 +67,3 @@ def _lie_in(folder: str, names: list[str], storage: files.StorageOptions) -> boo
         if found.startswith(before) and (files.is_url(found) or finder.exists(found)):
             return True
     return False
-
-
-def listed_members(
-    source: files.PathLike | pd.DataFrame,
-    x_col: str,
-    finder: ImageFinder,
-    scanned: dict[str, Scanned | Exception],
-    storage: files.StorageOptions,
-    text_cols: Sequence[str],
-) -> pd.DataFrame:
-    """The labels of images in containers. A name that fits no image, or several, is added to `scanned` as a fault."""
-    table, column, _ = _opened(source, x_col, storage, text_cols)
-    names = []
-    for row, cell in enumerate(table[column].tolist()):
-        name = columns.file_name(table, column, row, cell)
-        found = [each for each in finder.matches(name) if not finder.in_another_folder(name, each)]
-        if len(found) != 1:
-            fault = f"it could be any of {', '.join(found)}" if found else f"there is no such image in {finder.folder}"
-            scanned[name] = InputError(fault)
-        names.append(found[0] if len(found) == 1 else name)
-    table[column] = columns.text_column(names, table)
-    return table.rename(columns={column: "filename"})

@@ -22,13 +22,7 @@ def is_index(table: pd.DataFrame) -> bool:
 
 
 def measure(
-    table: pd.DataFrame,
-    x_col: Any,
-    options: ScanOptions,
-    *,
-    page_col: Any = None,
-    known: Mapping[str, Scanned] | None = None,
-    scanned: Mapping[str, Scanned | Exception] | None = None,
+    table: pd.DataFrame, x_col: Any, options: ScanOptions, page_col: Any = None, known: Any = None, scanned: Any = None
 ) -> pd.DataFrame:
     """Add what the headers say to a table with absolute names, and a row for each further page.
 

@@ -7,9 +7,11 @@ backslashes, spaces around its parts and the form of its accents; letter case; a
 import collections
 import contextlib
 import functools
+import os
 import posixpath
 import threading
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 from keras_buckets import files
@@ -17,6 +19,10 @@ from keras_buckets.errors import InputError
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import is_member
+
+_COMPANION_NAMES = frozenset({"license", "licence", "readme", "copying", "notice"})
+_COMPANION_SUFFIXES = ".csv .html .json .jsonl .keras .lock .md .pack .parquet .partial .pkl .py .tsv .txt".split()
+_COMPANION_SUFFIXES += [".xlsx", ".xml", ".yaml", ".yml"]
 
 
 def plain_name(name: str) -> str:
@@ -108,3 +114,17 @@ class NameFinder:
                         entries = storage_for(name, self._storage).entries(name)
                     self._folders[name] = _Folder(entries)
         return self._folders[name]
+
+
+def is_companion(name: str) -> bool:
+    """Tell whether such a file usually lies beside images, so that it can be skipped without a warning."""
+    return files.suffix(name) in _COMPANION_SUFFIXES or os.path.basename(name).lower() in _COMPANION_NAMES
+
+
+def walk(folder: str, options: files.StorageOptions) -> list[str]:
+    """The names, relative and with forward slashes, of all files but hidden ones and system litter."""
+    return in_order(storage_for(folder, options).names(folder))
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: unicodedata.normalize("NFC", name))

@@ -53,8 +53,12 @@ class Scanned(NamedTuple):
     oblong: bool = False
 
 
-def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -> dict[str, Scanned | Exception]:
-    """What each file's header says, or why it cannot be read. A `known` file is opened only if it changed."""
+Scans = dict[str, Scanned | Exception]  # What each file's header says, or why it cannot be read.
+Known = Mapping[str, Scanned]  # The files of an earlier index.
+
+
+def scan(names: list[str], options: ScanOptions, known: Known) -> Scans:
+    """A `known` file is opened only if it changed."""
     distinct = list(dict.fromkeys(names))
     results = map_files(Scanner(options, known).scan_or_fault, distinct, "Reading sizes", workers=options.workers)
     return dict(zip(distinct, results, strict=True))
@@ -63,7 +67,7 @@ def scan(names: list[str], options: ScanOptions, known: Mapping[str, Scanned]) -
 class Scanner:
     """Reads headers. A fault is returned and not raised, so that all of them can be reported together."""
 
-    def __init__(self, options: ScanOptions, known: Mapping[str, Scanned]) -> None:
+    def __init__(self, options: ScanOptions, known: Known) -> None:
         self._storage, self._dpi, self._known = options.storage_options, options.dpi, known
         self._apply_exif = options.exif == "apply"
         self._finder = NameFinder(options.storage_options)

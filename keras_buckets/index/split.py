@@ -61,9 +61,8 @@ def split_index(
     if len(sizes) < 2:
         what = "groups" if group else "different files"
         raise InputError(f"A split needs at least two {what}; the table has {len(sizes)}.")
-    strata = (
-        np.zeros(len(sizes), np.int64) if stratify is None else _rarest(units, _codes(table, stratify, "stratify")[0])
-    )
+    codes = None if stratify is None else _codes(table, stratify, "stratify")[0]
+    strata = np.zeros(len(sizes), np.int64) if codes is None else _rarest(units, codes)
     chosen = _test_side(sizes, strata, lots, test_size)[units]
     sides = (table[side].reset_index(drop=True) for side in (~chosen, chosen))
     train, test = (columns.assign_batches(side, batch_size=batch_size) for side in sides)

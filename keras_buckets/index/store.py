@@ -11,7 +11,7 @@ from keras_buckets import files
 from keras_buckets.checks import column_names
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.annotations.columns import with_annotations_restored
+from keras_buckets.index.annotations.base import with_annotations_restored
 from keras_buckets.index.build import IndexLike, build, finish
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.gather import is_table
@@ -19,9 +19,8 @@ from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.reading import MIXED, reading_of
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.sources.locations import is_member, location_of
-from keras_buckets.tables.columns import require_column
+from keras_buckets.tables.columns import from_column, require_column
 from keras_buckets.tables.files import read_table, write_table
-from keras_buckets.tables.notes import from_column
 
 
 def write_index(table: pd.DataFrame, path: files.PathLike, *, storage_options: files.StorageOptions = None) -> None:
@@ -114,12 +113,7 @@ def read_index(
 
 
 def open_index(
-    source: IndexLike,
-    *,
-    x_col: Any,
-    directory: files.PathLike | None,
-    options: ScanOptions,
-    text_cols: Collection[Any] = (),
+    source: IndexLike, *, x_col: Any, directory: Any, options: ScanOptions, text_cols: Collection[Any] = ()
 ) -> tuple[pd.DataFrame, str]:
     """An index from anything that `build_index` takes, and the folder that relative names resolve against."""
     base, inside = os.getcwd(), None if x_col == "filename" else x_col

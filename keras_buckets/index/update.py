@@ -13,15 +13,7 @@ from keras_buckets.index.reading import COLUMNS, DEFAULTS, reading_of
 from keras_buckets.index.scan import Scanned, ScanOptions
 
 
-def update_index(
-    old: pd.DataFrame,
-    source: IndexLike,
-    labels: files.PathLike | None,
-    options: ScanOptions,
-    *,
-    batch_size: int | None,
-    **how: Any,
-) -> tuple[pd.DataFrame, dict[str, list[str]]]:
+def update_index(old: pd.DataFrame, source: IndexLike, options: ScanOptions, **how: Any) -> tuple[pd.DataFrame, Any]:
     """The index of `source` as it is now, and the files that are new, changed or vanished since `old`."""
     same_reading = DEFAULTS | reading_of(old) == {"exif": options.exif, "dpi": options.dpi}
     known, before = _known(old) if same_reading else {}, _stamps(old)
@@ -29,9 +21,8 @@ def update_index(
         options,
         ignore_error=lambda name, error: isinstance(error, FileNotFoundError) and without_passwords(name) in before,
     )
-    if batch_size is None:
-        batch_size = columns.stored_batch_size(old)
-    table = build(source, labels, options, batch_size=batch_size, known=known, **how)
+    how["batch_size"] = columns.stored_batch_size(old) if how["batch_size"] is None else how["batch_size"]
+    table = build(source, options=options, known=known, **how)
     if table.empty:
         raise InputError("Every file of the index has vanished. If that is right, write a new index without --update.")
     lost = [column for column in old.columns if column not in (*table.columns, "page", *COLUMNS.values())]

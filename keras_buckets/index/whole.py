@@ -13,8 +13,8 @@ import pandas as pd
 from keras_buckets.errors import InputError, without_passwords
 from keras_buckets.index.classes import class_name, encode, label_column
 from keras_buckets.index.columns import RESERVED
+from keras_buckets.tables.columns import NOTES
 from keras_buckets.tables.lists import as_list, is_empty
-from keras_buckets.tables.notes import KEY
 
 _FEW_CLASSES, _MOST_CLASSES = 100, 100_000
 
@@ -25,7 +25,7 @@ def of_whole(table: pd.DataFrame, column: Any, kind: str) -> list[Any]:
 
 
 def _remembered(table: pd.DataFrame) -> dict[str, dict[str, list[Any]]]:
-    return dict(json.loads(table.attrs.get(KEY, "{}")))
+    return dict(json.loads(table.attrs.get(NOTES, "{}")))
 
 
 def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels: Collection[Any]) -> None:
@@ -47,7 +47,7 @@ def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels
                     ordered = encode(table, column, None)[1] if kind == "classes" else ordered
                 remembered.setdefault(str(column), {})[kind] = ordered
     for part in parts if remembered else ():
-        part.attrs = {**part.attrs, KEY: without_passwords(json.dumps(remembered))}
+        part.attrs = {**part.attrs, NOTES: without_passwords(json.dumps(remembered))}
 
 
 def _contents(cells: "pd.Series[Any]", most: int) -> dict[str, set[Any]]:

@@ -13,7 +13,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.raster import Raster
-from keras_buckets.load.motion import TRIALS, has_moved, marked
+from keras_buckets.load.following import TRIALS, has_moved, marked
 from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import Options
 from keras_buckets.patching import patched
@@ -93,9 +93,7 @@ class BatchTransform:
         for number in range(TRIALS):
             results = []
             for images in (marks, blacks):
-                batches = {
-                    field: np.moveaxis(np.stack([each] * rows), -1, self._axis) for field, each in images.items()
-                }
+                batches = {key: np.moveaxis(np.stack([x] * rows), -1, self._axis) for key, x in images.items()}
                 with np.errstate(all="ignore"):
                     self(contents := Contents(batches, {}, None, None), 0, (number,))
                 results.append([np.moveaxis(each, self._axis, -1)[0] for each in contents.rasters.values()])
@@ -107,10 +105,8 @@ class BatchTransform:
 
     def check(self, canvas: Size, rows: int, *, marks_padding: bool) -> None:
         """Refuse a function that moves the images, if it leaves a raster or the marks of the padding behind."""
-        followed = marks_padding or len(self._rasters) > 1
-        for stayed in (
-            self._moving_trials(canvas, rows) if followed and not any(map(_is_image_layer, self._steps)) else ()
-        ):
+        doubtful = (marks_padding or len(self._rasters) > 1) and not any(map(_is_image_layer, self._steps))
+        for stayed in self._moving_trials(canvas, rows) if doubtful else ():
             if marks_padding or any(stayed):
                 what = "the padding that return_mask or the weights mark" if marks_padding else "their masks"
                 raise InputError(f"batch_transform moves the images, but not {what}. Use transform= or a Keras layer.")
@@ -157,9 +153,8 @@ def _through_layer(
     def through(method: Any, array: Array, *, nearest: bool = False, fill: float | None = None) -> Array:
         given = keras.ops.convert_to_tensor(array if array is images else array.astype(np.float32))
         own = mapped(lambda part: keras.ops.copy(part) if keras.ops.is_tensor(part) else part, drawn)
-        with patched(
-            [(layer, "interpolation", "nearest")] * nearest + [(layer, "fill_value", fill)] * (fill is not None)
-        ):
+        settings = [(layer, "interpolation", "nearest")] * nearest + [(layer, "fill_value", fill)] * (fill is not None)
+        with patched(settings):
             return array if (result := method(given, own, training=True)) is given else to_numpy(result)
 
     def followed(plane: Array, fill: float | None, *, is_picture: bool = False) -> Array:

@@ -1,4 +1,4 @@
-"""Making the steps of an albumentations pipeline move every field as they move the image."""
+"""Making albumentations's steps move every field, and telling by one bright pixel whether a transform moves any."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -12,15 +12,9 @@ from keras_buckets.fields.raster import Raster
 from keras_buckets.patching import Patch, patched
 
 # These steps scale keypoints about the corner of the image, while the others count from the first pixel's centre.
-_SCALING = {
-    "Resize",
-    "RandomScale",
-    "MaxSizeTransform",
-    "_BaseRandomSizedCrop",
-    "RandomSizedBBoxSafeCrop",
-    "CropAndPad",
-}
+_SCALING = {*"Resize RandomScale MaxSizeTransform _BaseRandomSizedCrop RandomSizedBBoxSafeCrop CropAndPad".split()}
 _STILL = {"BaseDropout", "MaskDropout", "PixelDropout", "NoOp", "OverlayElements", "Morphological"}
+TRIALS = 8
 
 
 def steps_of(pipelines: Sequence[Any]) -> Iterator[Any]:
@@ -58,9 +52,8 @@ def _raster(step: Any, functions: dict[str, Any], field: Raster, pixels: Array, 
     if resamples and field.is_picture:
         return functions["image"](pixels, **params)
     fill = {} if not resamples or field.no_value is None else {"fill_mask": field.no_value}
-    with patched(
-        [(step, name, value) for name, value in (fill and fill | {"mask_interpolation": cv2.INTER_NEAREST}).items()]
-    ):
+    settings = fill and fill | {"mask_interpolation": cv2.INTER_NEAREST}
+    with patched([(step, name, value) for name, value in settings.items()]):
         return functions["mask"](pixels, **params | fill)
 
 
@@ -68,3 +61,27 @@ def _keypoints(function: Any, points: Array, **params: Any) -> Array:
     half = (np.arange(points.shape[-1]) < 2) * np.float32(0.5)
     moved = function(points + half, **params) - half
     return np.where((moved < 0) & (moved >= -half), 0, moved)  # The pipeline would drop these, which are still inside.
+
+
+def _place(size: tuple[int, ...]) -> tuple[int, int]:
+    """No mirror and no turn leaves this place where it is."""
+    return size[0] // 5, size[1] // 3
+
+
+def marked(like: Array, value: Any = None) -> Array:
+    """A black (height, width, channels) with the mark, which is white unless it has a `value`."""
+    pixels = np.zeros_like(like)
+    pixels[_place(like.shape)] = value or (np.iinfo(like.dtype).max if like.dtype.kind in "iu" else 255)
+    return pixels
+
+
+def has_moved(size: tuple[int, ...], with_mark: Array, without: Array) -> bool:
+    """Compare what one draw made of an image of this `size` with the mark and without it. Blur does not count."""
+    if with_mark.shape != without.shape:
+        return True
+    change = np.abs(np.nan_to_num(with_mark.astype(np.float32) - without)).reshape(*without.shape[:2], -1).sum(axis=2)
+    places = np.argwhere(change > change.max() / 2)
+    if not len(places) or (places == _place(size)).all(axis=1).any():
+        return False
+    is_compact = np.ptp(places, axis=0).max() <= max(8, len(without) / 8)
+    return bool(is_compact and np.abs(places.mean(axis=0) - _place(size)).max() > 0.75)

@@ -94,8 +94,7 @@ class Loader:
 
     def _keep_detail(self, plan: Plan) -> None:
         """No image is decoded or stored below the size that a batch gives it, as far as its file has the pixels."""
-        enlarges = max(plan.scales) > 1 or plan.options.shape_mode == "resize"
-        if not enlarges or not self.table_rows.resized or plan.rows.fixed:
+        if not plan.enlarges or not self.table_rows.resized:
             return
         plans = plan, plan.every_row_once(ALONE, full=False, crop=False)
         raised = self.table_rows.store_at_least(np.concatenate([each.placed()[0] for each in plans]).max(axis=0))

@@ -50,9 +50,8 @@ def calls_of_pipelines() -> Iterator[list[tuple[Any, set[str]]]]:
 
     def watch(frame: types.FrameType, event: str, _: Any) -> None:
         if event == "call" and frame.f_code.co_name == "__call__" and is_pipeline(frame.f_locals.get("self")):
-            called.append(
-                (frame.f_locals["self"], {*frame.f_locals.get("data", ()), *frame.f_locals.get("kwargs", ())})
-            )
+            own = frame.f_locals
+            called.append((own["self"], {*own.get("data", ()), *own.get("kwargs", ())}))
 
     sys.setprofile(watch)
     try:

@@ -13,8 +13,7 @@ from keras_buckets.checks import takes_rng
 from keras_buckets.errors import InputError, WorkerError
 from keras_buckets.fields.base import TransformCall, TransformError, WorkerField
 from keras_buckets.fields.raster import Raster
-from keras_buckets.load.following import moves_pixels, patches_for, steps_of
-from keras_buckets.load.motion import TRIALS, has_moved, marked
+from keras_buckets.load.following import TRIALS, has_moved, marked, moves_pixels, patches_for, steps_of
 from keras_buckets.load.pipelines import Pipelines, calls_of_pipelines, is_pipeline
 from keras_buckets.patching import patched
 from keras_buckets.plan.streams import Stream, generator
@@ -68,12 +67,10 @@ class SampleTransform:
     def __setstate__(self, values: dict[str, Any]) -> None:
         vars(self).update(values, _copies=threading.local())
 
-    def __call__(
-        self, values: list[Any], size: Size | None, what: object, seed: int, draw: tuple[int, ...]
-    ) -> list[Any]:
+    def __call__(self, values: list[Any], size: Size | None, what: object, seed: int, draw: Sequence[int]) -> list[Any]:
         """The value of each field after the transform, which must give this `size` if there is one."""
         pairs, (call, arguments) = list(zip(self._fields, values, strict=True)), self._arguments(values, size)
-        result = self.run(arguments, what, seed, draw)
+        result = self.run(arguments, what, seed, tuple(draw))
         call = call if size else call._replace(after=np.shape(result["image"])[:2])
         try:
             return [field.from_transform(result, value, call) for field, value in pairs]
@@ -95,9 +92,8 @@ class SampleTransform:
                 given[name] = marked(value.T, 1).T if name == "masks" else marked(value, None if name == "image" else 1)
         for number in range(TRIALS):
             with contextlib.suppress(WorkerError), np.errstate(all="ignore"):  # It may fail on a blank image.
-                result, blank = (
-                    self.run(copy.deepcopy(each), "", 0, (number,)) for each in (given, given | {"image": black})
-                )
+                both = copy.deepcopy(given), copy.deepcopy(given) | {"image": black.copy()}
+                result, blank = (self.run(each, "", 0, (number,)) for each in both)
                 if has_moved(black.shape, np.asarray(result["image"]), np.asarray(blank["image"])):
                     yield given, result
 
@@ -109,10 +105,8 @@ class SampleTransform:
         """Refuse a function that leaves a field behind, or that calls a pipeline which was not found in it."""
         if is_pipeline(self._original):
             return
-        keywords, arguments = (
-            [name for field in self._fields[1:] for name in field.keywords],
-            self._arguments(values)[1],
-        )
+        keywords = [name for field in self._fields[1:] for name in field.keywords]
+        arguments = self._arguments(values)[1]
         with calls_of_pipelines() as called, contextlib.suppress(WorkerError):
             self.run(copy.deepcopy(arguments), "", 0, (0,))
         known = {id(step) for step in steps_of(self._copies.own[1].found)}
@@ -126,9 +120,9 @@ class SampleTransform:
                     "made to move every field. Pass the pipeline itself, or keep it in a variable or an attribute."
                 )
         for given, result in self._moving_trials(values) if keywords else ():
-            if left := [
-                name for name in keywords if given[name].size and np.array_equal(given[name], result.get(name, ()))
-            ]:
+            same = (name for name in keywords if np.array_equal(given[name], result.get(name, ())))
+            resized = np.shape(result["image"])[:2] != given["image"].shape[:2]  # Relative boxes rightly stay then.
+            if (left := [name for name in same if given[name].size]) and not (resized and called):
                 raise InputError(f"The transform moves the image, but not its {left[0]!r}. It must move them together.")
 
     def run(self, arguments: dict[str, Any], what: object, seed: int, draw: tuple[int, ...]) -> Mapping[str, Any]:

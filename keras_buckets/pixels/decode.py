@@ -2,13 +2,13 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 from keras_buckets import files
 from keras_buckets.arrays import Array, oriented_size
 from keras_buckets.errors import ImageChangedError, ImageError
-from keras_buckets.formats.base import Decoded, Request
+from keras_buckets.formats.base import Decoded, Request, Version
 from keras_buckets.formats.registry import START_BYTES, identify
 from keras_buckets.options import PixelOptions
 from keras_buckets.pixels import colour, geometry
@@ -61,9 +61,7 @@ class Decoder:
                 raise ImageChangedError(f"has {size:,} bytes, but the index says {ref.file_size:,}")
             return self.decode(file, ref, lambda: (ref.name, source.stat(ref.name)), out)
 
-    def decode(
-        self, file: IO[bytes], ref: ImageRef, version: Callable[[], Hashable] | None = None, out: Array | None = None
-    ) -> Decoded:
+    def decode(self, file: IO[bytes], ref: ImageRef, version: Version = None, out: Array | None = None) -> Decoded:
         """The page of an open file as its format gives it; see `Request`. Errors are left to the caller."""
         file.seek(0)
         start, options = file.read(-1 if isinstance(file, io.BytesIO) else START_BYTES), self.options  # No copy.

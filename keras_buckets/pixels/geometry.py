@@ -12,7 +12,6 @@ _ROTATIONS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_CO
 # For the mirrored orientations, the rotation that comes before a flip from left to right.
 _MIRRORED = {2: 1, 4: 3, 5: 6, 7: 8}
 _QUARTERS = {8: 1, 3: 2, 6: 3}
-_SMALL_PART = 4
 _OPENCV_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
 # One of the FILLS, a number, or a number for each channel.
 Padding = str | float | tuple[float, ...]
@@ -41,11 +40,12 @@ def warped(
     rescale: float | None = None,
 ) -> Array:
     """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
-    small_part = warp.window.height * warp.window.width * _SMALL_PART < warp.size[0] * warp.size[1]
-    if small_part and warp.orientation in _QUARTERS:  # A view, so that only the part is copied.
-        pixels = _window(np.rot90(pixels, _QUARTERS[warp.orientation]), warp, interpolation)
-    else:
-        pixels = _window(orient(pixels, warp.orientation), warp, interpolation)
+    window = warp.window if warp.orientation == 1 else warp.inverse().target  # It is turned last, when it is small.
+    window = window.scaled(pixels.shape[0] / warp.size[0], pixels.shape[1] / warp.size[1])
+    wanted = oriented_size(warp.target.rounded_size(), warp.orientation)
+    only_cut = window.rounded_size() == wanted and all(abs(edge - round(edge)) < 1e-6 for edge in window)
+    pixels = pixels[window.slices()] if only_cut else resize(pixels, window, wanted, interpolation)
+    pixels = orient(pixels, warp.orientation)
     if out is None:
         if pixels.shape[:2] == warp.canvas and rescale is None:
             return pixels
@@ -68,15 +68,6 @@ def write(pixels: Array, out: Array, rescale: float | None = None) -> None:
         out[...] = pixels
     else:
         np.multiply(pixels, np.float32(rescale), out=out, dtype=np.float32)
-
-
-def _window(pixels: Array, warp: Warp, interpolation: str) -> Array:
-    """The window of oriented `pixels`, at the size of the target."""
-    height, width = oriented_size(warp.size, warp.orientation)
-    window, wanted = warp.window.scaled(pixels.shape[0] / height, pixels.shape[1] / width), warp.target.rounded_size()
-    if window.rounded_size() == wanted and all(abs(edge - round(edge)) < 1e-6 for edge in window):
-        return pixels[window.slices()]
-    return resize(pixels, window, wanted, interpolation)
 
 
 def pad(canvas: Array, rows: slice, columns: slice, fill: Padding, rescale: float | None = None) -> None:

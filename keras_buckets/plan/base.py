@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.arrays import IntArray, group_sizes
+from keras_buckets.arrays import IntArray, group_sizes, places_in_runs, stable_order, starts_of
+from keras_buckets.checks import within_limit
 from keras_buckets.errors import InputError
 from keras_buckets.options import PlanOptions
-from keras_buckets.plan.balance import Balance
 from keras_buckets.plan.shapes import placed_sizes
 from keras_buckets.plan.sizing import scaled
 from keras_buckets.plan.step import ALONE, Ranks, Step
@@ -100,6 +100,12 @@ class Plan(abc.ABC):
         return np.stack([placed_sizes(*pair, self.shape_mode) for pair in zip(sizes, canvases, strict=True)]), canvases
 
     @property
+    def enlarges(self) -> bool:
+        """Whether batches can need more of a file's pixels than the sizing rule keeps."""
+        can_grow = max(self.scales) > 1 or self.options.shape_mode == "resize"
+        return can_grow and self.options.keep_detail and not self.rows.fixed
+
+    @property
     def shape_of_size(self) -> IntArray:
         """The shape number of each of `sizes`."""
         numbers = np.empty(len(self.sizes), np.int64)
@@ -124,17 +130,10 @@ class Plan(abc.ABC):
 
         Batches are filled up if the model needs `full` ones, and images are cropped only if it needs the `crop`.
         """
-        options = replace(
-            self.options,
-            batch_size=self.batch_size,
-            shuffle=False,
-            max_shapes=None,
-            shapes=self.chosen,
-            remainder="fill" if full or self.options.remainder == "fill" else "keep",
-            scales=None,
-            crop=self.options.crop if crop else None,
-            images_per_row=self.slots,
-        )
+        options = replace(self.options, shuffle=False, scales=None, crop=self.options.crop if crop else None)
+        options = replace(options, max_shapes=None, shapes=self.chosen, images_per_row=self.slots)
+        remainder = "fill" if full or options.remainder == "fill" else "keep"
+        options = replace(options, batch_size=self.batch_size, remainder=remainder)
         return type(self)(PlanInput(*self.rows[:4]), options, ranks, fill_rare=full)
 
     def __len__(self) -> int:
@@ -178,3 +177,31 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def advise(self, *, compiling: bool) -> None:
         """Warn of rows that are never seen, and of what makes the plan slow."""
+
+
+class Balance:
+    """Draws every value as often as the commonest. No row is left out; the rarer values' rows are repeated.
+
+    The repeats are shared out over the shapes once, and within a shape anew in each epoch. `quotas` holds the draws
+    of each pair of a value and a shape, and `shape_ids` that shape.
+    """
+
+    def __init__(self, rows: IntArray, shape_ids: IntArray, values: IntArray) -> None:
+        self._rows, (_, values, totals) = rows, np.unique(values, return_inverse=True, return_counts=True)
+        repeats = int(totals.max()) * len(totals) - len(values)
+        within_limit("MAX_REPEATS", repeats, "rows repeated in an epoch by balance")
+        keys, first, self._cells = np.unique(shape_ids * len(totals) + values, return_index=True, return_inverse=True)
+        self._sizes = np.bincount(self._cells)
+        by_value = stable_order(values[first])
+        value, reached = values[first][by_value], np.cumsum(self._sizes[by_value])
+        due = value * totals.max() + (reached - starts_of(totals)[value]) * totals.max() // totals[value]
+        self.quotas = np.empty_like(self._sizes)
+        self.quotas[by_value] = np.diff(due, prepend=0)
+        self.shape_ids = keys // len(totals)
+
+    def draw(self, rng: np.random.Generator) -> IntArray:
+        """An epoch's rows, sorted by shape."""
+        rows = rng.permutation(len(self._cells))
+        rows = rows[stable_order(self._cells[rows])]
+        starts, sizes = (np.repeat(array, self.quotas) for array in (starts_of(self._sizes), self._sizes))
+        return self._rows[rows[starts + places_in_runs(self.quotas) % sizes]]

@@ -17,17 +17,8 @@ CENTRE, TOP_LEFT = (0.5, 0.5), (0.0, 0.0)
 
 # The EXIF orientation that turns an image so many degrees anticlockwise.
 TURNS = {0: 1, 90: 8, 180: 3, 270: 6}
-# What each EXIF orientation does: whether it mirrors x, whether it mirrors y, and whether it then swaps them.
-_MOVES = {
-    1: (False, False, False),
-    2: (True, False, False),
-    3: (True, True, False),
-    4: (False, True, False),
-    5: (False, False, True),
-    6: (False, True, True),
-    7: (True, True, True),
-    8: (True, False, True),
-}
+# The EXIF orientations that mirror x, those that mirror y, and the first of those that then swap the two.
+_MIRRORS_X, _MIRRORS_Y, _FIRST_THAT_SWAPS = (2, 3, 7, 8), (3, 4, 6, 7), 5
 
 
 class Box(NamedTuple):
@@ -134,9 +125,8 @@ def _placed(inner: Size, outer: Size, anchor: Anchor) -> Box:
 def _oriented(xy: NDArray[np.float64], size: Size, orientation: int) -> NDArray[np.float64]:
     if orientation == 1:
         return xy
-    *mirrored, swapped = _MOVES[orientation]
-    moved = np.where(mirrored, np.array(size[::-1]) - xy, xy)
-    return moved[..., ::-1] if swapped else moved
+    moved = np.where([orientation in _MIRRORS_X, orientation in _MIRRORS_Y], np.array(size[::-1]) - xy, xy)
+    return moved[..., ::-1] if orientation >= _FIRST_THAT_SWAPS else moved
 
 
 def _oriented_box(box: Box, size: Size, orientation: int) -> Box:

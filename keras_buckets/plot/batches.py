@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import InputError
-from keras_buckets.feed.subclasses import changing_batches
+from keras_buckets.feed.base import changing_batches
 from keras_buckets.fields.base import Field, FieldSpec
 from keras_buckets.fields.collection import SINGLE
 from keras_buckets.fields.objects import Objects
@@ -65,11 +65,8 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
     if weights is not None:
         counts = np.any([to_numpy(each).reshape(len(images), -1).any(axis=1) for each in leaves(weights)], axis=0)
         titles = [title if used else f"{title} (weight 0)" for title, used in zip(titles, counts, strict=True)]
-    beside = {
-        "its target" if field.name == SINGLE else field.name: _picture(field, values, first)
-        for field, values in fields
-        if field.per_pixel and not field.holds_class_numbers
-    }
+    shown = (pair for pair in fields if pair[0].per_pixel and not pair[0].holds_class_numbers)
+    beside = {"its target" if each.name == SINGLE else each.name: _picture(each, y, first) for each, y in shown}
     pictures = [each for row in zip(images, *beside.values(), strict=True) for each in row]
     titles = [each for title in titles for each in (title, *beside)]
     figure = grid(pictures, titles, ["black"] * len(pictures), columns + -columns % (1 + len(beside)))

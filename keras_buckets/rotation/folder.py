@@ -16,8 +16,8 @@ from keras_buckets.formats import npy
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index.build import finish
 from keras_buckets.index.measure import measure
+from keras_buckets.index.names import walk
 from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.walk import walk
 from keras_buckets.progress import progress_bar
 from keras_buckets.rotation import report, turning
 from keras_buckets.rotation.copies import OWN_FILES, Copies, Entry

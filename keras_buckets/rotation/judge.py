@@ -97,7 +97,7 @@ class Judge:
 
     @functools.cached_property
     def _model(self) -> Any:
-        from keras_buckets.saved_model import load_model
+        from keras_buckets.layers import load_model
 
         return load_model(self._path)
 

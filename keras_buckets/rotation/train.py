@@ -25,13 +25,8 @@ from keras_buckets.rotation.weights import MAX_SIDE, SHIPPED, TILE, Weights
 _CROPS, _PAGES_IN_A_STEP = 40_000, 32  # The default number of epochs gives about this many crops.
 _MOST_DEFAULT_EPOCHS, _MOST_TO_CALIBRATE, _MOST_WRONG = 150, 100, 0.01
 _RATE = 6e-4  # A higher one makes the model forget the scripts that the user's pages lack.
-_PAGES: dict[str, Any] = {
-    "y_col": "rotation",
-    "class_names": list(ANGLES),
-    "color_mode": "grayscale",
-    "data_format": "channels_last",
-    "pad_value": augment.PAPER,
-}
+_PAGES: dict[str, Any] = {"y_col": "rotation", "class_names": list(ANGLES), "pad_value": augment.PAPER}
+_PAGES |= {"color_mode": "grayscale", "data_format": "channels_last"}
 Say = Callable[[str], None]
 
 

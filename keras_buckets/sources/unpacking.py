@@ -133,9 +133,8 @@ def _read(holder: Holder, location: Location, packing: Packing, version: Hashabl
         block = kept.block((version, location.offset, stored), unpack) if location.is_slow() else unpack()
         return bytes(memoryview(block)[skip : skip + location.length])
     if codec == "targz":
-        return kept.gzip.read(
-            version, functools.partial(holder.read_part, location.container), location.offset, location.length
-        )
+        read_part = functools.partial(holder.read_part, location.container)
+        return kept.gzip.read(version, read_part, location.offset, location.length)
 
     def file() -> IO[bytes]:
         return io.BufferedReader(ContainerFile(holder, *location[:2]), 2**18)

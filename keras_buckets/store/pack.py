@@ -24,15 +24,8 @@ MAGIC = b"KBPACK\r\n"
 VERSION = 2  # Version 1 is the same without size rules and arrays.
 # Magic, version, number of images, offset of the directory, size of the file, checksum of the directory.
 HEADER = struct.Struct("<8sqqqqq")
-ENTRY = np.dtype(
-    [
-        *((name, "<i8") for name in ("codec", "offset", "length", "checksum")),
-        *((name, "<i8") for name in ("height", "width", "out_height", "out_width", "orientation", "page")),
-        ("file_size", "<i8"),
-        ("file_checksum", "<i8"),
-        ("file_mtime", "<f8"),
-    ]
-)
+_INTEGERS = "codec offset length checksum height width out_height out_width orientation page file_size file_checksum"
+ENTRY = np.dtype([*((name, "<i8") for name in _INTEGERS.split()), ("file_mtime", "<f8")])
 REBUILD = "Build it again: keras-buckets pack"
 
 

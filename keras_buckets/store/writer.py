@@ -22,19 +22,9 @@ from keras_buckets.pixels.decode import Decoder
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.rows import Rows
 from keras_buckets.sources import source_for
-from keras_buckets.store import codec
+from keras_buckets.store import codec, pack
 from keras_buckets.store.decode_jobs import DecodeJob, encoded
 from keras_buckets.store.match import portable
-from keras_buckets.store.pack import (
-    ENTRY,
-    HEADER,
-    MAGIC,
-    VERSION,
-    Directory,
-    folder_digest,
-    local_pack_path,
-    stored_options,
-)
 from keras_buckets.workers.pool import Pool
 
 # Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
@@ -82,7 +72,7 @@ def build_pack(
     """
     options = PixelOptions(**{name: value for name, value in locals().items() if name in vars(PixelOptions())})
     worker_options = ProcessOptions(workers=workers)
-    target = local_pack_path(path)
+    target = pack.local_pack_path(path)
     table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))
     if table.empty:
         raise InputError("The index has no rows, so there is nothing to pack.")
@@ -96,9 +86,8 @@ def build_pack(
             job = DecodeJob(encoded, Decoder(options, storage_options))
             pool = Pool(job, worker_options, prefer_processes=table_rows.worth_processes())
             try:
-                with open(
-                    os.open(target + ".partial", os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b"
-                ) as file:
+                flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+                with open(os.open(target + ".partial", flags, 0o666), "r+b") as file:
                     _Writer(file, target, table_rows, entries, options, pool).write()
             finally:
                 pool.close()
@@ -117,13 +106,13 @@ def _refuse_to_overwrite_other_files(target: str) -> None:
         raise InputError(f"{target} is a folder. A pack is one file; give a name such as training.pack.")
     if os.path.exists(target) and not target.endswith(".pack"):
         with open(target, "rb") as file:
-            if file.read(len(MAGIC)) not in (MAGIC, b""):
+            if file.read(len(pack.MAGIC)) not in (pack.MAGIC, b""):
                 raise InputError(f"{target} exists and is not a pack. Choose another path.")
 
 
 def _entries(table_rows: Rows, storage: files.StorageOptions) -> NDArray[np.void]:
     rows = table_rows.first_rows
-    entries = np.zeros(len(rows), ENTRY)
+    entries = np.zeros(len(rows), pack.ENTRY)
     for field in ("height", "width", "out_height", "out_width", "orientation", "page"):
         entries[field] = table_rows.column(field)[rows]
     names = table_rows.names[rows].tolist()
@@ -157,7 +146,7 @@ class _Writer:
 
     def write(self) -> None:
         file, entries = self._file, self._entries
-        file.write(HEADER.pack(MAGIC, VERSION, 0, 0, 0, 0))
+        file.write(pack.HEADER.pack(pack.MAGIC, pack.VERSION, 0, 0, 0, 0))
         done = self._resume()
         file.truncate()
         todo = np.arange(done, len(entries))
@@ -172,16 +161,17 @@ class _Writer:
                 bar.update()
         root = os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071  (names may be URLs)
         start, names = file.tell(), [name[root:] for name in self._names]
-        directory = Directory(entries, names, self._options, folder_digest(self._names[0][:root])).to_bytes()
+        directory = pack.Directory(entries, names, self._options, pack.folder_digest(self._names[0][:root])).to_bytes()
         file.write(directory)
         file.seek(0)
-        file.write(HEADER.pack(MAGIC, VERSION, len(entries), start, start + len(directory), codec.checksum(directory)))
+        end, checksum = start + len(directory), codec.checksum(directory)
+        file.write(pack.HEADER.pack(pack.MAGIC, pack.VERSION, len(entries), start, end, checksum))
         file.flush()
         os.fsync(file.fileno())
 
     def _seal(self, image: int, fields: tuple[int, ...]) -> int:
         """A record's checksum, which also covers what the record was made from."""
-        described = self._names[image], self._origins[image], stored_options(self._options), fields
+        described = self._names[image], self._origins[image], pack.stored_options(self._options), fields
         return codec.checksum(ascii(described).encode())
 
     def _note(self, image: int, fields: tuple[int, ...]) -> None:
@@ -217,7 +207,7 @@ class _Writer:
             sample = todo[:: -(-len(todo) // _SAMPLE)]
             per_pixel = sum(len(data) for _, data, _ in self._encoded(sample)) / self._pixels[sample].sum()
             needed = int(self._pixels[todo].sum() * per_pixel)
-        needed += len(self._entries) * (ENTRY.itemsize + _RECORD.size) + sum(map(len, self._names))
+        needed += len(self._entries) * (pack.ENTRY.itemsize + _RECORD.size) + sum(map(len, self._names))
         if needed > free:
             raise PackError(
                 f"The pack {self._target} needs about {needed / 1e6:,.1f} MB more, but {free / 1e6:,.1f} MB are free. "

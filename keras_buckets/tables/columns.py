@@ -1,11 +1,15 @@
-"""Finding a table's columns however their names are typed, and naming its rows in messages."""
+"""Finding a table's columns however their names are typed, naming its rows, and the notes in its `attrs`."""
 
+import json
 import re
 from typing import Any
 
 import pandas as pd
 
 from keras_buckets.errors import InputError
+from keras_buckets.tables.lists import is_empty
+
+NOTES = "whole_table"  # The key in `attrs` of what a table remembers beside its cells, as one JSON string.
 
 
 def normalise_column_name(name: object) -> str:
@@ -46,3 +50,20 @@ def row_name(table: pd.DataFrame, position: int) -> str:
 def _file_of(table: pd.DataFrame) -> str:
     name, _, unit = str(table.index.name).rpartition(", ")
     return name if unit in ("line", "row", "record") else ""
+
+
+def as_column(table: pd.DataFrame) -> pd.DataFrame:
+    """For formats without `attrs`: the table with what it remembers in the first cell of a further column."""
+    if NOTES not in table.attrs or table.empty:
+        return table
+    return table.assign(**{NOTES: pd.Series([table.attrs[NOTES], *[None] * (len(table) - 1)], table.index, object)})
+
+
+def from_column(table: pd.DataFrame) -> pd.DataFrame:
+    """The inverse of `as_column`."""
+    if NOTES not in table.columns or "wxh" not in table.columns:
+        return table
+    cells, table = [cell for cell in table[NOTES].tolist() if not is_empty(cell) and cell], table.drop(columns=NOTES)
+    if cells:
+        table.attrs = {**table.attrs, NOTES: cells[0] if isinstance(cells[0], str) else json.dumps(cells[0])}
+    return table

@@ -15,9 +15,9 @@ from keras_buckets.arrays import object_column
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import InputError, warn, without_passwords
 from keras_buckets.sources import source_for, storage_for
-from keras_buckets.tables import notes, pickles, sheets
+from keras_buckets.tables import pickles, sheets
 from keras_buckets.tables.cells import decode_text, escape_formula, reads_back_as_text
-from keras_buckets.tables.columns import find_column
+from keras_buckets.tables.columns import as_column, find_column, from_column
 from keras_buckets.tables.delimited import read_delimited
 from keras_buckets.tables.lists import with_plain_lists
 
@@ -26,12 +26,7 @@ TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm
 
 
 def read_table(
-    name: str,
-    *,
-    x_col: str,
-    trust_pickle: bool = False,
-    storage_options: files.StorageOptions = None,
-    text_cols: Collection[Any] = (),
+    name: str, *, x_col: str, trust_pickle: bool = False, storage_options: Any = None, text_cols: Collection[Any] = ()
 ) -> pd.DataFrame:
     """A user's table. Its index holds the rows' numbers in the file, for messages. `text_cols` stay as written."""
     kind = files.suffix(name)
@@ -56,7 +51,7 @@ def read_table(
         cause = files.reason(error).rstrip(".")
         raise InputError(f"{cause}." if cause.startswith(name) else f"{name} cannot be read: {cause}.") from error
     table.index.name = f"{os.path.basename(name)}, {table.index.name}"
-    return notes.from_column(table)
+    return from_column(table)
 
 
 def _positional(table: pd.DataFrame) -> pd.DataFrame:
@@ -128,7 +123,7 @@ def write_table(table: pd.DataFrame, name: str, *, storage_options: files.Storag
     check_writable(name)
     kind, table = files.suffix(name), with_passwords_removed(table)
     if kind in (".csv", ".json", ".jsonl") and "wxh" in table.columns:
-        table = notes.as_column(table)
+        table = as_column(table)
     if kind == ".parquet":
         optional_module("pyarrow", extra="parquet")
         data = with_plain_lists(table, as_text=False).to_parquet(index=False)

@@ -9,7 +9,7 @@ from typing import Any, cast
 import pandas as pd
 
 from keras_buckets.errors import InputError, warn
-from keras_buckets.tables import notes
+from keras_buckets.tables.columns import NOTES
 
 _NUMPY = {"multiarray": "_reconstruct scalar", "numeric": "_frombuffer"}
 _ALLOWED = {
@@ -96,7 +96,7 @@ def dump(table: pd.DataFrame, name: str) -> bytes:
         elif isinstance(dtype, pd.SparseDtype):
             plain.isetitem(position, table.iloc[:, position].to_numpy())
     plain.columns = pd.Index(list(table.columns), dtype=object)
-    plain.attrs = {key: value for key, value in table.attrs.items() if key == notes.KEY}
+    plain.attrs = {key: value for key, value in table.attrs.items() if key == NOTES}
     _TablePickler(file).dump(plain)
     try:
         load(file.getvalue(), trusted=False)

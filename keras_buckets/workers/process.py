@@ -20,11 +20,8 @@ from keras_buckets.workers import worker
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from keras_buckets.workers.worker import main; main()"
 _ENVIRONMENT = {
     # The workers are the parallelism.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
+    **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON")},
     "OPENCV_FOR_THREADS_NUM": "1",
-    "RAYON_NUM_THREADS": "1",
     # Keep freed image buffers; otherwise glibc returns each to the kernel, and faults it in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),

@@ -122,7 +122,7 @@ def ranks(rows: str) -> dict[str, float]:
         "seconds for each epoch": time.perf_counter() - planned,
         "peak MB added": peak_megabytes() - before,
         "steps": len(plan),
-        "filler %": 100 * plan.filler / int(rows),
+        "filler %": 100 * plan.rows_and_filler(0)[1] / int(rows),
     }
 
 

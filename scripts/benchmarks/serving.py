@@ -18,6 +18,7 @@ from PIL import Image
 import keras_buckets as kb
 from keras_buckets.options import PixelOptions
 from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.rows import Rows
 
 MOST_IMAGES = 100
@@ -33,6 +34,9 @@ def compare(name: str, folder: Path, color_mode: str, side: int, rounds: int, se
     config = kb.BucketLoader(table, max_shapes=8, **options).get_config()
     known = kb.Preprocessor(config)
 
+    def alone(data: bytes, ref: ImageRef) -> np.ndarray:
+        return decoder.finished(decoder.decode(io.BytesIO(data), ref), ref)
+
     def by_hand(number: int) -> np.ndarray:
         image = Image.open(io.BytesIO(uploads[number])).convert("RGB" if color_mode == "rgb" else "L")
         return np.asarray(image.resize((refs[number].out_width, refs[number].out_height), Image.Resampling.BILINEAR))
@@ -45,7 +49,7 @@ def compare(name: str, folder: Path, color_mode: str, side: int, rounds: int, se
         return each(lambda number: prepare(uploads[number]))
 
     contenders = {
-        "alone": lambda: each(lambda number: decoder.read_bytes(uploads[number], refs[number])),
+        "alone": lambda: each(lambda number: alone(uploads[number], refs[number])),
         "known": lambda: each(lambda number: known(uploads[number])),
         "new": afresh,
         "by hand": lambda: each(by_hand),

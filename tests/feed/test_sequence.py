@@ -327,14 +327,18 @@ def test_read_ahead_runs_in_keras_own_order(tmp_path):
     adapter.on_epoch_begin()
     batches = adapter.get_numpy_iterator()
     next(batches)
-    eventually(lambda: len(loaded) == 7)  # The probe, the first batch, and five more.
-    assert loaded[2:] == [int(next(batches)[1][0]) for _ in range(5)]
+    eventually(lambda: len(loaded) == 8)  # Two trials, the first batch, and five more.
+    assert loaded[3:] == [int(next(batches)[1][0]) for _ in range(5)]
 
 
 class WithAges(kb.BucketSequence):
     def __init__(self, table, factor=1, **options):
         super().__init__(table, label_mode="raw", color_mode="grayscale", shuffle=False, **options)
-        self.ages, self.note = table["age"].to_numpy() * factor, "as made"
+        self.factor, self.note = factor, "as made"
+        self.on_new_table()
+
+    def on_new_table(self):
+        self.ages = self.table["age"].to_numpy() * self.factor
 
     def __getitem__(self, index):
         return super().__getitem__(index), self.ages[self.rows(index)]
@@ -349,8 +353,6 @@ def test_like_on_a_subclass_takes_its_attributes_from_the_new_table(tmp_path):
         other = seq.like(index)
         assert (other[0][1].tolist(), other.note) == ([28, 30], "changed")
     assert other.like(table.head(1))[0][1].tolist() == [20] and seq[0][1].tolist() == [20, 22, 24, 26]
-    with pytest.raises(kb.InputError, match="attribute 'ages'"):
-        seq.like(table.drop(columns="age"))[0]
 
 
 def test_a_subclass_may_have_its_own_table(tmp_path):

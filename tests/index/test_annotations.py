@@ -125,10 +125,10 @@ def test_classes_under_an_unknown_name_are_not_merged_in_silence(images):
     assert kb.BucketLoader(table, label_mode="boxes", y_col="species").class_names == ["cat", "dog"]
 
 
-def test_a_crowd_is_left_out_with_a_warning(images):
+def test_a_crowd_is_no_box(images):
     path = coco(images.parent, lambda document: document["annotations"][2].update(iscrowd=1))
-    with pytest.warns(kb.BucketsWarning, match=r"(?s)1 crowd region.*annotation 3, in b\.jpg"):
-        assert objects(kb.build_index(images, annotations=path)) == {**OBJECTS, "b.jpg": []}
+    table = kb.build_index(images, annotations=path)
+    assert objects(table) == {**OBJECTS, "b.jpg": []} and sum(map(len, table["crowds"])) == 1
 
 
 def test_an_image_without_a_yolo_file_shows_no_object(images):
@@ -232,7 +232,7 @@ def quietly(folder, annotations):
     [
         ("raccoon_voc/images", "raccoon_voc/annotations", 200, 217, None),
         ("raccoon_voc/images", "raccoon_voc/train_labels.csv", 160, 173, "Left out 40 images"),
-        ("tiny_coco/train2017", "tiny_coco/annotations/instances_train2017.json", 50, 465, "5 crowd regions"),
+        ("tiny_coco/train2017", "tiny_coco/annotations/instances_train2017.json", 50, 465, None),
         ("coco128_yolo/images", "coco128_yolo/labels", 16, 112, None),
         ("coco128_yolo/images/train2017", "coco128_yolo/config.yaml", 16, 112, None),
         ("roboflow_coco/test", "roboflow_coco/test/_annotations.coco.json", 20, 28, None),

@@ -85,7 +85,7 @@ def test_what_does_not_fit_is_refused(images, message):
 def test_a_dataset_of_arrays():
     arrays = [np.full((4, 4, 2), 0.5), np.full((5, 4, 2), 1.5)]
     assert same([kb.ImageDataset(arrays, label_mode=None)[1]], arrays[1:])
-    with pytest.raises(kb.InputError, match="lie in no folder"):
+    with pytest.raises(kb.InputError, match="lie in none"):
         kb.ImageDataset(arrays)
 
 

@@ -175,7 +175,7 @@ def test_the_command_shows_the_fill(tmp_path, capsys):
         ({"max_shapes": 2}, "max_shapes does not apply"),
         ({"return_mask": True}, "segments"),
         ({"batch_transform": abs}, "transform= or map_batch="),
-        ({"label_mode": "image", "y_col": "filename"}, "lie on the pixels"),
+        ({"label_mode": "image", "y_col": "filename"}, "targets on the pixels"),
     ],
 )
 def test_what_cannot_be_packed(tmp_path, options, message):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import InputError
-from keras_buckets.feed.arrange import Arranged
+from keras_buckets.feed.arrange import Arranged, Framework
 from keras_buckets.feed.jax.samplers import jax
 from keras_buckets.feed.ranks import Engine, jax_engine
 from keras_buckets.fields.collection import Fields
@@ -27,7 +27,7 @@ def one_ahead(batches: Iterable[Any]) -> Iterator[Any]:
     yield from waiting
 
 
-class DeviceArrays:
+class DeviceArrays(Framework):
     """`framework="jax"`. See `Framework`."""
 
     data_format, compiles_each_shape = "channels_last", True
@@ -82,6 +82,3 @@ class DeviceArrays:
 
     def alone(self) -> "DeviceArrays":
         return DeviceArrays(None) if self._named and not self._sharding.is_fully_addressable else self
-
-    def call(self, function: Any, x: Any) -> Any:
-        return function(x)

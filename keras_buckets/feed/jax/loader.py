@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -73,11 +74,9 @@ class JaxDataLoader:
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self._seed, self._collate, self._device = seed_of(rng_key), collate_fn, device
         self._settings = (self._seed, self.batch_size, bool(shuffle), bool(drop_last), bool(group_by_shape))
-        self._workers = ProcessOptions(
-            workers=whole_number("num_workers", num_workers, minimum=0),
-            use_multiprocessing=use_multiprocessing,
-            max_queue_size=max_queue_size,
-        )
+        workers = whole_number("num_workers", num_workers, minimum=0)
+        self._workers = ProcessOptions(workers=workers, use_multiprocessing=use_multiprocessing)
+        self._workers = replace(self._workers, max_queue_size=max_queue_size)
         self._pool: Pool | None = None
         self._cursor = Cursor()
 
@@ -89,13 +88,8 @@ class JaxDataLoader:
         )
         self._sampler: Any
         if group_by_shape or (self._arrays and shuffle and len(dataset) >= (batch_size or 1)):
-            options = PlanOptions(
-                batch_size=batch_size,
-                shuffle=shuffle,
-                seed=self._seed,
-                max_shapes=None,
-                remainder="drop" if drop_last else "keep",
-            )
+            options = PlanOptions(batch_size=batch_size, shuffle=shuffle, seed=self._seed, max_shapes=None)
+            options = replace(options, remainder="drop") if drop_last else options
             if group_by_shape:
                 self._sampler = images_of(cast(ImageDataset, dataset)).rows.make_plan(options)
                 self._sampler.advise(compiling=True, where="kb.BucketLoader")

@@ -126,10 +126,8 @@ class CureCallback(keras.callbacks.Callback):
         self._after, self._random_samples = after, random_samples
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._layers, self._steps = (
-            keras_internals.batch_norm_layers(self.model),
-            keras_internals.Steps.of(self.model, "train"),
-        )
+        self._layers = keras_internals.batch_norm_layers(self.model)
+        self._steps = keras_internals.Steps.of(self.model, "train")
         if not self._layers:
             warn("batch_norm_callback has nothing to do: the model has no trainable BatchNormalization layer.")
 

@@ -16,13 +16,13 @@ on a sequence, every other consumer is a guest: it gets the batches of the curre
 """
 
 import contextlib
+import random
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras_buckets.feed import keras_internals
-from keras_buckets.feed.keras.order import OrderGuess
 from keras_buckets.feed.keras.supervision import Supervision
 from keras_buckets.state import Cursor, State
 
@@ -148,11 +148,8 @@ class EpochClock:
     def pass_ends(self) -> None:
         with _lock:
             consumer = self._consumer()
-            if (
-                consumer.is_keras
-                and consumer.probing
-                and keras_internals.is_training(adapter := keras_internals.calling_adapter())
-            ):
+            is_probe = consumer.is_keras and consumer.probing
+            if is_probe and keras_internals.is_training(adapter := keras_internals.calling_adapter()):
                 self._training = weakref.ref(adapter)
             if not consumer.guest and 0 not in self._handed_out:
                 self._move_to(self.cursor.epoch + 1)
@@ -227,3 +224,43 @@ class EpochClock:
         training = self._keras_consumers.get(self._training()) if self.fit_is_running() and self._training else None
         self._user.guest = training is not None and training.has_read
         return self._user
+
+
+class OrderGuess:
+    """Guesses the order of one consumer. `fit` seeds its shuffling with the number of passes that it has finished."""
+
+    def __init__(self, batches: int) -> None:
+        self.passes_ended = 0
+        self._batches = batches
+        self._order: Sequence[int] = ()
+        self._place = self._previous = -1
+        self._shuffled: tuple[int, list[int]] = (-1, [])
+
+    def expect(self, index: int) -> None:
+        """The consumer is about to go through the batches in order, from `index` on."""
+        self._order, self._place = range(self._batches), index - 1
+
+    def after(self, index: int, count: int) -> Sequence[int]:
+        """Up to `count` indices that are likely to follow a request for `index`."""
+        self._place += 1
+        if self._place >= len(self._order) or self._order[self._place] != index:
+            self._order, self._place = self._recognise(index)
+        self._previous = index
+        return self._order[self._place + 1 : self._place + 1 + count]
+
+    def _recognise(self, index: int) -> tuple[Sequence[int], int]:
+        """An order that fits the last two requests: sequential, or the permutation that `fit` makes."""
+        if index == 0 or index == self._previous + 1:
+            return range(self._batches), index
+        if self.passes_ended:
+            order = self._keras_order()
+            place = order.index(index)
+            if place == 0 or order[place - 1] == self._previous:
+                return order, place
+        return (), -1
+
+    def _keras_order(self) -> list[int]:
+        if self._shuffled[0] != self.passes_ended:
+            self._shuffled = (self.passes_ended, list(range(self._batches)))
+            random.Random(self.passes_ended).shuffle(self._shuffled[1])
+        return self._shuffled[1]

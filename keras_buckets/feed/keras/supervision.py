@@ -41,9 +41,8 @@ class Supervision:
         self._layers = None
         cures = self._cures and (not self._model.built or keras_internals.batch_norm_layers(self._model))
         if cures or self._reports is not None or self._joins_ranks:
-            keras_internals.Steps.of(self._model, "train" if self._trains else "test").serve(
-                self._adapter(), self._step
-            )
+            steps = keras_internals.Steps.of(self._model, "train" if self._trains else "test")
+            steps.serve(self._adapter(), self._step)
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[list[keras_internals.Change]]:

@@ -1,12 +1,11 @@
 """Batches as PyTorch tensors."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from keras_buckets.checks import optional_module
-from keras_buckets.feed.arrange import Arranged
+from keras_buckets.feed.arrange import Arranged, Framework
 from keras_buckets.feed.ranks import Engine, torch_engine
 from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.nested import is_text, mapped
@@ -19,8 +18,8 @@ def _widened(array: Any) -> Any:
     return array.astype(np.int64) if array.dtype == np.int32 else array
 
 
-class Tensors:
-    """`framework="torch"`. See `Framework`."""
+class Tensors(Framework):
+    """`framework="torch"`."""
 
     data_format, compiles_each_shape = "channels_first", False
 
@@ -48,12 +47,6 @@ class Tensors:
             array = array.copy()
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if self._pinned else tensor
-
-    def ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
-        return batches
-
-    def alone(self) -> "Tensors":
-        return self
 
     def call(self, function: Any, x: Any) -> Any:
         modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []

@@ -1,13 +1,11 @@
 """Annotations joined to the images of a folder, and checked against them."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from keras_buckets import files
 from keras_buckets.arrays import object_column
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.index.annotations.base import Annotated
@@ -15,19 +13,13 @@ from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.annotations.read import read_annotations
 from keras_buckets.index.classes import class_name
 from keras_buckets.index.measure import measure
-from keras_buckets.index.scan import Scanned, ScanOptions
-from keras_buckets.tables import notes
+from keras_buckets.index.scan import ScanOptions
+from keras_buckets.tables.columns import NOTES
 from keras_buckets.tables.lists import OUTLINE_COLUMNS, is_empty
 
 
 def annotated_table(
-    finder: ImageFinder,
-    annotations: files.PathLike | pd.DataFrame,
-    options: ScanOptions,
-    *,
-    x_col: str,
-    known: Mapping[str, Scanned] | None,
-    scanned: Mapping[str, Scanned | Exception] | None,
+    finder: ImageFinder, annotations: Any, options: ScanOptions, x_col: str, **read: Any
 ) -> pd.DataFrame:
     """A measured table with a row for each annotated image, and its objects in pixels as displayed."""
     if not finder.names:
@@ -41,7 +33,7 @@ def annotated_table(
     elif others:
         warn(f"Left out {counted(len(others), 'image')} that the annotations do not list:{listing(others)}")
     names = pd.DataFrame({"filename": pd.Series(list(matched), dtype=object)})
-    table = measure(names, "filename", options, known=known, scanned=scanned)
+    table = measure(names, "filename", options, **read)
     if "page" in table.columns:
         name = table["filename"][table["page"] > 0].iloc[0]
         raise InputError(f"{name} has several pages, and its annotations name none. Save each page as a file.")
@@ -73,9 +65,8 @@ def _matched(entries: list[Annotated], finder: ImageFinder, options: ScanOptions
             continue
         # A table may spell one name in two ways. In other formats, two entries for one image are a mistake.
         earlier = matched.setdefault(found[0], [])
-        if earlier and (
-            not entry.in_parts or any(finder.in_another_folder(each.names[0], found[0]) for each in (earlier[0], entry))
-        ):
+        elsewhere_too = (finder.in_another_folder(each.names[0], found[0]) for each in (*earlier[:1], entry))
+        if earlier and (not entry.in_parts or any(elsewhere_too)):
             raise InputError(f"{earlier[0].where} and {entry.where} both describe {found[0]}. Keep one of them.")
         earlier.append(entry)
         if finder.in_another_folder(name, found[0]):
@@ -137,5 +128,5 @@ def _with_objects(table: pd.DataFrame, entries: list[list[Annotated]]) -> pd.Dat
     more = pd.DataFrame([parts[0].more for parts in entries], index=table.index)
     table = pd.concat([table.assign(**{name: object_column(each) for name, each in cells.items()}), more], axis=1)
     if any(swaps := sorted({each for parts in entries for each in parts[0].flip_pairs})) and points:
-        table.attrs[notes.KEY] = json.dumps({"keypoints": {"flip_pairs": swaps}})
+        table.attrs[NOTES] = json.dumps({"keypoints": {"flip_pairs": swaps}})
     return table

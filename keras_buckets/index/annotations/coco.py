@@ -9,8 +9,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from keras_buckets.errors import InputError, warn
-from keras_buckets.index.annotations.base import Annotated, stated_size, swapped_pairs
-from keras_buckets.index.annotations.columns import checked_outlines
+from keras_buckets.index.annotations.base import Annotated, checked_outlines, stated_size, swapped_pairs
 
 _SIDE = re.compile(r"(?i:left|right|(?<![a-z])[lr](?![a-z]))|^[LRlr](?=[A-Z])")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}

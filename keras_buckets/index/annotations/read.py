@@ -2,6 +2,7 @@
 
 import json
 import os
+from typing import Any
 
 import pandas as pd
 
@@ -10,7 +11,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index.annotations import coco, sheet, voc, yolo
 from keras_buckets.index.annotations.base import Annotated, read_bytes
 from keras_buckets.index.annotations.finder import ImageFinder
-from keras_buckets.index.walk import walk
+from keras_buckets.index.names import walk
 from keras_buckets.progress import map_files
 from keras_buckets.sources import storage_for
 from keras_buckets.tables.files import read_table
@@ -19,7 +20,7 @@ _BAR = "Reading annotations"
 
 
 def read_annotations(
-    annotations: files.PathLike | pd.DataFrame, finder: ImageFinder, x_col: str, storage: files.StorageOptions
+    annotations: Any, finder: ImageFinder, x_col: str, storage: files.StorageOptions
 ) -> tuple[list[Annotated], bool]:
     """Each image's objects, and whether the format leaves out the images that have none."""
     if isinstance(annotations, pd.DataFrame):

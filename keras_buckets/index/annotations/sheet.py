@@ -1,5 +1,6 @@
 """A table with a row for each box."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,18 +53,8 @@ def read_sheet(table: pd.DataFrame, x_col: str) -> list[Annotated]:
     for (name, *size), rows in rows_of.items():
         filled = [row for row in rows if not np.isnan(boxes[row, 0])]
         more = {key: [each[row] for row in filled] if key in varying else each[rows[0]] for key, each in cells.items()}
-        images.append(
-            Annotated(
-                [name],
-                row_name(table, rows[0]),
-                stated_size(*size),
-                boxes[filled].tolist(),
-                [labels[row] for row in filled],
-                relative=relative,
-                in_parts=True,
-                more=more,
-            )
-        )
+        image = Annotated([name], row_name(table, rows[0]), stated_size(*size), boxes[filled].tolist(), more=more)
+        images.append(replace(image, labels=[labels[row] for row in filled], relative=relative, in_parts=True))
     return images
 
 

@@ -8,7 +8,7 @@ from keras_buckets import files
 from keras_buckets.checks import within_limit
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import START_BYTES
-from keras_buckets.index.scan import Scanned, Scanner, ScanOptions
+from keras_buckets.index.scan import Scanner, ScanOptions, Scans
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import Location, Packing, checksum
 from keras_buckets.sources.unpacking import ContainerFile
@@ -29,7 +29,7 @@ class Container:
     def __init__(self, name: str, x_col: str | None, options: ScanOptions) -> None:
         self.name, self.x_col, self._storage = name, x_col, storage_for(name, options.storage_options)
         self.size, self._mtime = self._storage.stat(name)
-        self.scanned: dict[str, Scanned | Exception] = {}
+        self.scanned: Scans = {}
         self.notes: list[tuple[str, str]] = []
         self._scanner = Scanner(options, {})
 

@@ -1,6 +1,5 @@
 """Boxes as containers state them, turned into the index's own: corners in pixels, with a list of classes."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import pandas as pd
 
 from keras_buckets.arrays import object_column
 from keras_buckets.errors import warn
-from keras_buckets.index.scan import Scanned
+from keras_buckets.index.scan import Scanned, Scans
 from keras_buckets.tables.lists import is_empty
 
 # What a reader calls boxes that still need the size of their image: corners as shares of it, and Hugging Face's `bbox`.
@@ -16,7 +15,7 @@ RELATIVE_BOXES, STATED_BOXES = "\0relative boxes", "\0stated boxes"
 _OVERHANG = 1.02
 
 
-def with_boxes(table: pd.DataFrame, scanned: Mapping[str, Scanned | Exception]) -> pd.DataFrame:
+def with_boxes(table: pd.DataFrame, scanned: Scans) -> pd.DataFrame:
     """Add the column `boxes`. The boxes' classes go into `label`, or into `box_label` if the images have labels."""
     for column in {RELATIVE_BOXES, STATED_BOXES} & set(table.columns):
         found = (scanned[name] for name in table["filename"])

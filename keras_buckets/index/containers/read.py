@@ -16,7 +16,7 @@ from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED
 from keras_buckets.index.containers import archives, objects, parquet, samples, tfrecord
 from keras_buckets.index.containers.base import Container, Row
-from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.index.scan import Scanned, ScanOptions, Scans, scan
 from keras_buckets.progress import progress_bar
 from keras_buckets.sources.locations import Packing
 from keras_buckets.sources.members import forget_remote_containers
@@ -77,13 +77,11 @@ def rows_in(container: Container) -> list[Row]:
     raise NotAContainerError
 
 
-def read_containers(
-    names: list[str], x_col: str | None, options: ScanOptions
-) -> tuple[dict[str, list[Row]], dict[str, Scanned | Exception]]:
+def read_containers(names: list[str], x_col: str | None, options: ScanOptions) -> tuple[dict[str, list[Row]], Scans]:
     """The rows of each of these files that is a container, and what the headers of their images say."""
     forget_remote_containers()
     rows: dict[str, list[Row]] = {}
-    scanned: dict[str, Scanned | Exception] = {}
+    scanned: Scans = {}
     notes: dict[str, list[str]] = collections.defaultdict(list)
     with progress_bar(len(names), "Reading containers") as bar:
         for name in names:
@@ -118,7 +116,7 @@ def _fault(name: str, error: Exception, options: ScanOptions) -> str:
     return message
 
 
-def as_table(rows: list[Row], scanned: dict[str, Scanned | Exception]) -> pd.DataFrame:
+def as_table(rows: list[Row], scanned: Scans) -> pd.DataFrame:
     """A column that bears one of the index's own names gets `stored_` before it, unless it says the same."""
     columns: dict[str, Any] = {}
     for name in dict.fromkeys(name for row in rows for name in row):

@@ -12,7 +12,7 @@ from typing import Any
 from keras_buckets.errors import InputError
 from keras_buckets.index.containers.archives import LARGEST_SIDECAR, SIDECARS, Member
 from keras_buckets.index.containers.base import Container, Row
-from keras_buckets.index.walk import is_companion
+from keras_buckets.index.names import is_companion
 from keras_buckets.tables.cells import caption, whole_or_text
 
 _COLUMNS = {"cls": "label", "txt": "text"}

@@ -84,13 +84,9 @@ class ImageDataset:
             if find_column(table, y_col) is None:
                 table = _labelled_by_folder(table)
         rows = Rows(table, pixels=options.pixels)
-        options = replace(options, pixels=rows.pixel_options(options.pixels, storage_options)).override(
-            transform=transform,
-            y_col=y_col,
-            label_mode=label_mode,
-            class_names=class_names,
-            storage_options=storage_options,
-        )
+        options = replace(options, pixels=rows.pixel_options(options.pixels, storage_options))
+        options = options.override(y_col=y_col, label_mode=label_mode, class_names=class_names)
+        options = options.override(transform=transform, storage_options=storage_options)
         fields = Fields(options, Columns(table, folder, storage_options=storage_options))
         if len(fields.in_workers) > 1:
             raise InputError(f"label_mode={label_mode!r} needs BucketSequence or BucketLoader.")
@@ -166,7 +162,7 @@ def _labelled_by_folder(table: pd.DataFrame) -> pd.DataFrame:
             f"The table has no column 'label', so each image's folder is taken for its class. "
             f"If the column {column!r} holds the labels, pass y_col={column!r}."
         )
-    return with_inferred_labels(table, None, way_out=" Pass y_col=, or label_mode=None.")
+    return with_inferred_labels(table, None, way_out="\nPass y_col=, or label_mode=None.")
 
 
 def _readable(table: pd.DataFrame, storage_options: files.StorageOptions) -> Any:

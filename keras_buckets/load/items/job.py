@@ -28,12 +28,8 @@ def stack_collate(items: Sequence[Any]) -> Any:
     if isinstance(first, Mapping | tuple | list):
         keys = list(first) if isinstance(first, Mapping) else range(len(first))
         for number, item in enumerate(items):
-            alike = (
-                isinstance(item, Mapping) and set(item) == set(keys)
-                if isinstance(first, Mapping)
-                else isinstance(item, tuple | list) and len(item) == len(first)
-            )
-            if not alike:
+            alike = isinstance(item, Mapping if isinstance(first, Mapping) else (tuple, list))
+            if not alike or set(item if isinstance(item, Mapping) else range(len(item))) != set(keys):
                 raise InputError(f"Items 0 and {number} of a batch differ in structure, so they cannot be stacked.")
         return rebuilt(first, [stack_collate([item[key] for item in items]) for key in keys])
     arrays = [np.asarray(item) for item in items]

@@ -49,11 +49,8 @@ def _pages(data: bytes) -> Iterator[np.ndarray]:
     kind, version = identify(data[:START_BYTES]), lambda: (len(data), hash(data))
     for number, header in enumerate(read_headers(file := io.BytesIO(data), dpi=_COMPARED_DPI)):
         size, options = oriented_size(header.size, header.orientation), PixelOptions(color_mode="rgba", dtype="uint16")
-        pixels = (
-            kind.values(file, header)
-            if kind.holds_numbers
-            else kind.read(file, data, Request(number, size, 0, size, options, version)).pixels
-        )
+        request = Request(number, size, 0, size, options, version)
+        pixels = kind.values(file, header) if kind.holds_numbers else kind.read(file, data, request).pixels
         yield orient(pixels, header.orientation)
 
 

@@ -1,0 +1,29 @@
+from . import datasets as datasets
+from . import jax as jax
+from . import layers as layers
+from . import plot as plot
+from . import rotation as rotation
+from .errors import BucketsWarning as BucketsWarning
+from .errors import ImageChangedError as ImageChangedError
+from .errors import ImageError as ImageError
+from .errors import InputError as InputError
+from .errors import PackError as PackError
+from .errors import WorkerError as WorkerError
+from .feed.iterable import BucketLoader as BucketLoader
+from .feed.keras.arrays import ArraySequence as ArraySequence
+from .feed.keras.buckets import BucketSequence as BucketSequence
+from .feed.keras.preset import TrainingDataGenerator as TrainingDataGenerator
+from .feed.serving import Preprocessor as Preprocessor
+from .feed.torch.sampler import BucketBatchSampler as BucketBatchSampler
+from .index.build import build_index as build_index
+from .index.columns import assign_batches as assign_batches
+from .index.derive import add_rotations as add_rotations
+from .index.split import split_index as split_index
+from .index.store import read_index as read_index
+from .index.store import write_index as write_index
+from .load.items.arrays import ArrayDataset as ArrayDataset
+from .load.items.images import ImageDataset as ImageDataset
+from .plan.shapes import choose_shapes as choose_shapes
+from .store.writer import build_pack as build_pack
+
+__version__: str
