@@ -5,6 +5,7 @@ An outline is a list of polygons, each as x, y, x, y and so on; or COCO's dict o
 
 from typing import Any
 
+import cv2
 import numpy as np
 import xxhash
 
@@ -29,10 +30,19 @@ def draw(outline: Any, warp: Warp, out: Array, value: int = 1, stride: int = 1) 
         runs = coco.frPyObjects([(polygon - low)[:, ::-1].ravel() for polygon in polygons], *out.shape[::-1])
         inside = coco.decode(coco.merge(runs)).T
     else:
-        inside = warped((coco.decode(outline) if isinstance(outline, dict) else outline)[:, :, None], warp, "nearest")
-        cells = Box(0, 0, out.shape[0] * stride, out.shape[1] * stride)
-        inside = (inside if stride == 1 else resize(inside, cells, out.shape[:2], "nearest"))[:, :, 0]
-    np.copyto(out, out.dtype.type(value), where=inside != 0)
+        plane = (coco.decode(outline) if isinstance(outline, dict) else outline)[:, :, None]
+        if stride == 1:  # Then the padding need not be made.
+            size, out = warp.target.rounded_size(), out[warp.target.slices()]
+            inside = warped(plane, warp._replace(target=Box(0, 0, *size), canvas=size), "nearest")[:, :, 0]
+        else:
+            cells = Box(0, 0, out.shape[0] * stride, out.shape[1] * stride)
+            inside = resize(warped(plane, warp, "nearest"), cells, out.shape[:2], "nearest")[:, :, 0]
+        left, top, width, height = cv2.boundingRect(inside := inside.astype(np.uint8, copy=False))
+        inside, out = (each[top : top + height, left : left + width] for each in (inside, out))
+    if out.itemsize == 1:  # A mask of its own.
+        np.logical_or(out, inside, out=out.view(bool))
+    else:
+        out[inside != 0] = value
     return bool(inside.any())
 
 

@@ -154,10 +154,10 @@ class Prefetcher:
         Threads start sooner, and they are as fast where all the work for an image is one call into a library.
         """
         rows, options = self._rows, self._options
-        if options.sample.transform is not None:
-            # Albumentations moves coordinates in many small steps, each of which holds the interpreter.
-            coordinates = any(isinstance(field, Objects) for field in self._fields)
-            return len(rows) * (10 if coordinates else 1) >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
+        if options.sample.transform is not None or any("masks" in field.keywords for field in self._fields):
+            # Moving and drawing objects takes many small steps, each of which holds the interpreter.
+            steps = max(max(field.most, 10) if isinstance(field, Objects) else 1 for field in self._fields)
+            return len(rows) * steps >= _ROWS_WORTH_PROCESSES or rows.worth_processes()
         plan, planar = options.plan, options.batch.channels_first and options.pixels.channels > 1
         rearranged = bool(planar or not self._exact or plan.scales or plan.patch_size or len(self._fields) > 1)
         if self._pack is not None:

@@ -85,10 +85,15 @@ def contenders(
         "inputs": ["row"],
         "workers": WORKERS,
     }
-    ours = stack.enter_context(kb.BucketLoader(table.assign(row=range(len(table))), **OPTIONS, **options))
+
+    def ours(**more: Any) -> peers.Epoch:
+        loader = stack.enter_context(kb.BucketLoader(table.assign(row=range(len(table))), **OPTIONS, **options, **more))
+        return lambda: ((x["image"], x["row"]) for x, _ in loader)
+
     return {
         "PyTorch": lambda: ((images, rows) for images, _, rows in theirs),
-        "BucketLoader": lambda: ((x["image"], x["row"]) for x, _ in ours),
+        "BucketLoader": ours(),
+        "BucketLoader, threads": ours(use_multiprocessing=False),
     }
 
 
