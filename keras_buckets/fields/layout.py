@@ -1,5 +1,6 @@
 """Where a step's arrays lie in its buffer."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -28,18 +29,21 @@ class Layout(NamedTuple):
 
     def size(self) -> int:
         """In bytes."""
-        return sum(self._room(spec) for field in self.specs for spec in field.values())
-
-    def _room(self, spec: ArraySpec) -> int:
-        return -(-self.rows * spec.size() // ALIGNMENT) * ALIGNMENT
+        return sum([_room(self.rows, spec) for field in self.specs for spec in field.values()])
 
     def arrays(self, buffer: Array, *, to_fill: bool = False) -> list[dict[str, Array]]:
         """The arrays as a batch holds them; or `to_fill`, with each row in the shape of its spec."""
-        found, offset = [dict[str, Array]() for _ in self.specs], 0
-        for arrays, field in zip(found, self.specs, strict=True):
+        found, offset = list[dict[str, Array]](), 0
+        for field in self.specs:
+            found.append(arrays := {})
             for name, spec in field.items():
                 shape = (spec.shape[-1], *spec.shape[:-1]) if spec.planar else spec.shape
                 array = np.ndarray((self.rows, *shape), spec.dtype, buffer, offset)
-                arrays[name] = np.moveaxis(array, 1, -1) if to_fill and spec.planar else array
-                offset += self._room(spec)
+                arrays[name] = array.transpose(0, 2, 3, 1) if to_fill and spec.planar else array
+                offset += _room(self.rows, spec)
         return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _room(rows: int, spec: ArraySpec) -> int:
+    return -(-rows * spec.size() // ALIGNMENT) * ALIGNMENT

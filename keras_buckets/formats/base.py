@@ -131,7 +131,8 @@ class Format:
         height, width = oriented_size(header.size, orientation)
         if (height, width) != request.size:
             raise ImageChangedError(f"is {width}x{height}, but the index says {request.size[1]}x{request.size[0]}")
-        pixels, _, extent = self.decode(file, header._replace(orientation=orientation), request)
+        header = header if orientation == header.orientation else header._replace(orientation=orientation)
+        pixels, _, extent = self.decode(file, header, request)
         if extent is None and pixels.shape[:2] != header.size:
             raise ImageError(f"it decodes to {pixels.shape[1]}x{pixels.shape[0]}, against its own header")
         return Decoded(pixels, orientation, extent)

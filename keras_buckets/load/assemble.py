@@ -63,7 +63,7 @@ class Assembler:
         options, fields, step = self._options, self._fields, loaded.step
         self._note_skipped(loaded)
         shown, real = self._fill_gaps(loaded)
-        rows, draw = step.rows[shown], (step.epoch, index, self._plan.ranks.rank)
+        rows, draw = step.rows.take(shown), (step.epoch, index, self._plan.ranks.rank)
 
         def warps() -> list[Warps]:
             return list(map(loaded.warps().__getitem__, shown.tolist()))
@@ -130,6 +130,8 @@ class Assembler:
     def _fill_gaps(self, loaded: Loaded) -> tuple[IntArray, NDArray[np.bool_]]:
         """Put repeats in place of filler and of unreadable rows. Return what each position shows, and which count."""
         step, shown = loaded.step, np.arange(len(loaded.step.rows))
+        if step.real == len(shown) and not loaded.failed:
+            return shown, shown >= 0
         read = shown < (step.real or 1)
         read[[position for position, _ in loaded.failed]] = False
         if step.slots is None and not read.all():

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -199,7 +199,8 @@ class Prefetcher:
         layout = layout_of(step, self._fields, self._options.plan.patch_size)
         parts = max(self._parts(pool, rows, urgent=urgent), 1)
         runs = itertools.pairwise(len(rows) * part // parts for part in range(parts + 1))
-        tasks = [self._task(rows[start:end], placement, step, start, layout, self._forms) for start, end in runs]
+        sent = step._replace(rows=cast(Any, ()))  # Each task has its own rows, and an array is slow to pickle.
+        tasks = [self._task(rows[start:end], placement, sent, start, layout, self._forms) for start, end in runs]
         # Copying from the cache takes less time than a message to a process.
         only_copies = self.cache is not None and self._options.sample.transform is None and len(self._fields) == 1
         only_copies = only_copies and step.scale == 1 and not self._rows.resampled_again

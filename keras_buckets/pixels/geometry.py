@@ -40,11 +40,12 @@ def warped(
     rescale: float | None = None,
 ) -> Array:
     """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
-    window = warp.window if warp.orientation == 1 else warp.inverse().target  # It is turned last, when it is small.
-    window = window.scaled(pixels.shape[0] / warp.size[0], pixels.shape[1] / warp.size[1])
     wanted = oriented_size(warp.target.rounded_size(), warp.orientation)
-    only_cut = window.rounded_size() == wanted and all(abs(edge - round(edge)) < 1e-6 for edge in window)
-    pixels = pixels[window.slices()] if only_cut else resize(pixels, window, wanted, interpolation)
+    if pixels.shape[:2] != wanted or warp.window != (0, 0, *oriented_size(warp.size, warp.orientation)):
+        window = warp.window if warp.orientation == 1 else warp.inverse().target  # It is turned last, when it is small.
+        window = window.scaled(pixels.shape[0] / warp.size[0], pixels.shape[1] / warp.size[1])
+        only_cut = window.rounded_size() == wanted and all(abs(edge - round(edge)) < 1e-6 for edge in window)
+        pixels = pixels[window.slices()] if only_cut else resize(pixels, window, wanted, interpolation)
     pixels = orient(pixels, warp.orientation)
     if out is None:
         if pixels.shape[:2] == warp.canvas and rescale is None:

@@ -41,7 +41,7 @@ def _with_pillow(pixels: Array, window: Box, size: tuple[int, int], interpolatio
     height, width = size
     resample = Image.Resampling[interpolation.upper()]
     bottom, right = min(window.top + window.height, len(pixels)), min(window.left + window.width, pixels.shape[1])
-    box = window.left, window.top, right, bottom
+    box = max(window.left, 0), max(window.top, 0), right, bottom
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3, 4):
         image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
         return np.asarray(image.resize((width, height), resample, box, reducing_gap=gap)).reshape(height, width, -1)

@@ -130,4 +130,6 @@ def _oriented(xy: NDArray[np.float64], size: Size, orientation: int) -> NDArray[
 
 
 def _oriented_box(box: Box, size: Size, orientation: int) -> Box:
-    return Box.between(_oriented(box.corners(), size, orientation))
+    left = size[1] - box.left - box.width if orientation in _MIRRORS_X else box.left
+    top = size[0] - box.top - box.height if orientation in _MIRRORS_Y else box.top
+    return Box(left, top, box.width, box.height) if orientation >= _FIRST_THAT_SWAPS else Box(top, left, *box[2:])

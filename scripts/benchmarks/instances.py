@@ -3,8 +3,8 @@
     python scripts/benchmarks/instances.py [--images DIR --annotations COCO_FILE]
 
 All contenders scale the long side to 512, and give the same batches of channels-first tensors with boxes, labels, masks
-and crowds. PyTorch gives each image only the masks that it has, and ours fills empty slots too. They race twice: with
-sizing alone, and with a flip and a change of brightness.
+and crowds. PyTorch gives each image only the masks that it has, and ours fills empty slots too. They race with sizing
+alone, then with a flip and a change of brightness, and then with an affine step too.
 """
 
 import contextlib
@@ -113,7 +113,9 @@ def main() -> None:
     )
     with contextlib.redirect_stdout(io.StringIO()):
         coco = COCO(name)
-    for title, steps in (("sized", []), ("sized and augmented", [A.HorizontalFlip(), A.RandomBrightnessContrast()])):
+    usual = [A.HorizontalFlip(), A.RandomBrightnessContrast()]
+    affine = [*usual, A.Affine((0.8, 1.2), (-0.1, 0.1))]
+    for title, steps in (("sized", []), ("sized and augmented", usual), ("with an affine step too", affine)):
         with contextlib.ExitStack() as stack:
             runs = {
                 name: peers.checked(epoch, len(table)) for name, epoch in contenders(table, coco, steps, stack).items()
