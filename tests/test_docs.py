@@ -47,7 +47,7 @@ def test_examples(page, tmp_path, monkeypatch):
     coco = {
         "images": [{"id": 1, "file_name": "000.png"}],
         "categories": [{"id": 1, "name": "cat"}],
-        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [20, 20, 30, 20]}],
+        "annotations": [{"image_id": 1, "category_id": 1, "segmentation": [[20, 20, 50, 20, 50, 40, 20, 40]]}],
     }
     (tmp_path / "instances.json").write_text(json.dumps(coco))
     noisy("sharp", (2 * table[["height", "width"]]).to_numpy())
