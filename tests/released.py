@@ -118,6 +118,29 @@ LOADERS = {
     "JaxDataLoader: default filter": _jax_loader(lambda: _images(max_side=24), group_by_shape=True),
     "JaxDataLoader: crops": _jax_loader(lambda: _images(transform=pipeline(A.RandomCrop(16, 16))), shuffle=True),
 }
+
+
+def _with_targets():
+    rows = table()
+    boxes = [[[1, 2, 9 + row / 3, 12]] * (row % 3) for row in range(len(rows))]
+    points = [[[[3.1, 4, 2], [5, 6, 1]]] * len(each) for each in boxes]
+    texts = ["ab" * (1 + row % 2) + "\u05d0\u05d1" for row in range(len(rows))]
+    labels = [["a", "b"][: len(each)] for each in boxes]
+    return rows.assign(boxes=boxes, keypoints=points, label=labels, text=texts, same=rows["mask"])
+
+
+TARGETS = {  # Their states are in target_states.json.
+    name: _sequence({"batch_size": 2, "max_shapes": 2, **options}, _with_targets)
+    for name, options in {
+        "boxes": {"label_mode": "boxes", "bounding_box_format": "yxyx"},
+        "keypoints": {"label_mode": "keypoints", "y_col": "keypoints", "scales": (0.5, 1), "align": "random"},
+        "text": {"label_mode": "text", "y_col": "text", "height": 16},
+        "multi": {"label_mode": "multi", "inputs": ["number"]},
+        "pairs": {"label_mode": "image", "y_col": "same", "crop": (16, 16)},
+        "void": {**MASKS, "ignore_class": 255},
+        "patches": {"label_mode": "raw", "y_col": "number", "max_shapes": None, "patch_size": 8, "tokens_per_row": 128},
+    }.items()
+}
 INDEXES = [*(f"index.{suffix}" for suffix in ("pkl", "parquet", "csv", "json", "jsonl")), "members.pkl"]
 PACKS = {"version_1.pack": {"max_side": 20}, "version_2.pack": {"height": 12}}
 CONFIGS = {
@@ -151,6 +174,13 @@ def stopped(loader):
     for _ in itertools.islice(batches, min(STOP, len(loader) - 1)):
         pass
     return {"state": loader.state_dict(), "rest": described(batches)}
+
+
+def stopped_rows(loader):
+    """The same state, and the rows of the batches that then remain."""
+    state = stopped(loader)["state"]
+    loader.set_epoch(1)
+    return {"state": state, "rows": [loader.rows(index).tolist() for index in range(state["batch"], len(loader))]}
 
 
 def rows_of(loader):
@@ -199,3 +229,5 @@ if __name__ == "__main__":
     states = {name: stopped(make()) for name, make in {**LOADERS, "many sizes": many_sizes}.items()}
     lines = (f"{json.dumps(name)}: {json.dumps(state)}" for name, state in states.items())
     (SECOND / "states.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    of_targets = {name: stopped_rows(make()) for name, make in TARGETS.items()}
+    (SECOND / "target_states.json").write_text(json.dumps(of_targets))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import load
 from PIL import Image, ImageOps
-from released import CONFIGS, INDEXES, LOADERS, PACKS, SECOND, described, many_sizes, rows_of
+from released import CONFIGS, INDEXES, LOADERS, PACKS, SECOND, TARGETS, described, many_sizes, rows_of
 
 import keras_buckets as kb
 
@@ -64,6 +64,14 @@ def test_a_saved_state_resumes_with_the_batches_that_remained(name):
     resumed = LOADERS[name]()
     resumed.load_state_dict(STATES[name]["state"])
     assert described(resumed) == STATES[name]["rest"]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_saved_state_of_every_kind_of_target_resumes_with_the_rows_that_remained(name):
+    resumed, saved = TARGETS[name](), json.loads((SECOND / "target_states.json").read_text())[name]
+    resumed.load_state_dict(saved["state"])
+    assert [resumed.rows(index).tolist() for index in range(saved["state"]["batch"], len(resumed))] == saved["rows"]
+    assert len(list(resumed)) == len(saved["rows"]) > 0
 
 
 def test_a_state_of_many_sizes_resumes_exactly_at_exact_sizes():
