@@ -183,7 +183,8 @@ class BaseLoader:
         loader = self._bucket_loader
         resolved, plan = loader.options, loader.plan
         options = resolved.override(**reading_of(loader.table, resolved.table.x_col))
-        options = options.override(class_names=self.class_names, settled=loader.fields.settled())
+        settled = {field.name: field.settled for field in loader.fields.all if field.settled}
+        options = options.override(class_names=self.class_names, settled=settled)
         options = options.override(batch_size=plan.batch_size, shapes=plan.chosen, max_shapes=None)
         options = options.override(images_per_row=plan.slots)
         return make_config(options, changing_batches(type(self)))

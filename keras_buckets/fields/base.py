@@ -61,6 +61,7 @@ class Geometry(NamedTuple):
         transform_moves: Tells whether the user's transforms move pixels, which takes a few trials.
         widths: Each row's least width in a batch.
         ends_cut: For each row, whether it can lose pixels on its left or right.
+        user_follows: Whether there is a `map_batch`, which is told the geometry and may apply it.
     """
 
     resizes: bool
@@ -69,6 +70,7 @@ class Geometry(NamedTuple):
     transform_moves: Callable[[], bool]
     widths: IntArray
     ends_cut: NDArray[np.bool_]
+    user_follows: bool
 
 
 class Field:
@@ -108,7 +110,7 @@ class Field:
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         self.name, self.column, self.is_input, self.options = spec.name, spec.column, spec.is_input, options.fields
         self.class_names: list[Any] | None = None if spec.class_names is None else list(spec.class_names)
-        settled = options.fields.settled or {}
+        settled, self.storage = options.fields.settled or {}, options.table.storage_options
         self.settled: dict[str, Any] = {**settled.get(self.name, {}), **settled.get(str(self.column), {})}
 
     def own(self, option: str) -> Any:
@@ -185,7 +187,7 @@ class WorkerField(Field):
         """One row's arrays in a batch. `finish` gets a dict with the same keys."""
         raise NotImplementedError
 
-    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
+    def read(self, cell: Any, ref: ImageRef, reader: ImageReader, /) -> Any:
         """The value for one row. Pixels show the whole image, at any size up to the displayed one."""
         return cell
 

@@ -64,11 +64,8 @@ class ClassNumbers(Field):
         if scores.shape[1] < count:
             scores = chances = np.concatenate([1 - chances, chances], axis=1)
         best, chances = _ranked(scores, chances, self.class_names, scoring.top_k)
-        return {
-            name + (f"_{rank + 1}" if rank else ""): values[:, rank].tolist()
-            for rank in range(best.shape[1])
-            for name, values in (("predicted", best), ("confidence", chances))
-        }
+        ranks, both = range(best.shape[1]), {"predicted": best, "confidence": chances}
+        return {name + f"_{rank + 1}" * (rank > 0): both[name][:, rank].tolist() for rank in ranks for name in both}
 
     def titles(self, values: Any) -> list[str]:
         if values.ndim == 2:

@@ -98,10 +98,6 @@ class Fields:
             if only.classes is not None:
                 self.row_weights = of_classes[only.classes] * (1 if self.row_weights is None else self.row_weights)
 
-    def settled(self) -> dict[str, Any]:
-        """What a config keeps of the fields."""
-        return {field.name: field.settled for field in self.all[1:] if field.settled}
-
     def refuse_faults(self) -> None:
         """Refuse targets that serve only for predicting."""
         for field in self.all:

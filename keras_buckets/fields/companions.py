@@ -50,7 +50,7 @@ class Companion(Raster):
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         super().__init__(spec, options)
-        self._storage, self._finder = options.table.storage_options, NameFinder(options.table.storage_options)
+        self._finder = NameFinder(self.storage)
 
     def read_table(self, columns: Columns) -> None:
         self.cells = columns.file_names(self.column, "inputs" if self.is_input else "y_col")
@@ -70,7 +70,7 @@ class Companion(Raster):
 
     def open(self, name: str, page: int = 0, data: bytes | None = None, *, paged: bool = False) -> OpenedFile:
         """The file as far as its header. If it has several pages, this one is taken."""
-        source = source_for(name, self._storage)
+        source = source_for(name, self.storage)
         try:
             data = data or source.read(name)
         except FileNotFoundError:  # The index has found the images by the same rule.
@@ -91,9 +91,9 @@ class Companion(Raster):
         """The value that a file of the right size holds."""
         raise NotImplementedError
 
-    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
+    def read(self, cell: Any, image: ImageRef, reader: ImageReader, /) -> Any:
         """Faults name both files."""
-        (name, paged), image = cell, ref
+        name, paged = cell
         advice = f" Relative names of {self.noun}s resolve against directory=, or else the index's folder."
         with as_image_error(what := f"{image}: its {self.noun} {name}", advice):
             file = self.open(name, image.page, reader.given.get(name), paged=paged)
@@ -110,12 +110,12 @@ class Companion(Raster):
                 f"{file.ref.width}x{file.ref.height}. A {self.noun} must have {size} as displayed{hint}."
             )
         with as_image_error(what):
-            return self.decode(file, ref, reader)
+            return self.decode(file, image, reader)
 
     def _has_orientation_tag(self, image: ImageRef) -> bool:
         """If the image has a tag that the index ignores, the companion's is ignored too."""
         try:
-            with source_for(image.name, self._storage).open(image.name) as file:
+            with source_for(image.name, self.storage).open(image.name) as file:
                 return read_headers(file, dpi=72)[image.page].orientation != 1
         except FileNotFoundError:  # It is read from a pack. A companion's tag is nearly always a copy of the image's.
             return True

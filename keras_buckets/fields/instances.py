@@ -22,9 +22,13 @@ class Instances(Objects):
 
     def read_table(self, columns: Columns) -> None:
         counts, parts = self.read_boxes(columns)
-        found = {"keypoints": self.read_points(columns, "keypoints")} if columns.holds_arrays("keypoints") else {}
-        if columns.has("outlines") or not found:
-            found["outlines"] = columns.outlines("outlines")
+        has_points = columns.holds_arrays("keypoints") or "points" in self.settled
+        found = {"keypoints": self.read_points(columns, "keypoints")} if has_points else {}
+        found |= {"outlines": columns.outlines("outlines")} if columns.has("outlines") else {}
+        if not found:
+            raise InputError(
+                "\"instances\" needs the column 'outlines' or 'keypoints'. For boxes alone, use \"boxes\"."
+            )
         for name, (own_counts, more) in found.items():
             if (row := first_true(own_counts != counts)) is not None:
                 raise InputError(f"{columns.row_name(row)} has {counts[row]} boxes, but {name} for {own_counts[row]}.")

@@ -16,10 +16,6 @@ class ArraySpec(NamedTuple):
     dtype: str
     planar: bool = False
 
-    def size(self) -> int:
-        """In bytes."""
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
 
 class Layout(NamedTuple):
     """The arrays of each field that workers load, one after the other, each with so many `rows`."""
@@ -46,4 +42,4 @@ class Layout(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _room(rows: int, spec: ArraySpec) -> int:
-    return -(-rows * spec.size() // ALIGNMENT) * ALIGNMENT
+    return -(-rows * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize // ALIGNMENT) * ALIGNMENT

@@ -31,7 +31,8 @@ class Map(Companion):
         one_of("map_kind", self.kind, ("values", "flow", "density", None))
         if not isinstance(self.ignored, numbers.Real | None):
             raise InputError(f"ignore_value must be a number, not {self.ignored!r}.")
-        self.form = PixelForm(self.settled.get("channels", 1), "float32", {"density": "box"}.get(self.kind, "nearest"))
+        self.form = PixelForm(self.settled.get("channels", 1), "float32", "nearest")
+        self.form = self.form._replace(filter="area") if self.kind == "density" else self.form
 
     def read_table(self, columns: Columns) -> None:
         super().read_table(columns)

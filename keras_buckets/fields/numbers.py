@@ -10,10 +10,9 @@ import numpy as np
 
 from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import InputError
-from keras_buckets.fields.base import BatchContext, Columns, Field, FieldSpec, Geometry, Weights, WorkerField
+from keras_buckets.fields.base import BatchContext, Columns, Field, Geometry, Weights, WorkerField
 from keras_buckets.fields.layout import ArraySpec
 from keras_buckets.fields.restoring import Outputs, Restorer, Scoring, as_matrix, first_shape
-from keras_buckets.options import Options
 from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Warp
@@ -29,16 +28,12 @@ class Numbers(Field):
     mixable = fits_table = True
     pads_unasked = False  # The numbers may be places or sizes in the image.
 
-    def __init__(self, spec: FieldSpec, options: Options) -> None:
-        super().__init__(spec, options)
-        self._user_moves_them = options.batch.map_batch is not None
-
     def read_table(self, columns: Columns) -> None:
         self.cells = columns.numbers(self.column, "y_col")
 
     def check(self, geometry: Geometry) -> None:
         names = self.column if isinstance(self.column, list | tuple) else [self.column]
-        alike = [name for name in names if _COORDINATES.fullmatch(str(name).lower()) and not self._user_moves_them]
+        alike = [name for name in names if _COORDINATES.fullmatch(str(name).lower()) and not geometry.user_follows]
         is_moved = geometry.resizes or geometry.turns or geometry.shifts
         if self.cells[0].size > 1 and len(alike) >= min(len(names), 2) and (is_moved or geometry.transform_moves()):
             self.fault = (
@@ -87,10 +82,6 @@ class InputColumn(Field):
 class InputArray(WorkerField, InputColumn):
     """`"array"`: the names of .npy files, such as embeddings. All have the shape and the type of the first."""
 
-    def __init__(self, spec: FieldSpec, options: Options) -> None:
-        super().__init__(spec, options)
-        self._storage = options.table.storage_options
-
     def read_table(self, columns: Columns) -> None:
         self.cells = columns.file_names(self.column, "inputs")
         first = self._load(self.cells[0], columns.row_name(0))
@@ -98,7 +89,7 @@ class InputArray(WorkerField, InputColumn):
 
     def _load(self, name: str, row: object) -> Array:
         with as_image_error(f"{row}: its input {name}"):
-            return self.served(np.load(io.BytesIO(source_for(name, self._storage).read(name)), allow_pickle=False))
+            return self.served(np.load(io.BytesIO(source_for(name, self.storage).read(name)), allow_pickle=False))
 
     def identity(self) -> tuple[Any, ...]:
         return (list(map(os.path.basename, self.cells)),)

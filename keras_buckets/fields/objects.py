@@ -59,8 +59,10 @@ class Objects(WorkerField):
 
     def read_points(self, columns: Columns, column: Any) -> tuple[IntArray, Parts]:
         points, counts = columns.arrays(column, (None, 3), "objects, each a list of [x, y, visibility]")
-        if not points.size:
+        self.settled["points"] = points.shape[1] or self.settled.get("points")
+        if not self.settled["points"]:
             raise InputError(f"The column {column!r} holds no keypoint at all. To predict, pass label_mode=None.")
+        points = points.reshape(-1, self.settled["points"], 3)
         given = self.settled.get("flip_pairs") if self.own("flip_pairs") is None else self.own("flip_pairs")
         found = columns.flip_pairs(column) if given is None else [given]
         if len(found) > 1:

@@ -115,5 +115,5 @@ class Image(Raster):
     def take(self, rows: IntArray) -> Any:
         return [None] * len(rows)
 
-    def read(self, cell: Any, ref: ImageRef, reader: ImageReader) -> Any:
+    def read(self, cell: Any, ref: ImageRef, reader: ImageReader, /) -> Any:
         return reader.image(ref)

@@ -54,6 +54,7 @@ class Jpeg(PillowFormat):
         if header.lossless or header.bits != 8:
             return Decoded(_unusual(repaired(data), header))
         ratio = 1 if options.filter == "nearest" else min(header.height // least[0], header.width // least[1])
+        ratio //= 4 if options.filter == "box" else 1  # It takes whole pixels, so it needs several for each.
         reduction, as_it_is = min(1 << (max(ratio, 1).bit_length() - 1), 8), least == header.size
         grey = options.channels == 1 or (header.channels == 1 and (options.channels == 4 or not as_it_is))
         rough = options.filter == "fast" and header.width >= _ROUGH_COLOUR_FROM * least[1]

@@ -38,9 +38,8 @@ def as_colours(samples: Array, page: Any, dtype: str) -> Array:
     if isinstance(bits, tuple):  # As in 5-6-5. tifffile has stretched the samples.
         bits = samples.itemsize * 8
     alpha_at, premultiplied = _find_alpha(page, count, samples.shape[2])
-    colours = (
-        _looked_up(samples[:, :, 0], page.colormap) if model == _PALETTE else stretched(samples[:, :, :count], bits)
-    )
+    is_palette = model == _PALETTE
+    colours = _looked_up(samples[:, :, 0], page.colormap) if is_palette else stretched(samples[:, :, :count], bits)
     alpha = None if alpha_at is None else stretched(samples[:, :, alpha_at : alpha_at + 1], bits)
     if dtype == "uint8" and colours.shape[2] > 1 and colours.dtype == np.uint16:
         colours = (colours >> 8).astype(np.uint8)  # As Pillow does with deep colour in other formats.

@@ -109,7 +109,8 @@ class Loader:
         rows, (placed, canvases) = self.table_rows, self.plan.placed()
         resizes, turns = bool((placed != rows.turned_sizes()).any()), bool(rows.column("turn").any())
         widths, cut = canvases[..., 1].min(axis=0), np.any(placed[..., 1] > canvases[..., 1], axis=0)
-        return Geometry(resizes, turns, bool((placed != canvases).any()), self.transform_moves, widths, cut)
+        shifts, follows = bool((placed != canvases).any()), self.options.batch.map_batch is not None
+        return Geometry(resizes, turns, shifts, self.transform_moves, widths, cut, follows)
 
     def transform_moves(self) -> bool:
         """Whether the user's `transform` or `batch_transform` moves pixels."""

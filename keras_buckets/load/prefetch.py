@@ -66,8 +66,8 @@ class Prefetcher:
 
     def row_bytes(self) -> tuple[int, int]:
         """A row's bytes for each pixel of its canvas, and those that do not depend on the canvas, such as boxes."""
-        specs = ([spec for field in self._fields for spec in field.specs((side, side)).values()] for side in (64, 128))
-        one, two = (sum(spec.size() for spec in each) for each in specs)
+        layouts = (Layout(ALIGNMENT, [field.specs((side, side)) for field in self._fields]) for side in (64, 128))
+        one, two = (layout.size() // ALIGNMENT for layout in layouts)
         return -(-(two - one) // (3 * 64**2)), (4 * one - two) // 3
 
     def expect(self, plan: Plan) -> None:

@@ -2,6 +2,7 @@
 
 import math
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -19,6 +20,9 @@ def resize(pixels: Array, window: Box, size: tuple[int, int], interpolation: str
             centres = start + (np.arange(size[axis]) + 0.5) * length / size[axis]
             pixels = pixels.take((centres + _TIE).astype(np.int64), axis=axis, mode="clip")
         return pixels
+    if interpolation == "area":  # For densities: the exact means of whole pixels, in any number of channels.
+        planes = pixels[window.slices()].transpose(2, 0, 1)
+        return np.dstack([cv2.resize(plane, size[::-1], interpolation=cv2.INTER_AREA) for plane in planes])
     if interpolation != "fast":
         return _with_pillow(pixels, window, size, interpolation)
     if window.height * window.width * 2 < pixels.shape[0] * pixels.shape[1]:

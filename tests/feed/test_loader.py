@@ -227,3 +227,20 @@ def test_only_the_outputs_that_hold_classes_become_int64(tmp_path):
     outputs = {"y_col": {"kind": "label", "count": "count"}, "label_mode": {"kind": "int", "count": "raw"}}
     _, y = kb.BucketLoader(table, framework="torch", workers=0, **outputs)[0]
     assert [str(each.dtype) for each in y.values()] == ["torch.int64", "torch.int32"]
+
+
+def test_weights_come_without_labels_too(tmp_path):
+    table = painted(tmp_path, [(8, 8)] * 2).assign(weight=[1, 0.25])
+    _, y, weights = kb.BucketLoader(table, label_mode=None, weight_col="weight", shuffle=False)[0]
+    assert y is None and weights.tolist() == [1, 0.25]
+
+
+def test_a_state_is_refused_if_any_field_differs(tmp_path):
+    table = painted(tmp_path, [(8, 8)] * 2).assign(age=1.0, mask=lambda rows: rows["filename"])
+    options = {"y_col": "mask", "label_mode": "segmentation", "inputs": ["age"]}
+    state = kb.BucketLoader(table, **options).state_dict()
+    kb.BucketLoader(table, **options, workers=0, cache="1MB").load_state_dict(state)
+    changes = [(table.assign(age=2.0), {}), (table.assign(mask=table["mask"][0]), {})]
+    for other, changed in (*changes, *((table, {"label_mode": mode}) for mode in (None, "map"))):
+        with pytest.raises(kb.InputError, match="another table"):
+            kb.BucketLoader(other, **options | changed).load_state_dict(state)

@@ -93,3 +93,21 @@ def test_outputs_that_fit_no_table(table):
         loader(table, y_col="filename", label_mode="image").predict_table(lambda x: x)
     with pytest.raises(kb.InputError, match="top_k"):
         loader(table).predict_table(by_row(np.eye(3)), top_k=0)
+
+
+def test_outputs_are_matched_by_key_and_one_that_is_no_picture_stays_whole(tmp_path):
+    def model(x):
+        outputs = {"tokens": np.ones((len(x), 32, 64)), "zeros": np.zeros(len(x))}
+        return outputs if x[0, 0, 0, 0] else dict(reversed(outputs.items()))
+
+    found = loader(painted(tmp_path, [(16, 32), (12, 20)]), max_shapes=1, batch_size=1).predict(model)
+    assert found["tokens"].shape == (2, 32, 64) and found["tokens"].all() and found["zeros"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 3])
+def test_a_list_of_detections_for_each_image_stays_whole(table, batch_size):
+    def detector(x):
+        return [{"boxes": np.full((row, 4), 2.0), "scores": np.ones(row)} for row in x[:, 0, 0, 0].tolist()]
+
+    found = loader(table, batch_size=batch_size, height=4).predict(detector, original_size=True)
+    assert [(each["boxes"].tolist(), len(each["scores"])) for each in found] == [([[4] * 4] * n, n) for n in range(3)]

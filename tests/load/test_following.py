@@ -146,3 +146,32 @@ def test_original_size_takes_a_transform_that_changes_only_shades(table, how):
         32,
         1,
     )
+
+
+@pytest.mark.backend
+def test_a_keras_layer_turns_a_mask_as_it_turns_its_image(tmp_path):
+    Image.fromarray(np.pad(np.ones((12, 14), np.uint8), ((4, 16), (6, 12)))).save(name := tmp_path / "a.png")
+    layer = keras.layers.RandomRotation((0.1, 0.1), "constant", "nearest")
+    x, y = loader(kb.build_index([name]).assign(label=name), label_mode="segmentation", batch_transform=layer)[0]
+    assert (x[..., 0] == y).all() and (y[0] != np.asarray(Image.open(name))).mean() > 0.05
+
+
+def test_a_function_of_the_batch_keeps_the_fractions_of_a_map(table, tmp_path):
+    np.save(tmp_path / "depth.npy", depth := noise(32, 32) / np.float32(255))
+
+    def flip(given):
+        return {name: each[:, :, ::-1] for name, each in given.items()}
+
+    y = loader(table.assign(label=str(tmp_path / "depth.npy")), label_mode="map", batch_transform=flip)[0][1]
+    assert (y[0, :, ::-1, 0] == depth).all()
+
+
+@pytest.mark.parametrize("interpolation", ["fast", "box", "bilinear", "bicubic", "lanczos"])
+def test_no_filter_shifts_a_jpeg_against_its_keypoints(tmp_path, interpolation):
+    down, across = np.indices((1001, 1401))
+    spot = np.rint(255 * np.exp(-((down - 901) ** 2 + (across - 1261) ** 2) / 900)).astype(np.uint8)
+    Image.fromarray(spot).save(tmp_path / "spot.jpg", quality=100)
+    table = kb.build_index(tmp_path).assign(keypoints=[[[[1261.5, 901.5, 2]]]])
+    x, y = loader(table, label_mode="keypoints", max_side=170, interpolation=interpolation)[0]
+    places = np.indices(x.shape[1:3]) + 0.5
+    np.testing.assert_allclose(y[0, 0, 0, 1::-1], (places * x[0, ..., 0]).sum((1, 2)) / x.sum(), atol=0.1)

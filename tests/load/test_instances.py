@@ -159,7 +159,7 @@ def test_predict_brings_masks_back_for_each_image(table):
 @pytest.mark.parametrize(
     ("annotations", "message"),
     [
-        ([{"bbox": [1, 1, 4, 4]}], "outlines"),
+        ([{"bbox": [1, 1, 4, 4]}], r'needs the column.*"boxes"'),
         ([{"bbox": [1, 1, 4, 4]}, {"segmentation": rectangle(1, 1, 4, 4)}], r'0\.png.*no outline.*"boxes"'),
         ([{"segmentation": [[1, 1, 4, 4, 5]]}], "annotation 1.*x, y, x, y"),
         ([{"segmentation": {"size": SIZE, "counts": [3, 4]}}], "annotation 1.*add up to 40x20"),
@@ -244,3 +244,16 @@ def test_real_masks_agree_with_pycocotools(data, options):
                 overlaps.append((mask & true).sum() / (mask | true).sum())
     print(len(overlaps), min(overlaps), np.mean(overlaps))
     assert len(overlaps) > 50 and min(overlaps) > 0.9
+
+
+def test_plot_draws_each_mask_and_the_crowds(table):
+    first, _, empty = kb.plot.batch(loader(table, label_mode="instances")).axes
+    drawn = [~np.ma.getmaskarray(image.get_array()) for image in first.images[1:]]
+    assert (np.array(drawn) == [filled(20, 0, 24, 20), *PLANES]).all() and len(first.patches) == 3 and not empty.patches
+
+
+def test_a_table_without_any_keypoint_keeps_the_form_of_training(tmp_path):
+    table = coco(tmp_path, [FACE])
+    training = loader(table, label_mode="instances")
+    y = training.like(table.tail(2))[0][1]
+    assert y.keys() == training[0][1].keys() and y["keypoints"].shape == (2, 1, 3, 3) and not y["keypoints"].any()

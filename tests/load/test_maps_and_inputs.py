@@ -70,11 +70,12 @@ def test_flow_is_turned_and_scaled_and_comes_back(tmp_path):
     np.testing.assert_allclose(seq.predict(lambda x: next(outputs), original_size=True), np.full((4, 8, 12, 2), [3, 1]))
 
 
-@pytest.mark.parametrize("height", [4, 6, 16])
+@pytest.mark.parametrize("height", [4, 6, 7, 11, 16])
 def test_a_density_keeps_its_sum(tmp_path, height):
-    values = cv2.GaussianBlur(np.pad(np.ones((2, 2), np.float32), ((3, 3), (5, 5))), (5, 5), 1)
+    values = np.zeros((8, 12), np.float32)
+    values[[1, 3, 4, 7], [2, 5, 6, 9]] = 1
     y = maps(with_file(tmp_path, values), map_kind="density", height=height)[0][1]
-    assert y.sum() == pytest.approx(4, rel=0.1 if height == 6 else 1e-4)
+    assert y.sum() == pytest.approx(4, rel=1e-4)
 
 
 @pytest.mark.parametrize(("column", "channels"), [("motion", 2), ("density", 1), ("disparity", 1)])

@@ -181,3 +181,12 @@ def test_the_command_shows_the_fill(tmp_path, capsys):
 def test_what_cannot_be_packed(tmp_path, options, message):
     with pytest.raises(kb.InputError, match=message):
         kb.BucketLoader(painted(tmp_path, SIZES), **{**PACKED, **options})
+
+
+def test_the_summary_counts_the_rows_that_each_epoch_leaves_out():
+    images = [np.zeros(size, np.uint8) for size in np.random.default_rng(0).integers(1, 5, (60, 2)) * 4]
+    loader = kb.BucketLoader(images, patch_size=4, tokens_per_row=32, batch_size=8, remainder="drop", label_mode=None)
+    for epoch in range(8):
+        loader.set_epoch(epoch)
+        seen = sum((loader.rows(index) >= 0).sum() for index in range(len(loader)))
+        assert loader.summary().dropped_rows == 60 - seen > 0

@@ -121,9 +121,7 @@ def rgb_shift(*, limit: float = 20, p: float = 0.5) -> Transform:
         limit: The most that is added or taken away, in pixel values.
         p: The probability that an image is changed.
     """
-    return _batched(
-        lambda key, image: _like(image, jnp.clip(image + _around(key, limit, image.shape[2:]), 0, _WHITE)), p
-    )
+    return _batched(lambda key, x: _like(x, jnp.clip(x + _around(key, limit, x.shape[2:]), 0, _WHITE)), p)
 
 
 def brightness_contrast(*, brightness_limit: float = 0.2, contrast_limit: float = 0.2, p: float = 0.5) -> Transform:
