@@ -133,7 +133,7 @@ def file_columns(table: pd.DataFrame, column: Any, folder: str) -> list[Any]:
         row, cell = next(firsts, (0, None)) if cells.dtype.kind == "O" and name != column else (0, None)
         if isinstance(cell, str | os.PathLike) and files.suffix(text := os.fspath(cell)) in (*IMAGE_SUFFIXES, ".npy"):
             path = files.join(folder, text)
-            is_file = "/" in text if files.is_url(path) else os.path.isfile(path)
+            is_file = "/" in text and files.is_url(folder) if files.is_url(path) else os.path.isfile(path)
             found += [name] * (is_file and (path == text or path != table[column].iloc[row]))
         found += [name] * (isinstance(cell, str) and name not in found and is_member(cell))
     return found

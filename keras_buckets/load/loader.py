@@ -175,9 +175,9 @@ class Loader:
     @functools.cached_property
     def fingerprint(self) -> str:
         """What a state is saved with. Loaders with the same batches have the same, wherever their files lie."""
-        usual = Options().keywords("hashed")  # Only what differs counts, so that a new option spoils no state.
-        given = {name: value for name, value in self.options.keywords("hashed").items() if value != usual[name]}
-        described = json.dumps(as_json(given), sort_keys=True)
+        usual, own = (as_json(each.keywords("hashed")) for each in (Options(), self.options))
+        # Only what differs counts, so that a new option spoils no state.
+        described = json.dumps({name: value for name, value in own.items() if value != usual[name]}, sort_keys=True)
         return fingerprint(described, *self.plan.identity(), self.table_rows.identity(), *self.fields.identity())
 
     def summary(self, epoch: int) -> Summary:

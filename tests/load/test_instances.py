@@ -203,6 +203,8 @@ def test_two_mirrors_swap_nothing_and_flip_pairs_overrides_the_annotations(tmp_p
     flip = A.HorizontalFlip(p=1)
     assert across([flip, A.VerticalFlip(p=1)]) == across([flip], flip_pairs=[]) == [10, 20, 32]
     assert across([flip], flip_pairs=[(0, 1)]) == [20, 10, 32]
+    as_list, as_array = (loader(table, label_mode="keypoints", flip_pairs=kind([(0, 1)])) for kind in (list, np.array))
+    assert as_list.state_dict() == as_array.state_dict() != loader(table, label_mode="keypoints").state_dict()
     for pairs in ([0, 1], [(0, 3)], [(0, 1), (1, 2)], [("left", "right")]):
         with pytest.raises(kb.InputError, match="flip_pairs must be pairs"):
             across([flip], flip_pairs=pairs)
