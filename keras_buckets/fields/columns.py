@@ -72,14 +72,14 @@ class Columns:
 
     def outlines(self, name: Any) -> tuple[IntArray, dict[str, Array]]:
         """How many outlines each row has, and those of all rows end to end."""
-        sizes = np.sort([integers(self._table, side) for side in ("height", "width")], axis=0).T.tolist()
-        cells = self._cells(name)
+        cells, sides = self._cells(name), np.array([integers(self._table, side) for side in ("height", "width")])
+        sizes = np.where(integers(self._table, "turn") % 180, sides[::-1], sides).T.tolist()
         for row, cell in enumerate(cells):
             try:
                 cells[row] = checked_outlines(cell)
                 if not all(map(len, cells[row])):
-                    raise ValueError('an object has no outline. Give it one, or use label_mode="boxes"')
-                if any(sorted(each["size"]) != sizes[row] for each in cells[row] if isinstance(each, dict)):
+                    raise ValueError('an object has no outline that can be read. Add one, or use label_mode="boxes"')
+                if any(each["size"] != sizes[row] for each in cells[row] if isinstance(each, dict)):
                     raise ValueError("its run lengths are for an image of another size")
             except ValueError as error:
                 raise InputError(f"{self.row_name(row)}: the column {name!r} cannot be used: {error}.") from None

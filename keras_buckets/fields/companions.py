@@ -24,6 +24,7 @@ from keras_buckets.sources import source_for
 from keras_buckets.store.reader import ImageReader
 
 _T = TypeVar("_T")
+_MOST_FAULTS = 32  # After so many unreadable files in a row, a survey gives up.
 
 
 class OpenedFile(NamedTuple):
@@ -61,9 +62,13 @@ class Companion(Raster):
 
     def survey(self, look: Callable[[OpenedFile], _T]) -> Iterator[_T]:
         """What `look` finds in each file, in an order that soon covers the whole table. Faults wait for their batch."""
+        faults = 0
         for row in np.random.default_rng(0).permutation(len(self.cells)).tolist():
+            if (faults := faults + 1) > _MOST_FAULTS:
+                return
             with contextlib.suppress(ImageError), as_image_error(""):
-                yield look(self.open(self.cells[row]))
+                found, faults = look(self.open(self.cells[row])), 0
+                yield found
 
     def identity(self) -> tuple[Any, ...]:
         return (["/".join(files.own_path(name).split("/")[-2:]) for name in self.cells],)
@@ -123,8 +128,6 @@ class Companion(Raster):
 
 class Picture(Companion, Image):
     """`"image"`: a clean page, a second view, or a sharper picture at a whole multiple of the size."""
-
-    take, read = Companion.take, Companion.read
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         super().__init__(spec, options)

@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 import xxhash
+from pycocotools import mask as coco
 
 from keras_buckets.arrays import Array
 from keras_buckets.pixels.geometry import warped
@@ -17,8 +18,6 @@ from keras_buckets.plan.warp import Box, Warp
 
 def draw(outline: Any, warp: Warp, out: Array, value: int = 1, stride: int = 1) -> bool:
     """Give the `value` to the cells of `out` whose centres lie in the outline, and tell whether there are any."""
-    from pycocotools import mask as coco
-
     if isinstance(outline, list):
         polygons = [warp.points(polygon.reshape(-1, 2)) / stride for polygon in outline]
         points, limits = np.concatenate(polygons), np.ceil(warp.target.corners() / stride - 0.5)

@@ -43,8 +43,7 @@ def is_random(function: Any, trials: Callable[[Any], Iterator[Any]], *, gets_inf
 
 
 def _has_a_probability(step: Any) -> bool:
-    chance = getattr(step, "p", 1)
-    return bool(chance > 0 and (chance < 1 or any(map(_has_a_probability, getattr(step, "transforms", ())))))
+    return bool(step.p > 0 and (step.p < 1 or any(map(_has_a_probability, getattr(step, "transforms", ())))))
 
 
 def _states(held: list[Any]) -> list[bytes]:

@@ -32,8 +32,7 @@ from keras_buckets.workers.pool import Pool, worker_count
 from keras_buckets.workers.threads import Ticket
 
 _PROBE_ROWS = 64
-_FEW_WORKERS = 4
-_TASKS_PER_WORKER = 3
+_FEW_WORKERS, _TASKS_PER_WORKER = 4, 3
 _PIXELS_PER_TASK = 25_000_000  # This many pixels of the files take a few tens of milliseconds to decode.
 _ROWS_WORTH_PROCESSES = 1000
 _PACK_BYTES_WORTH_PROCESSES = 10**9

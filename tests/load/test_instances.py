@@ -163,12 +163,28 @@ def test_predict_brings_masks_back_for_each_image(table):
         ([{"bbox": [1, 1, 4, 4]}, {"segmentation": rectangle(1, 1, 4, 4)}], r'0\.png.*no outline.*"boxes"'),
         ([{"segmentation": [[1, 1, 4, 4, 5]]}], "annotation 1.*x, y, x, y"),
         ([{"segmentation": {"size": SIZE, "counts": [3, 4]}}], "annotation 1.*add up to 40x20"),
-        ([{"segmentation": {"size": [4, 4], "counts": [6, 10]}}], r"0\.png.*another size"),
+        ([{"segmentation": {"size": SIZE[::-1], "counts": [790, 10]}, "bbox": [1, 1, 4, 4]}], r"0\.png.*another size"),
     ],
 )
 def test_bad_outlines(tmp_path, annotations, message):
     with pytest.raises(kb.InputError, match=message):
         instances(coco(tmp_path, annotations))
+
+
+def test_a_list_of_points_is_one_polygon_and_a_broken_outline_spoils_no_box(tmp_path):
+    table = coco(tmp_path, [{"segmentation": [[2, 2], [10, 2], [10, 8], [2, 8]]}])
+    assert (instances(table)["masks"][0, 0] == PLANES[0]).all()
+    table = coco(
+        tmp_path, [{"segmentation": rectangle(2, 2, 10, 8)}, {"segmentation": [[1, 2, 3]], "bbox": [1, 1, 4, 4]}]
+    )
+    assert loader(table, label_mode="boxes")[0][1]["boxes"][0, 1].tolist() == [1, 1, 5, 5]
+    with pytest.raises(kb.InputError, match="no outline"):
+        instances(table)
+
+
+def test_run_lengths_are_turned_with_their_image(table):
+    turned = kb.add_rotations(table.head(1)).iloc[1:2]
+    assert (instances(turned)["masks"][0] == np.rot90(PLANES, axes=(1, 2))).all()
 
 
 FACE = {"bbox": [4, 4, 30, 12], "keypoints": [30, 6, 2, 20, 10, 2, 8, 6, 1]}

@@ -77,7 +77,7 @@ def checked_outlines(cell: Any) -> list[Any]:
 
 def _outline(outline: Any) -> Any:
     if not isinstance(outline, dict):
-        one = len(outline) and np.ndim(outline[0]) == 0
+        one = len(outline) and np.shape(outline[0]) in ((), (2,)) and np.shape(outline[-1]) == np.shape(outline[0])
         polygons = [np.asarray(polygon, np.float64).ravel() for polygon in ([outline] if one else outline)]
         if not all(len(each) % 2 == 0 and (np.abs(each) < _FARTHEST).all() for each in polygons):
             raise ValueError("a polygon must be x, y, x, y and so on, in pixels")
