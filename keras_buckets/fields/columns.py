@@ -1,6 +1,5 @@
 """A table's columns as checked, plain values. Fields are built from these, so they need no pandas."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,8 +69,7 @@ class Columns:
             return np.zeros(len(pages), bool)
         return np.asarray(pages.groupby([self._table[self._x_col].to_numpy(), names]).transform("nunique") > 1)
 
-    def outlines(self, name: Any) -> tuple[IntArray, dict[str, Array]]:
-        """How many outlines each row has, and those of all rows end to end."""
+    def _outlines_by_row(self, name: Any) -> list[list[Any]]:
         cells, sides = self._cells(name), np.array([integers(self._table, side) for side in ("height", "width")])
         sizes = np.where(integers(self._table, "turn") % 180, sides[::-1], sides).T.tolist()
         for row, cell in enumerate(cells):
@@ -83,13 +81,16 @@ class Columns:
                     raise ValueError("its run lengths are for an image of another size")
             except ValueError as error:
                 raise InputError(f"{self.row_name(row)}: the column {name!r} cannot be used: {error}.") from None
+        return cells
+
+    def outlines(self, name: Any) -> tuple[IntArray, dict[str, Array]]:
+        """How many outlines each row has, and those of all rows end to end."""
+        cells = self._outlines_by_row(name)
         return np.array(list(map(len, cells))), {name: object_column([each for cell in cells for each in cell])}
 
     def crowds(self) -> Array:
         """A list of outlines for each row."""
-        counts, found = self.outlines("crowds") if self.has("crowds") else (np.zeros(len(self._table), int), {})
-        outlines = iter(found.get("crowds", ()))
-        return object_column([list(itertools.islice(outlines, count)) for count in counts.tolist()])
+        return object_column(self._outlines_by_row("crowds") if self.has("crowds") else [[]] * len(self._table))
 
     def flip_pairs(self, name: Any) -> list[Any]:
         """Each list of pairs that the annotations gave for these keypoints."""
@@ -138,6 +139,8 @@ class Columns:
 
     def classes_of_objects(self, name: Any, given: list[Any] | None, counts: IntArray) -> tuple[IntArray, list[Any]]:
         """The class numbers of all objects, of which each row has so many, and the classes."""
+        if name == "label" and self.has("box_label") and not self._first_list(name):
+            name = "box_label"  # The images have a label of their own.
         if name == "label" and not self.has(name):
             if len(given or ()) > 1:
                 raise InputError("The table has objects, but no column 'label' of classes. Name it with y_col=.")
@@ -158,10 +161,6 @@ class Columns:
         """The first cell with anything in it, if that is a list."""
         cells = self._cells(name) if self.has(name) else []
         return as_list(next((cell for cell in cells if as_list(cell) != []), None)) or []
-
-    def holds_lists(self, name: Any) -> bool:
-        """Whether the first cell with anything in it is a list."""
-        return bool(self._first_list(name))
 
     def holds_arrays(self, name: Any) -> bool:
         """Whether the first cell with anything in it is a list of lists."""

@@ -53,8 +53,10 @@ class Instances(Objects):
         parts = super().warp(value[0], warp)
         outlines = parts.get("outlines", ())
         planes = np.zeros((len(outlines) + 1, *warp.canvas), np.uint8)
-        for outline, plane in (*zip(outlines, planes, strict=False), *((each, planes[-1]) for each in value[1])):
+        for outline, plane in zip(outlines, planes[:-1], strict=True):
             draw(outline, warp, plane)
+        for crowd in value[1]:
+            draw(crowd, warp, planes[-1])
         return self._with_planes(parts, planes)
 
     def _with_planes(self, parts: Parts, planes: Any) -> Any:

@@ -71,12 +71,12 @@ class Map(Companion):
 
     def _in_units_of(self, values: Array, warp: Warp) -> Array:
         """Flow is turned and scaled with the pixels, and a density keeps its sum. The channels are the last axis."""
+        if self.kind not in ("flow", "density"):
+            return values
         matrix = (warp.points(np.eye(2)) - warp.points(np.zeros(2))).astype(np.float32)
         if self.kind == "density":
             return np.asarray(values / abs(np.linalg.det(matrix)))
         count = min(values.shape[-1], 2)
-        if self.kind != "flow":
-            return values
         return np.concatenate([values[..., :count] @ matrix[:count, :count], values[..., count:]], axis=-1)
 
     def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
@@ -86,4 +86,4 @@ class Map(Companion):
         return y, self.pixel_weights(batch, ignored.squeeze(1 if self.planar else 3))
 
     def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
-        return restorer.unmatched(outputs, channels=False, convert=self._in_units_of if self.kind else None)
+        return restorer.unmatched(outputs, channels=False, convert=self._in_units_of)

@@ -97,8 +97,7 @@ class DrawnMask(Mask):
     def read_table(self, columns: Columns) -> None:
         (counts, parts), crowds, given = columns.outlines(self.column), columns.crowds(), self.class_names or []
         first = given[:1] if given and str(given[0]).strip("_").lower() in ("background", "bg") else []
-        of_labels = "box_label" if columns.has("box_label") else "label"
-        labels, names = columns.classes_of_objects(of_labels, given[len(first) :] or None, counts)
+        labels, names = columns.classes_of_objects("label", given[len(first) :] or None, counts)
         self.class_names, ends = [*(first or ["background"]), *names], np.cumsum(counts)[:-1]
         if self.ignored is None and any(map(len, crowds)):
             self.ignored = _WHITE if len(names) < _WHITE else 2**16 - 1

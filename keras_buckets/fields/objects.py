@@ -43,8 +43,6 @@ class Objects(WorkerField):
         of_boxes, of_labels = self.column, "label"
         if self.column != "boxes" and columns.has("boxes") and not columns.holds_arrays(self.column):
             of_boxes, of_labels = "boxes", self.column
-        if of_labels == "label" and columns.has("box_label") and not columns.holds_lists("label"):
-            of_labels = "box_label"  # The images have a label of their own.
         boxes, counts = columns.arrays(of_boxes, (4,), "boxes as [x1, y1, x2, y2]")
         if (box := first_true(np.any(boxes[:, 2:] < boxes[:, :2], axis=1))) is not None:
             raise InputError(
@@ -78,7 +76,7 @@ class Objects(WorkerField):
 
     def leave_out_crowds(self, columns: Columns, counts: IntArray) -> None:
         """An image that shows only crowds would be taught as background."""
-        if (only := (counts == 0) & np.array(list(map(len, columns.crowds())), bool)).any():
+        if columns.has("crowds") and (only := (counts == 0) & np.array(list(map(bool, columns.crowds())))).any():
             self.left_out, names = only, [columns.row_name(row) for row in np.flatnonzero(only).tolist()]
             warn(f'Left out {counted(len(names), "image")} with only crowds, which "instances" marks:{listing(names)}')
 

@@ -51,10 +51,10 @@ def _raster(step: Any, functions: dict[str, Any], field: Raster, pixels: Array, 
     resamples = hasattr(step, "mask_interpolation") or hasattr(step, "border_mode")
     if resamples and field.is_picture:
         return functions["image"](pixels, **params)
-    fill = {} if not resamples or field.no_value is None else {"fill_mask": field.no_value}
-    settings = fill and fill | {"mask_interpolation": cv2.INTER_NEAREST}
-    with patched([(step, name, value) for name, value in settings.items()]):
-        return functions["mask"](pixels, **params | fill)
+    if not resamples or field.no_value is None:
+        return functions["mask"](pixels, **params)
+    with patched([(step, "fill_mask", field.no_value), (step, "mask_interpolation", cv2.INTER_NEAREST)]):
+        return functions["mask"](pixels, **params | {"fill_mask": field.no_value})
 
 
 def _keypoints(function: Any, points: Array, **params: Any) -> Array:

@@ -1,7 +1,6 @@
 """COCO's JSON, which CVAT, Label Studio and Roboflow export too."""
 
 import collections
-import contextlib
 import os
 import re
 from typing import Any
@@ -72,9 +71,12 @@ def _add(image: Annotated, entry: dict[str, Any], label: Any, mirrored: list[int
     if len(flat) % 3:
         raise ValueError(f"keypoints come as x, y and visibility, but there are {len(flat)} numbers")
     points = [flat[start : start + 3] for start in range(0, len(flat), 3)]
-    outline: Any = []  # A broken one is then refused only where it is needed.
-    with contextlib.suppress(*[ValueError] * bool(entry.get("bbox"))):
+    try:
         (outline,) = checked_outlines([entry.get("segmentation") or []])
+    except ValueError:
+        if not entry.get("bbox"):
+            raise
+        outline = []  # The box is usable, so the outline is refused only where it is needed.
     if entry.get("bbox"):
         if len(entry["bbox"]) != 4:
             raise ValueError(f"a bbox is x, y, width and height, not {entry['bbox']}")
