@@ -101,7 +101,11 @@ class BatchTransform:
                 yield list(map(np.array_equal, list(marks.values())[1:], results[0][1:]))
 
     def moves_pixels(self, canvas: Size) -> bool:
-        return next(self._moving_trials(canvas, 1), None) is not None
+        """An image layer does so if it touches masks, however rarely it acts. Any other step has to be tried."""
+        blank = np.zeros((1, *canvas, self._image.form.channels), np.float32)
+        layers = [step for step in self._steps if _is_image_layer(step) and not _keras_kinds(step) & _MIXING]
+        declared = any(_touches_masks(layer, blank) for layer in layers)
+        return declared or next(self._moving_trials(canvas, 1), None) is not None
 
     def check(self, canvas: Size, rows: int, *, marks_padding: bool) -> None:
         """Refuse a function that moves the images, if it leaves a raster or the marks of the padding behind."""
@@ -138,6 +142,13 @@ class BatchTransform:
             for (field, before), after in zip(contents.rasters.items(), (moved, *others), strict=True):
                 after = after if axis == self._axis else np.ascontiguousarray(np.moveaxis(after, axis, self._axis))
                 contents.rasters[field] = after if field is self._image else _like(before, after, field)
+
+
+def _touches_masks(layer: Any, blank: Array) -> bool:
+    images = np.moveaxis(blank, -1, 1) if layer.data_format == "channels_first" else blank
+    images = sys.modules["keras"].ops.convert_to_tensor(images)
+    drawn = layer.get_random_transformation(images, training=True)
+    return layer.transform_segmentation_masks(images, drawn, training=True) is not images
 
 
 def _through_layer(

@@ -14,7 +14,7 @@ from keras_buckets.patching import Patch, patched
 # These steps scale keypoints about the corner of the image, while the others count from the first pixel's centre.
 _SCALING = {*"Resize RandomScale MaxSizeTransform _BaseRandomSizedCrop RandomSizedBBoxSafeCrop CropAndPad".split()}
 _STILL = {"BaseDropout", "MaskDropout", "PixelDropout", "NoOp", "OverlayElements", "Morphological"}
-TRIALS = 8
+TRIALS = 24
 
 
 def steps_of(pipelines: Sequence[Any]) -> Iterator[Any]:

@@ -89,6 +89,13 @@ def test_a_map_whose_values_may_depend_on_its_geometry_is_refused(tmp_path, colu
         maps(table, column, **how)
 
 
+def test_a_layer_that_hardly_ever_moves_pixels_counts_as_moving_them(tmp_path):
+    table = with_file(tmp_path, np.ones((8, 12, 2)), "motion")
+    assert maps(table, "motion", batch_transform=keras.layers.RandomBrightness(0.2))[0][1].sum() == 192
+    with pytest.raises(kb.InputError, match="map_kind"):
+        maps(table, "motion", batch_transform=keras.layers.RandomTranslation(1e-6, 1e-6))
+
+
 def test_bad_maps(tmp_path):
     table = with_file(tmp_path, np.ones((8, 12, 2)))
     with pytest.raises(kb.InputError, match="untrue"):
