@@ -1,5 +1,6 @@
 """Checks of arguments, optional packages and limits, with one wording for all of them."""
 
+import contextvars
 import importlib
 import inspect
 import math
@@ -14,11 +15,16 @@ from keras_buckets.errors import InputError
 # The environment variable KERAS_BUCKETS_<NAME> changes a limit. Worker processes inherit it.
 _LIMITS = {
     "MAX_PIXELS": 1_000_000_000,
+    "MAX_UPLOAD_PIXELS": 64_000_000,
+    "MAX_ENLARGED_PIXELS": 32_000_000,
+    "MAX_EXPANSION": 1000,
     "MAX_PAGES": 100_000,
     "MAX_MEMBER_BYTES": 512 * 2**20,
     "MAX_BATCH_BYTES": 8 * 2**30,
     "MAX_REPEATS": 200_000_000,
 }
+_ANY_FILE_MAY_HOLD = 128 * 2**20
+SERVING = contextvars.ContextVar("serving", default=False)  # While it is set, every image counts as an upload.
 
 
 def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:
@@ -101,8 +107,16 @@ def limit(name: str) -> int:
 
 def within_limit(name: str, value: int, what: str) -> None:
     """Refuse a `value` over the limit `name`; `what` says what was counted."""
+    if name == "MAX_PIXELS" and SERVING.get():
+        within_limit("MAX_UPLOAD_PIXELS", value, what)
     if value > limit(name):
         raise InputError(
             f"{value:,} {what} is over the limit of {limit(name):,}. "
             f"To raise it, set the environment variable KERAS_BUCKETS_{name}."
         )
+
+
+def check_expansion(unpacked: int, stored: int) -> None:
+    """Refuse a file of `stored` bytes that unpacks to far more."""
+    if unpacked > _ANY_FILE_MAY_HOLD:
+        within_limit("MAX_EXPANSION", unpacked // max(stored, 1), "unpacked bytes for each byte of the file")

@@ -72,7 +72,7 @@ def _read(config: ConfigLike, storage_options: files.StorageOptions) -> Mapping[
         name = files.absolute(config)
         try:
             config = json.loads(source_for(name, storage_options).read(name))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"The config {name} cannot be read: {files.reason(error)}.") from error
     if not isinstance(config, Mapping) or not isinstance(config.get("options"), Mapping):
         raise InputError(f"{name} is not the result of get_config().")

@@ -15,8 +15,10 @@ import zlib
 from pathlib import Path, PureWindowsPath
 
 from keras_buckets import files
+from keras_buckets.checks import check_expansion
 from keras_buckets.errors import InputError, warn, without_passwords
 from keras_buckets.progress import progress_bar
+from keras_buckets.sources.unpacking import name_in_zip
 
 __all__ = ["download", "extract"]
 
@@ -159,13 +161,18 @@ def _unpack(archive: Path, folder: Path) -> None:
 
     if tarfile.is_tarfile(archive):
         with tarfile.open(archive) as tar:
-            check(tar.getnames())
+            for entry in tar:
+                check([entry.name])
+                check_expansion(entry.offset_data + entry.size, archive.stat().st_size)
             if not hasattr(tarfile, "data_filter"):
                 raise InputError(f"Unpacking {archive} safely needs Python 3.11.4 or later.")
             tar.extractall(folder, filter="data")  # The filter refuses links that lead outside, and devices.
     else:
         with zipfile.ZipFile(archive) as zipped:
+            for member in zipped.infolist():
+                member.filename = name_in_zip(member)
             check(zipped.namelist())
+            check_expansion(sum(member.file_size for member in zipped.infolist()), archive.stat().st_size)
             with progress_bar(len(zipped.namelist()), archive.name) as bar:
                 for member in zipped.infolist():
                     zipped.extract(member, folder)

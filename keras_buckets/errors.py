@@ -10,6 +10,7 @@ from types import FrameType
 _LISTED = 20
 _LONGEST_LINE, _LONGEST_MESSAGE = 700, 4000
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:(?!\d+[?#])[^/\s]*@")
+_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def without_passwords(text: str) -> str:
@@ -21,16 +22,18 @@ def without_passwords(text: str) -> str:
     return _CREDENTIALS.sub("", text)
 
 
-def shortened(message: str) -> str:
-    """Cut the middle out of a long message. Its start names the problem and its end the remedy, so both stay.
+def printable(text: str) -> str:
+    """Text without passwords, in which the characters that could steer a terminal are spelled out."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], without_passwords(text))
 
-    Passwords are removed from it too.
-    """
+
+def shortened(message: str) -> str:
+    """A `printable` message, without its middle if it is long. Its start names the problem and its end the remedy."""
 
     def cut(text: str, most: int) -> str:
         return text if len(text) <= most else f"{text[: most // 2]} ... {text[5 - most // 2 :]}"
 
-    return cut("\n".join(cut(line, _LONGEST_LINE) for line in without_passwords(message).split("\n")), _LONGEST_MESSAGE)
+    return cut("\n".join(cut(line, _LONGEST_LINE) for line in printable(message).split("\n")), _LONGEST_MESSAGE)
 
 
 class InputError(ValueError):
@@ -56,7 +59,7 @@ class WorkerError(RuntimeError):
     """A worker process died, or your transform or dataset raised an exception, which is then the `__cause__`."""
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in arguments))
+        super().__init__(*(printable(each) if isinstance(each, str) else each for each in arguments))
 
 
 class BucketsWarning(UserWarning):
@@ -76,7 +79,7 @@ def warn(message: str) -> None:
 def listing(items: Sequence[object]) -> str:
     """The first twenty items, each on an indented line of its own, and a count of the rest."""
     rest = [f"... and {len(items) - _LISTED:,} more"] if len(items) > _LISTED else []
-    return "".join(f"\n  {item}" for item in [*items[:_LISTED], *rest])
+    return "".join("\n  " + str(item).replace("\n", "\\n") for item in [*items[:_LISTED], *rest])
 
 
 def counted(number: int, noun: str) -> str:

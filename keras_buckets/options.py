@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_buckets import files
 from keras_buckets.arrays import Size
+from keras_buckets.box_formats import BOX_FORMATS
 from keras_buckets.checks import column_names, finite_number, height_and_width, limit, one_of, takes_rng, whole_number
 from keras_buckets.errors import InputError
 
@@ -23,7 +24,6 @@ SHAPE_MODES = ("pad", "crop", "resize")
 REPEAT, BACKGROUND = FILLS = ("repeat", "background")
 AFTER_TRANSFORM = "after_transform"  # As the key of a dict, it marks a pad_value that is in the transform's units.
 AREA_WEIGHT = 0.01  # In the choice of a shape, nine times the area counts as much as 2% of aspect.
-_BOX_FORMATS = "xyxy yxyx xywh center_xywh center_yxhw rel_xyxy rel_yxyx rel_xywh rel_center_xywh".split()
 _CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
 _INTERPOLATIONS = ("fast", "nearest", "box", "bilinear", "bicubic", "lanczos")
 _DTYPES = "uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64".split()
@@ -83,7 +83,7 @@ class FieldOptions:
             raise InputError("A dict as label_mode needs a dict with the same keys as y_col.")
         if self.several and self.class_weight is not None:
             raise InputError("class_weight needs a single output. Put the weights in a column, as weight_col.")
-        one_of("bounding_box_format", self.bounding_box_format, _BOX_FORMATS)
+        one_of("bounding_box_format", self.bounding_box_format, BOX_FORMATS)
         if self.label_separator is not None and not (isinstance(self.label_separator, str) and self.label_separator):
             raise InputError(f'label_separator must be text such as " " or ";", not {self.label_separator!r}.')
         if self.text_stride is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from keras_buckets.errors import printable
 from keras_buckets.files import HELD, is_url
 
 _T = TypeVar("_T")
@@ -16,7 +17,7 @@ def progress_bar(total: int | None, description: str, *, unit: str = "file") -> 
     """A progress bar on standard error, shown only on a terminal."""
     from tqdm import tqdm
 
-    return tqdm(total=total, desc=description, unit=unit, unit_scale=unit == "B", disable=None, leave=False)
+    return tqdm(total=total, desc=printable(description), unit=unit, unit_scale=unit == "B", disable=None, leave=False)
 
 
 def map_files(function: Callable[[str], _T], names: list[str], label: str, workers: int | None = None) -> list[_T]:

@@ -1,7 +1,5 @@
 """An index as flat arrays, from which a batch's rows are cut in a time that does not grow with the table."""
 
-import contextlib
-import itertools
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,19 +11,20 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.arrays import IntArray, group_sizes
-from keras_buckets.errors import ImageError, InputError
-from keras_buckets.formats import npy
+from keras_buckets.checks import within_limit
+from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.options import PixelOptions, PlanOptions
 from keras_buckets.pixels.image_ref import ImageRef, RefBlock
+from keras_buckets.pixels.survey import Survey
 from keras_buckets.plan.base import Plan, PlanInput
 from keras_buckets.plan.choice import kind_of_plan
 from keras_buckets.plan.sizing import scaled, sized
 from keras_buckets.plan.step import ALONE, Ranks
-from keras_buckets.sources import source_for
+from keras_buckets.sources.locations import is_member, location_of
 
 _FIELDS = ImageRef._fields[2:10]
-_ARRAYS_TRIED = 32
+_SURVEYED = 32
 _OWN_SIZE = PixelOptions()
 _PIXELS_PER_FILE = 20_000  # Opening a file takes about as long as decoding this many pixels.
 _WORTH_PROCESSES = 100_000_000
@@ -50,6 +49,9 @@ class Rows:
             displayed = np.where(sideways[:, None], displayed[:, ::-1], displayed)
         self._numbers[:, :2], self._numbers[:, 2:4] = displayed, sized(displayed, pixels, stored=True)
         self.sizes, self.resized = sized(self.turned_sizes(), pixels), pixels.resizes
+        if self.resized and len(self) and (gained := self.sizes.prod(axis=1) - displayed.prod(axis=1)).max() > 0:
+            what = f"pixels that sizing would add to {self.names[gained.argmax()]} (see max_side)"
+            within_limit("MAX_ENLARGED_PIXELS", int(gained.max()), what)
         self.resampled_again = self.resized and bool((self.sizes.prod(axis=1) != self.stored_pixels()).any())
 
     def store_at_least(self, sizes: IntArray) -> IntArray:
@@ -69,12 +71,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.names)
 
-    def pixel_options(self, options: PixelOptions, storage: files.StorageOptions) -> PixelOptions:
-        """The options with the channels and dtype of the first readable image, if the images are arrays of numbers."""
-        for name in itertools.takewhile(lambda name: files.suffix(name) == ".npy", self.names[:_ARRAYS_TRIED]):
-            with contextlib.suppress(OSError, ImageError), source_for(name, storage).open(name) as file:
-                return npy.options_for(options, npy.stored(file))  # A file that fails is reported when its batch comes.
-        return npy.options_for(options, None)
+    def survey(self, storage: files.StorageOptions) -> Survey:
+        """A sample of the files, from all over the table unless reaching them is slow."""
+        is_slow = len(self) and is_member(self.names[0]) and location_of(self.names[0]).is_slow()
+        rows = np.linspace(0, len(self), _SURVEYED, endpoint=False) if not is_slow else np.arange(_SURVEYED)
+        return Survey(self.take(np.unique(rows[rows < len(self)].astype(np.int64))).refs(), storage)
 
     def worth_processes(self) -> bool:
         """Whether decoding all rows once takes about as long as starting processes, or longer."""

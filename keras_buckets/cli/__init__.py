@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_buckets.cli.arguments import make_parser
-from keras_buckets.errors import BucketsWarning, InputError, WorkerError, without_passwords
+from keras_buckets.errors import BucketsWarning, InputError, WorkerError, printable
 
 _MODULES = {"info": "describe", "plan": "describe", "plot": "describe", "pack": "decode", "verify": "decode"}
 
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     def show(message: Any, *where: Any, **more: Any) -> None:
         notes.append(str(message))
-        print(f"warning: {message}", file=sys.stderr)
+        print(printable(f"warning: {message}"), file=sys.stderr)
 
     try:
         with warnings.catch_warnings():
@@ -30,11 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"{__name__}.{_MODULES.get(options.command, options.command)}")
             result = getattr(module, options.command)(options)
     except (InputError, ImportError, OSError, WorkerError) as error:
-        print(without_passwords(f"error: {error}"), file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, WorkerError) else 2
     except KeyboardInterrupt:
         return 130
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    print(without_passwords(json.dumps({**result.values, "warnings": notes}) if options.json else result.text))
+    print(printable(json.dumps({**result.values, "warnings": notes}) if options.json else result.text))
     return int(result.status)

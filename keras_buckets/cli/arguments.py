@@ -73,7 +73,9 @@ def _add_index(commands: Any) -> None:
     add("--x-col", default="filename", help="The column that names or holds the images. The default is filename.")
     add("--page-col", help="The column of page numbers, counted from 0, if each page has its own label.")
     add("--update", action="store_true", help="Read only the files that are new or changed since the last index.")
-    add("--annotations", help="Boxes, as a COCO file, a folder of VOC or YOLO files, or a table with a row for each.")
+    add("--annotations", help="A COCO or CVAT file, a folder of VOC, LabelMe or YOLO files, or a table of boxes.")
+    add("--bounding-box-format", help="How the annotations write a box, such as xyxy, if not as their format does.")
+    add("--encoding", help="The encoding of tables and captions, such as cp1250. By default it is detected.")
     add("--text-col", action="append", default=[], help="A column to keep exactly as written. It may be repeated.")
 
 

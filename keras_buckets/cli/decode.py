@@ -19,11 +19,12 @@ def pack(options: Namespace) -> Result:
 
 def verify(options: Namespace) -> Result:
     report = find_faults(options.indexes, workers=options.workers, storage_options=options.storage_options)
-    lines = []
+    lines, unknown = [], report.pop("unknown")
     for kind, faults in report.items():
         for fault in faults:
             members = fault if isinstance(fault, list) else []
             group = [f"{each['filename']} ({each['index']}, row {each['row']})" for each in members]
             lines.append(f"{kind}: {' = '.join(group) or fault['message']}")
-    lines.append(", ".join(f"{len(faults):,} {kind}" for kind, faults in report.items()))
-    return Result("\n".join(lines), report, int(any(report.values())))
+    lines += [f"{index} does not hold the earlier time of each file, so changes cannot be seen." for index in unknown]
+    lines.append(", ".join(f"{len(x):,} {kind}" for kind, x in report.items() if x or kind != "changed" or not unknown))
+    return Result("\n".join(lines), report | {"unknown": unknown}, int(any(report.values())))

@@ -24,7 +24,7 @@ def _index_at(output: str, options: Namespace) -> pd.DataFrame | None:
         return None
     refusal = f"{options.output} exists and is no index, so it is not overwritten. Choose another name, or remove it."
     try:
-        found = tables.read_table(output, x_col="filename", storage_options=storage)
+        found = tables.read_table(output, "filename", storage)
     except InputError as error:
         raise InputError(f"{refusal}\n{error}") from error
     if not is_index(found):
@@ -37,6 +37,7 @@ def index(options: Namespace) -> Result:
     tables.check_writable(output)
     old = _index_at(output, options)
     reading = chosen_reading({} if old is None else reading_of(old), exif=options.exif, dpi=options.dpi)
+    reading |= {"encoding": options.encoding, "bounding_box_format": options.bounding_box_format}
     scan = ScanOptions(options.on_error, workers=options.workers, storage_options=options.storage_options, **reading)
     names = "labels", "batch_size", "directory", "x_col", "page_col", "annotations"
     how = {name: getattr(options, name) for name in names}

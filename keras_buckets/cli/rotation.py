@@ -13,7 +13,7 @@ import pandas as pd
 import keras_buckets as kb
 from keras_buckets.checks import whole_number
 from keras_buckets.cli.common import Result
-from keras_buckets.errors import InputError, listing, shortened
+from keras_buckets.errors import InputError, listing, printable, shortened
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import THRESHOLD, report
 from keras_buckets.rotation.folder import Fixer
@@ -34,7 +34,7 @@ def rotation(options: Namespace) -> Result:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def _check_training_options(options: Namespace) -> None:

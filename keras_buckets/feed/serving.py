@@ -1,7 +1,9 @@
 """One image at a time, as training saw it."""
 
+import contextvars
 import functools
 import io
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import Size, oriented_size
-from keras_buckets.checks import whole_number, within_limit
+from keras_buckets.checks import SERVING, whole_number, within_limit
 from keras_buckets.config import ConfigLike, keywords_from
 from keras_buckets.errors import ImageError, InputError, counted
 from keras_buckets.feed.arrange import arrange
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.numbers import InputColumn
-from keras_buckets.formats import in_memory, npy
+from keras_buckets.formats import in_memory
+from keras_buckets.formats.base import Header
 from keras_buckets.formats.registry import read_headers
 from keras_buckets.index.reading import chosen_reading
 from keras_buckets.load.assemble import Assembler, Loaded
@@ -26,6 +29,7 @@ from keras_buckets.load.sample import Forms, SampleJob, Task, adopt
 from keras_buckets.options import Options
 from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import RefBlock
+from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.base import PlanInput
 from keras_buckets.plan.choice import kind_of_plan
 from keras_buckets.plan.placement import Placement
@@ -62,7 +66,7 @@ class Preprocessor:
         keywords = keywords_from(config, {**overrides, "exif": exif, "dpi": dpi})
         options = Options.from_keywords(**keywords | {"batch_size": 1, "remainder": "keep", "on_error": "raise"})
         self._reading = chosen_reading({}, exif=options.table.exif, dpi=options.table.dpi)
-        self._options = options = replace(options, pixels=npy.options_for(options.pixels, None))
+        self._options = options = replace(options, pixels=options_for(options.pixels))
         self._fields, self._forms = Fields(options, labelled=False), Forms()
         self.class_names, self._job = options.fields.class_names, SampleJob(self._fields.in_workers, options)
         self._planned = functools.lru_cache(_REMEMBERED_SIZES)(self._plan_for)
@@ -80,7 +84,10 @@ class Preprocessor:
             page: For a file with several pages, the one to use, counted from 0.
             inputs: If the model was trained with `inputs=`, a value for each of those columns.
         """
-        options, inputs, given = self._options, inputs or {}, dict[str, bytes]()
+        return contextvars.copy_context().run(self._prepare, image, page, inputs or {})
+
+    def _prepare(self, image: Any, page: int | None, inputs: Mapping[str, Any]) -> Any:
+        options, given, _ = self._options, dict[str, bytes](), SERVING.set(True)
         if set(inputs) != set(wanted := options.fields.inputs or ()):
             raise InputError(f"The model takes the inputs {list(wanted)} beside the image, but got {list(inputs)}.")
         page = page if page is None else whole_number("page", page, minimum=0)
@@ -88,8 +95,8 @@ class Preprocessor:
             pages = read_headers(io.BytesIO(given[name]), dpi=self._reading["dpi"])
             if (page is None and len(pages) > 1) or (page or 0) >= len(pages):
                 raise ImageError(f"it has {counted(len(pages), 'page')}. Choose one with page=, from 0")
-            orientation = pages[page or 0].orientation if self._reading["exif"] == "apply" else 1
-            size = oriented_size(pages[page or 0].size, orientation)
+            header = pages[page or 0] if self._reading["exif"] == "apply" else Header(*pages[page or 0].size)
+            size = oriented_size(header.shown_size, orientation := header.orientation)
             stored, planned, step, placement, assembler = self._planned(size)
         ref = RefBlock([0], [name], [[*size, *stored, len(given[name]), orientation, page or 0, 0]], None)
         task, served = Task(ref, [[None]], [planned], placement), dict[Field, Any]()
@@ -113,6 +120,8 @@ class Preprocessor:
         """The stored and the planned size of an image of this size, and its batch, as in a table of one row."""
         options, sizes, one_size = self._options, np.array([size], np.int64), self._options.sample.output_size
         planned, stored = sized(sizes, options.pixels), sized(sizes, options.pixels, stored=True)
+        within_limit("MAX_PIXELS", math.prod(planned[0].tolist()), "pixels after sizing")
+        within_limit("MAX_ENLARGED_PIXELS", int(planned.prod() - sizes.prod()), "pixels that sizing would add")
         rows = PlanInput(planned, sizes) if one_size is None else PlanInput(np.array([one_size]), fixed=True)
         plan = kind_of_plan(options.plan)(rows, options.plan)
         stored = np.maximum(stored, np.minimum(plan.placed()[0][0], sizes)) if plan.enlarges else stored

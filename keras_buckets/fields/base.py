@@ -93,6 +93,7 @@ class Field:
         needs_weights: Whether batches must carry weights, whatever the plan.
         mixable: Whether a weighted mean of two rows' values is a value, as MixUp needs.
         pads_unasked: Whether padding is known to leave it true and to need no weights.
+        one_for_each_image: Whether two rows of one image must agree in it.
         fits_table: Whether it has `columns`.
     """
 
@@ -104,7 +105,7 @@ class Field:
     least_widths: IntArray | None = None
     own_options: tuple[str, ...] = ()
     usual_column: str | None = None
-    verbatim = holds_class_numbers = per_pixel = needs_weights = mixable = fits_table = False
+    verbatim = holds_class_numbers = per_pixel = needs_weights = mixable = fits_table = one_for_each_image = False
     pads_unasked = True
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:

@@ -5,28 +5,9 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import Array, IntArray, object_column, places_in_runs, starts_of
-from keras_buckets.errors import InputError, warn
+from keras_buckets.errors import InputError
 from keras_buckets.fields.base import Columns, Field
 from keras_buckets.fields.restoring import Scoring, as_matrix
-
-_NEARLY_ALL = 0.8
-_ENOUGH_ROWS = 50
-
-
-def combination_in(class_names: list[Any]) -> tuple[str, str] | None:
-    """A class that seems to be a list of classes, and what separates them.
-
-    >>> combination_in(["rust", "scab", "rust scab"]), combination_in(["dog", "hot dog"])
-    (('rust scab', ' '), None)
-    """
-    names = dict.fromkeys(map(str, class_names))
-    for separator in ",;|+ ":
-        split = {name: [part.strip() for part in name.split(separator)] for name in names}
-        few_parts = separator != " " and len({part for parts in split.values() for part in parts}) < len(names)
-        for name, parts in split.items():
-            if len(parts) > 1 and all(parts) and (few_parts or all(part in names for part in parts)):
-                return name, separator
-    return None
 
 
 def _ranked(scores: Array, chances: Array, names: list[Any], count: int) -> tuple[Array, Array]:
@@ -38,24 +19,12 @@ def _ranked(scores: Array, chances: Array, names: list[Any], count: int) -> tupl
 class ClassNumbers(Field):
     """`"int"`."""
 
-    holds_class_numbers = fits_table = True
+    holds_class_numbers = fits_table = one_for_each_image = True
     class_names: list[Any]
 
     def read_table(self, columns: Columns) -> None:
-        given = self.class_names is not None
         numbers, self.class_names = columns.classes(self.column, self.class_names)
         self.classes = self.cells = numbers.astype(np.int32)
-        if not given and len(numbers) >= _ENOUGH_ROWS and len(self.class_names) >= _NEARLY_ALL * len(numbers):
-            warn(
-                f"The {len(numbers):,} rows have {len(self.class_names):,} different classes in {self.column!r}. For "
-                'transcripts pass label_mode="text", and for numbers label_mode="raw". If they are classes, list them '
-                "as class_names."
-            )
-        elif not given and (found := combination_in(self.class_names)):
-            warn(
-                f'The class {found[0]!r} looks like a combination of classes. If it is, pass label_mode="multi" and '
-                f"label_separator={found[1]!r}. If not, list the classes as class_names."
-            )
 
     def columns(self, outputs: list[Array], scoring: Scoring) -> dict[str, list[Any]]:
         count = len(self.class_names)
@@ -100,18 +69,24 @@ class Binary(OneHot):
 class MultiHot(Field):
     """`"multi"`: any number of classes for each row. Its cells hold those of all rows end to end."""
 
-    verbatim = mixable = fits_table = True
+    verbatim = mixable = fits_table = one_for_each_image = True
     own_options = ("label_separator",)
     class_names: list[Any]
 
     def read_table(self, columns: Columns) -> None:
         separator, given = self.options.label_separator, self.class_names
-        self.cells, self._counts, self.class_names = columns.class_lists(self.column, given, separator)
+        if (vectors := columns.vectors(self.column)) is None:
+            self.cells, self._counts, self.class_names = columns.class_lists(self.column, given, separator)
+        elif given is None or len(given) == vectors.shape[1]:
+            self.cells, self._counts = vectors.nonzero()[1], vectors.sum(axis=1)
+            self.class_names = given or list(range(vectors.shape[1]))
+        else:
+            raise InputError(
+                f"The vectors in {self.column!r} have {vectors.shape[1]} places, but class_names {len(given)}."
+            )
         if not self.class_names:
             raise InputError(f"The column {self.column!r} holds no class at all. To predict, pass label_mode=None.")
         self._starts = starts_of(self._counts)
-        if not separator and given is None and self._counts.max() < 2 and (found := combination_in(self.class_names)):
-            warn(f"The class {found[0]!r} looks like several. To split it, pass label_separator={found[1]!r}.")
 
     def take(self, rows: IntArray) -> Any:
         y, counts = np.zeros((len(rows), len(self.class_names)), np.float32), self._counts[rows]

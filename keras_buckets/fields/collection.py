@@ -90,6 +90,8 @@ class Fields:
             if field.column == "label" and field.usual_column is not None and not columns.has(field.column):
                 field.column = field.usual_column
             field.read_table(columns)
+            if field.one_for_each_image and not (given.inputs or given.weight_col):  # These may tell the rows apart.
+                columns.refuse_two_labels(field.column, field.take)
         only = self.targets.get(SINGLE)
         names = only.class_names if only is not None and (only.classes is not None or only.per_pixel) else None
         self.row_weights, of_classes = columns.weights(given, names)

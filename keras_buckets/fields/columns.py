@@ -1,6 +1,7 @@
 """A table's columns as checked, plain values. Fields are built from these, so they need no pandas."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,32 +10,23 @@ from numpy.typing import NDArray
 
 from keras_buckets.arrays import Array, IntArray, first_true, object_column
 from keras_buckets.errors import InputError
-from keras_buckets.index.annotations.base import checked_outlines
-from keras_buckets.index.classes import class_key, class_weights, encode, encode_cells
+from keras_buckets.index.annotations.outlines import checked_outlines
+from keras_buckets.index.classes import (
+    class_weights,
+    declared_classes,
+    encode,
+    encode_cells,
+    refuse_two_labels,
+)
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
-from keras_buckets.index.whole import of_whole
 from keras_buckets.options import FieldOptions
-from keras_buckets.tables.cells import numbers_kept_as_text, to_numbers
-from keras_buckets.tables.columns import find_column, require_column, row_name
-from keras_buckets.tables.lists import as_list, is_empty
+from keras_buckets.tables.cells import to_numbers
+from keras_buckets.tables.columns import find_column, noted, require_column, row_name
+from keras_buckets.tables.lists import as_list, is_empty, label_lists
 
 _PAIRS_TRIED = 8
-
-
-def _labels_in(cell: Any, separator: str | None) -> list[Any]:
-    if (labels := as_list(cell)) is not None:
-        return labels
-    parts = [cell] if separator is None else str(cell).split(separator.strip() or separator)
-    return [part for part in parts if str(part).strip()]
-
-
-def _among(whole: list[Any], numbers: IntArray, names: list[Any]) -> tuple[IntArray, list[Any]]:
-    """The numbers of classes among those of the `whole` table, unless the labels have changed since it was split."""
-    places = {class_key(name): place for place, name in enumerate(whole)}
-    if not whole or any(class_key(name) not in places for name in names):
-        return numbers, names
-    return np.array([places[class_key(name)] for name in names], np.int64)[numbers], whole
+_NEARLY_ALL, _ENOUGH_ROWS = 0.8, 50
 
 
 class Columns:
@@ -94,7 +86,7 @@ class Columns:
 
     def flip_pairs(self, name: Any) -> list[Any]:
         """Each list of pairs that the annotations gave for these keypoints."""
-        return of_whole(self._table, self._one(name, "y_col"), "flip_pairs")
+        return noted(self._table, self._one(name, "y_col"), "flip_pairs")
 
     def weights(self, options: FieldOptions, names: list[Any] | None) -> tuple[Array | None, Array | None]:
         """The weight of each row, and of each of the classes `names`, if the user gave any."""
@@ -113,28 +105,50 @@ class Columns:
 
     def values_of(self, name: Any, argument: str) -> IntArray:
         """A number for each distinct value."""
-        return encode(self._table, self._one(name, argument), None)[0]
+        return np.unique(encode(self._table, self._one(name, argument), None)[0], return_inverse=True)[1]
 
     def classes(self, name: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
         """Each row's class number, and the classes. A part of a split has those of the whole table."""
         column = self._one(name, "y_col")
-        found = encode(self._table, column, class_names)
-        return found if class_names is not None else _among(of_whole(self._table, column, "classes"), *found)
+        numbers, names = encode(self._table, column, class_names)
+        if class_names is None and not declared_classes(self._table, column):
+            values = to_numbers(pd.Series(names, dtype=object)).to_numpy(np.float64, na_value=np.nan)
+            measured = (
+                np.isfinite(values).all() and (values % 1).any() and len(names) > min(max(4, len(numbers) / 2), 50)
+            )
+            if measured or len(names) >= _NEARLY_ALL * len(numbers) >= _NEARLY_ALL * _ENOUGH_ROWS:
+                raise InputError(
+                    f"The {len(numbers):,} rows have {len(names):,} different labels in {name!r}. For measurements pass "
+                    'label_mode="raw", and for transcripts label_mode="text". If they are classes, list class_names.'
+                )
+        return numbers, names
+
+    def refuse_two_labels(self, name: Any, take: Callable[[IntArray], Any]) -> None:
+        refuse_two_labels(self._table, self._x_col, self._one(name, "y_col"), take)
+
+    def vectors(self, name: Any) -> Array | None:
+        """The column as (rows, classes), if every cell is a list of as many zeros and ones."""
+        lists = list(itertools.takewhile(bool, map(as_list, self._cells(name))))
+        alike = len(lists) == len(self._table) and len(set(map(len, lists))) == 1 and len(lists[0]) > 1
+        return np.array(lists, bool) if alike and all(x in (0, 1) for each in lists for x in each) else None
 
     def class_lists(self, name: Any, class_names: Any, separator: str | None) -> tuple[IntArray, IntArray, list[Any]]:
         """The class numbers of all rows end to end, how many each row has, and the classes."""
-        lists = [_labels_in(cell, separator) for cell in self._cells(name)]
-        counts = np.array([len(labels) for labels in lists], np.int64)
-        rows = np.repeat(np.arange(len(lists)), counts)
-        cells = pd.Series([label for labels in lists for label in labels], dtype=object)
-        numbers, names = encode_cells(cells, name, class_names, lambda at: self.row_name(rows.item(at)))
-        if class_names is None:
-            column = self._one(name, "y_col")
-            items = of_whole(self._table, column, "items")
-            items += [each for cell in of_whole(self._table, column, "classes") for each in _labels_in(cell, separator)]
-            if items:
-                whole = encode_cells(pd.Series(items, dtype=object), name, None, self.row_name, warns=False)[1]
-                numbers, names = _among(whole, numbers, names)
+        column, cells = self._one(name, "y_col"), self._cells(name)
+        declared, items = declared_classes(self._table, column), noted(self._table, column, "items")
+        whole = (
+            noted(self._table, column, "classes") if class_names is None else []
+        )  # The cells of all parts of a split.
+        try:
+            lists = label_lists(cells + whole, separator, declared if class_names is None else class_names)
+        except ValueError as error:
+            raise InputError(f"The column {name!r} cannot be read as classes: {error}.") from None
+        items += [label for labels in lists[len(cells) :] for label in labels]
+        counts = np.array([len(labels) for labels in lists[: len(cells)]], np.int64)
+        rows, known = np.repeat(np.arange(len(cells)), counts), [declared]
+        known += [encode_cells(pd.Series(items, dtype=object), name, None, self.row_name)[1]] if items else []
+        labels = pd.Series([label for labels in lists[: len(cells)] for label in labels], dtype=object)
+        numbers, names = encode_cells(labels, name, class_names, lambda at: self.row_name(rows.item(at)), known)
         return numbers, counts, names
 
     def classes_of_objects(self, name: Any, given: list[Any] | None, counts: IntArray) -> tuple[IntArray, list[Any]]:
@@ -145,7 +159,7 @@ class Columns:
             if len(given or ()) > 1:
                 raise InputError("The table has objects, but no column 'label' of classes. Name it with y_col=.")
             return np.zeros(counts.sum(), np.int64), given or ["object"]
-        labels, found, names = self.class_lists(name, given, None)
+        labels, found, names = self.class_lists(name, given, "\0")  # A cell that is no list is one class.
         if (row := first_true(found != counts)) is not None:
             raise InputError(
                 f"{self.row_name(row)} has {counts[row]} boxes but {found[row]} classes in {name!r}. "
@@ -155,7 +169,7 @@ class Columns:
 
     def alphabet(self, name: Any) -> list[str]:
         """The characters of the whole table, if this is a part of a split."""
-        return of_whole(self._table, self._one(name, "y_col"), "characters")
+        return noted(self._table, self._one(name, "y_col"), "characters")
 
     def _first_list(self, name: Any) -> list[Any]:
         """The first cell with anything in it, if that is a list."""
@@ -204,9 +218,7 @@ class Columns:
         """Strings as objects if the column begins with one, and otherwise as `numbers`."""
         cells = self._cells(name, argument)
         is_text = isinstance(next((cell for cell in cells if not is_empty(cell)), None), str)
-        if is_text and numbers_kept_as_text(cells, is_label=False) is None:
-            return np.array(self.texts(name, argument), dtype=object)
-        return self.numbers(name, argument)
+        return np.array(self.texts(name, argument), dtype=object) if is_text else self.numbers(name, argument)
 
     def whole_multiple(self, names: list[str]) -> int:
         """Tell how many times as high and wide these files are as their images, from the first few headers."""

@@ -105,10 +105,13 @@ class Companion(Raster):
             if file.ref.orientation != 1 and image.orientation == 1 and self._has_orientation_tag(image):
                 as_stored = ImageRef(0, file.ref.name, *file.header.size * 2, len(file.data), 1, file.ref.page, 0)
                 file = file._replace(ref=as_stored)
-        if file.ref.size != (wanted := (image.height * self.factor, image.width * self.factor)):
+        wanted = image.height * self.factor, image.width * self.factor
+        if oriented_size(file.header.shown_size, file.ref.orientation) == wanted and file.header.aspect != 1:
+            file = file._replace(ref=file.ref._replace(height=wanted[0], width=wanted[1]))
+        if file.ref.size != wanted:
             size = f"{self.factor} times its image's size, as the first has," if self.factor > 1 else "its image's size"
             hint = ", or all the same whole multiple of it" if self.is_picture and self.factor == 1 else ""
-            if file.ref.size == wanted[::-1]:
+            if file.ref.size == wanted[::-1] or ".tif" in files.suffix(image.name):
                 hint = '. If it was drawn on the pixels as they are stored, index with exif="ignore"'
             raise ImageError(
                 f"{image} is {image.width}x{image.height}, but its {self.noun} {name} is "

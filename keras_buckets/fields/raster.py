@@ -11,10 +11,10 @@ from keras_buckets.errors import InputError
 from keras_buckets.fields.base import BatchContext, FieldSpec, TransformCall, TransformError, Weights, WorkerField
 from keras_buckets.fields.layout import ArraySpec
 from keras_buckets.fields.restoring import Outputs, Restorer
-from keras_buckets.formats import npy
 from keras_buckets.options import OF_EACH_PICTURE, Options
 from keras_buckets.pixels.geometry import Padding, warped
 from keras_buckets.pixels.image_ref import ImageRef
+from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.warp import Warp
 from keras_buckets.store.reader import ImageReader
 
@@ -39,6 +39,7 @@ class Raster(WorkerField):
 
     form: PixelForm
     no_value: float | None = None
+    has_alpha = False
     factor, is_picture, per_pixel, pads_unasked = 1, False, True, False
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
@@ -50,11 +51,19 @@ class Raster(WorkerField):
         return {"pixels": ArraySpec(shape, self.form.dtype if self.form.rescale is None else "float32", self.planar)}
 
     def warp(self, value: Any, warp: Warp) -> Any:
-        return warped(value, warp.scaled(self.factor), self.form.filter)
+        return warped(value, warp.scaled(self.factor), self.form.filter, has_alpha=self.has_alpha)
 
     def write(self, value: Any, warp: Warp, out: Mapping[str, Array]) -> None:
         form, warp = self.form, warp if self.factor == 1 else warp.scaled(self.factor)
-        warped(value, warp, form.filter, out["pixels"], pad_value=form.padding, rescale=form.rescale)
+        warped(
+            value,
+            warp,
+            form.filter,
+            out["pixels"],
+            pad_value=form.padding,
+            rescale=form.rescale,
+            has_alpha=self.has_alpha,
+        )
 
     def to_transform(self, value: Any, call: TransformCall) -> dict[str, Any]:
         return {self.keywords[0]: np.require(value, requirements=["C", "W"])}
@@ -96,7 +105,7 @@ class Image(Raster):
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         super().__init__(spec, options)
         own = {name: value for name, value in self.settled.items() if name in OF_EACH_PICTURE}
-        self.pixels = pixels = npy.options_for(replace(options.pixels, **own), None) if own else options.pixels
+        self.pixels = pixels = options_for(replace(options.pixels, **own)) if own else options.pixels
         rescale = options.sample.rescale if options.batch.batch_transform is None else None
         self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, options.sample.padding, rescale)
         kind, pad_value = np.dtype(pixels.dtype), options.sample.pad_value
@@ -108,9 +117,7 @@ class Image(Raster):
                     f"pad_value is in the files' units, {limits.min} to {limits.max}, whatever a transform or rescale "
                     f"makes of them. It cannot be {pad_value}."
                 )
-        resampled = pixels.resizes or options.plan.scales or options.plan.shape_mode == "resize"
-        if resampled and (pixels.color_mode, pixels.dtype) == (4, "uint8") and pixels.filter != "nearest":
-            raise InputError('Resizing would take the fourth channel of uint8 for opacity. Pass dtype="float32".')
+        self.has_alpha = pixels.color_mode == "rgba"
 
     def take(self, rows: IntArray) -> Any:
         return [None] * len(rows)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_buckets.arrays import Array, oriented_size
+from keras_buckets.box_formats import from_xyxy, to_xyxy
 from keras_buckets.errors import InputError
 from keras_buckets.options import Options
 from keras_buckets.pixels.geometry import warped
-from keras_buckets.plan.box_formats import from_xyxy, to_xyxy
 from keras_buckets.plan.warp import Box, Warp
 
 # The possible numbers of output cells for each pixel of the batch, with the likelier ones first.

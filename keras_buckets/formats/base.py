@@ -1,5 +1,6 @@
 """What every image format offers, and the pieces that several of them share."""
 
+import math
 import re
 import struct
 from collections.abc import Callable, Hashable
@@ -9,7 +10,7 @@ import numpy as np
 
 from keras_buckets.arrays import Array, Size, oriented_size, with_channels
 from keras_buckets.checks import within_limit
-from keras_buckets.errors import ImageChangedError, ImageError
+from keras_buckets.errors import ImageChangedError, ImageError, counted
 from keras_buckets.options import PixelOptions
 
 Version = Callable[[], Hashable] | None  # Gives a key that changes whenever the file does.
@@ -23,33 +24,61 @@ class Header(NamedTuple):
     """One page as it is stored, before its EXIF `orientation` (1 to 8) is applied.
 
     Attributes:
-        oblong: The file states one resolution across and another down, as a fax does.
+        aspect: How many times as high as wide a pixel is shown, as in a fax.
         channels: 1 or 3 for a PNG or JPEG in plain grey or colour, which the fast decoders may take. It is 0 for
             palettes, transparency, CMYK and all other formats.
-        bits: Bits in a sample of a PNG or JPEG.
+        bits: Bits in a sample, if it is not a TIFF or DICOM file.
         lossless: The file is a lossless JPEG, which cannot be decoded at a reduced size.
         height_at: Where a JPEG holds a stand-in for its height, if the real one follows the pixels. Otherwise 0.
+        frame: Its number in a DICOM file.
     """
 
     height: int
     width: int
     orientation: int = 1
-    oblong: bool = False
+    aspect: float = 1
     channels: int = 0
     bits: int = 0
     lossless: bool = False
     height_at: int = 0
+    frame: int = 0
 
     @property
     def size(self) -> Size:
         return self.height, self.width
 
+    @property
+    def shown_size(self) -> Size:
+        """The size with square pixels."""
+        return round(self.height * max(self.aspect, 1)), round(self.width / min(self.aspect, 1))
+
     def checked(self) -> "Header":
         """The same header, unless its size is impossible or over the limit."""
-        within_limit("MAX_PIXELS", self.height * self.width, "pixels")
+        within_limit("MAX_PIXELS", math.prod(self.shown_size), "pixels")
         if min(self.size) < 1:
             raise ImageError(f"the header gives a size of {self.width}x{self.height}")
         return self
+
+
+class Samples(NamedTuple):
+    """The numbers in a page.
+
+    Attributes:
+        is_picture: Whether they are colours, so that the `color_mode` "rgb" or "grayscale" applies to them.
+        has_values: Whether they can pass through as they are.
+        may_have_alpha: Whether the file leaves open if its last band is opacity.
+    """
+
+    channels: int
+    dtype: np.dtype[Any]
+    is_picture: bool = True
+    has_values: bool = False
+    may_have_alpha: bool = False
+
+    @classmethod
+    def of_array(cls, channels: int, dtype: np.dtype[Any]) -> "Samples":
+        is_picture = dtype in (np.uint8, np.bool_) and channels in (1, 3, 4)
+        return cls(channels, dtype, is_picture, True, is_picture and channels == 4)
 
 
 class Request(NamedTuple):
@@ -89,7 +118,7 @@ class Format:
     """One format. A subclass gives `header` and `decode`, and is listed in `registry.py`.
 
     Attributes:
-        signature: A pattern for the first 32 bytes of a file.
+        signature: A pattern for the first 132 bytes of a file.
         suffixes: The endings that its files have, the usual one first.
         holds_numbers: Whether it holds arrays whose values can pass through as they are.
     """
@@ -111,6 +140,9 @@ class Format:
         """The numbers that the file stores, with a channel axis. Those of a palette image are its indices."""
         raise ImageError(f"a {self.name} file holds no plain values. Save it as PNG")
 
+    def samples(self, file: IO[bytes], header: Header) -> Samples:
+        return Samples(3, np.dtype(np.uint16 if header.bits > 8 else np.uint8))
+
     def headers(self, file: IO[bytes], start: bytes, dpi: float) -> list[Header]:
         """The header of each page. An animation has one, its first frame."""
         try:
@@ -128,14 +160,52 @@ class Format:
         """Decode a page, once its header agrees with the index."""
         file, header = self.page(file, start, request.page, request.version)
         orientation = request.orientation or header.orientation
-        height, width = oriented_size(header.size, orientation)
-        if (height, width) != request.size:
+        height, width = oriented_size(header.shown_size, orientation)
+        if request.size not in ((height, width), oriented_size(header.size, orientation)):
             raise ImageChangedError(f"is {width}x{height}, but the index says {request.size[1]}x{request.size[0]}")
         header = header if orientation == header.orientation else header._replace(orientation=orientation)
         pixels, _, extent = self.decode(file, header, request)
         if extent is None and pixels.shape[:2] != header.size:
             raise ImageError(f"it decodes to {pixels.shape[1]}x{pixels.shape[0]}, against its own header")
         return Decoded(pixels, orientation, extent)
+
+
+class NumbersFormat(Format):
+    """A format that holds arrays, which need not be pictures. A subclass gives `samples` and `values`."""
+
+    holds_numbers = True
+
+    def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
+        values, options = self.values(file, header), request.options
+        if options.keeps_values:
+            return passed_through(values, options)
+        samples = Samples.of_array(values.shape[2], values.dtype)
+        if not (samples.is_picture or (values.dtype == options.dtype == "uint16" and samples.channels in (1, 3))):
+            raise among_pictures(samples.channels, samples.dtype)
+        values = values * np.uint8(255) if values.dtype == np.bool_ else values
+        if samples.may_have_alpha and options.channels != 4 and values[:, :, 3].min() < 255:
+            raise ImageError(
+                'its fourth band may be opacity or not. Pass color_mode=4 for bands, or "rgba" for opacity'
+            )
+        return Decoded(values)
+
+
+def among_pictures(channels: int, dtype: Any) -> ImageError:
+    return ImageError(
+        f"it holds {counted(channels, 'band')} of {dtype}, among pictures. Give all rows one kind, or keep the values "
+        f"with color_mode={channels} and dtype={str(dtype)!r}"
+    )
+
+
+def passed_through(values: Array, options: PixelOptions) -> Decoded:
+    """The values are only ever converted to a wider type, so none of them changes."""
+    found = f"it is an array of {values.dtype} with {values.shape[2]} channels"
+    if values.shape[2] != options.channels:
+        raise ImageError(f"{found}, where the batches have {options.channels}. Channels are the last axis")
+    if not np.can_cast(values.dtype, options.dtype):
+        wider = np.result_type(values.dtype, options.dtype).name
+        raise ImageError(f"{found}, whose values do not fit the batches' {options.dtype}. Pass dtype={wider!r}")
+    return Decoded(values.astype(options.dtype, copy=False))
 
 
 def no_such_page(number: int) -> ImageChangedError:
@@ -153,11 +223,6 @@ class NotAnImageError(ImageError):
 
 class RawPhotoError(NotAnImageError):
     """The file is a camera's raw data in a TIFF wrapper."""
-
-
-def is_oblong(across: float, down: float) -> bool:
-    """Whether two resolutions differ enough to distort a page. A ratio over 8 is taken for a broken tag."""
-    return across != down and 1.1 * min(across, down) < max(across, down) <= 8 * min(across, down)
 
 
 def read_at(file: IO[bytes], position: int, length: int) -> bytes:

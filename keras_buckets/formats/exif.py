@@ -5,13 +5,12 @@ import io
 import struct
 from typing import IO
 
-from keras_buckets.formats.base import is_oblong
-
 SUBFILE_TYPE, WIDTH, HEIGHT, PHOTOMETRIC, ORIENTATION = 254, 256, 257, 262, 274
 _X_RESOLUTION, _Y_RESOLUTION, SUB_DIRECTORIES = 282, 283, 330
 _WANTED = {SUBFILE_TYPE, WIDTH, HEIGHT, PHOTOMETRIC, ORIENTATION, _X_RESOLUTION, _Y_RESOLUTION, SUB_DIRECTORIES}
 EXIF, THUMBNAIL, THUMBNAIL_LENGTH = 34665, 513, 514
-_WANTED |= {EXIF, THUMBNAIL, THUMBNAIL_LENGTH}
+_COMPRESSION = 259
+_WANTED |= {_COMPRESSION, EXIF, THUMBNAIL, THUMBNAIL_LENGTH}
 _RATIONAL = 5
 _INTEGER_TYPES = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
 
@@ -30,8 +29,11 @@ class Directories:
         self.pointer = struct.Struct(self._order + ("Q" if big else "I"))
         self.first: int = self.pointer.unpack_from(start, self.pointer.size)[0]
 
-    def read(self, offset: int) -> tuple[dict[int, int], bool, int]:
-        """The integer tags that matter here, whether the pixels are oblong, and the offset of the next directory."""
+    def read(self, offset: int) -> tuple[dict[int, int], float, int]:
+        """The integer tags that matter here, the aspect of a pixel, and the offset of the next directory.
+
+        Resolutions are often wrong, so they count only in a fax, and only if they differ by a factor of 1.1 to 8.
+        """
         self._file.seek(min(offset, self._size))
         (count,) = self._count.unpack(self._file.read(self._count.size))
         entries = self._file.read(min(count, 0xFFFF) * self._entry.size)
@@ -45,7 +47,11 @@ class Directories:
                 fractions[tag] = self._fraction(value)
         across, down = ((tags | fractions).get(tag, 0) for tag in (_X_RESOLUTION, _Y_RESOLUTION))
         next_offset = self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0
-        return tags, is_oblong(across, down), next_offset
+        is_fax, ratio = (
+            tags.get(_COMPRESSION) in (2, 3, 4) or 195 < across < 210,
+            across / down if down > 0 < across else 1,
+        )
+        return tags, ratio if is_fax and 1.1 < max(ratio, 1 / ratio) <= 8 else 1, next_offset
 
     def entries(self, offset: int) -> dict[int, tuple[int, int, bytes]]:
         """The type, the count and the value or its place, for each tag of a directory."""

@@ -65,7 +65,7 @@ def _of_pillow(image: Any) -> list[Any]:
     image.load()
     tags = Image.Exif()
     tags[ExifTags.Base.Orientation] = orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    plain = image.mode in ("L", "RGB", "RGBA") and orientation == 1 and "transparency" not in image.info
+    plain = image.mode in ("L", "RGB") and orientation == 1 and "transparency" not in image.info
     if plain or image.mode in ("F", "I"):
         return npy.file_parts(np.asarray(image))
     if image.mode not in _PNG_MODES:

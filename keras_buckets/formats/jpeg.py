@@ -17,7 +17,6 @@ from keras_buckets.formats.base import (
     Request,
     all_bytes,
     from_pillow,
-    is_oblong,
     read_at,
     stretched,
     xmp_orientation,
@@ -31,7 +30,7 @@ _LOSSLESS, PROGRESSIVE = (0xC3, 0xCB), (0xC2, 0xCA)
 _UNREAD_FRAMES = frozenset({0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE, 0xF7})
 _BARE_MARKERS = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xD9)})  # Fill bytes, and markers without a length.
 _METADATA = frozenset({*range(0xE0, 0xF0), 0xFE}) - {_JFIF, _ADOBE}  # These two segments state the colour space.
-_SEGMENT, _FRAME, _DENSITY = struct.Struct(">BBH"), struct.Struct(">BHHB"), struct.Struct(">HH")
+_SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _LINE_COUNT = re.compile(rb"\xff\xdc\x00\x04(..)", re.DOTALL)  # The DNL segment.
 _BLOCK = 1024
@@ -73,7 +72,7 @@ class Jpeg(PillowFormat):
 
 
 def _header(file: IO[bytes], block: bytes) -> Header:
-    base, at, exif, xmp, oblong = 0, 2, 0, 0, False  # `block` begins at `base` in the file; `at` is a place in it.
+    base, at, exif, xmp = 0, 2, 0, 0  # `block` begins at `base` in the file; `at` is a place in it.
     frame: tuple[int, ...] | None = None
     while True:
         if at + 16 > len(block):
@@ -89,8 +88,6 @@ def _header(file: IO[bytes], block: bytes) -> Header:
             raise ImageError("hierarchical JPEG and JPEG-LS are not read. Convert the file to PNG or plain JPEG")
         if marker in _FRAMES:
             frame, kind, frame_at = _FRAME.unpack_from(block, at + 4), marker, base + at
-        elif marker == _JFIF and block.startswith(b"JFIF\0", at + 4):
-            oblong = is_oblong(*_DENSITY.unpack_from(block, at + 12))
         elif marker == _EXIF and length > 8:
             data = read_at(file, base + at + 4, length - 2)
             if data.startswith(b"Exif\0"):
@@ -107,7 +104,7 @@ def _header(file: IO[bytes], block: bytes) -> Header:
         if stated := _LINE_COUNT.search(file.read()):
             height, height_at = int.from_bytes(stated[1]), frame_at + 5
     plain_channels = channels if channels in (1, 3) else 0
-    return Header(height, width, exif or xmp or 1, oblong, plain_channels, bits, kind in _LOSSLESS, height_at)
+    return Header(height, width, exif or xmp or 1, 1, plain_channels, bits, kind in _LOSSLESS, height_at)
 
 
 def with_height(data: bytes, header: Header) -> bytes:

@@ -4,7 +4,6 @@ import functools
 import io
 import math
 import tokenize
-from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,8 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from keras_buckets.arrays import Array
-from keras_buckets.errors import ImageError, InputError
-from keras_buckets.formats.base import Decoded, Format, Header, Request, all_bytes, read_at
-from keras_buckets.options import PixelOptions
+from keras_buckets.errors import ImageError
+from keras_buckets.formats.base import Header, NumbersFormat, Samples, all_bytes, read_at
 
 _LONGEST_HEADER = 4096
 
@@ -26,10 +24,6 @@ class Stored(NamedTuple):
     dtype: np.dtype[Any]
     fortran_order: bool
     offset: int
-
-    def is_picture(self) -> bool:
-        """Whether it can only be meant as a picture, so that `color_mode` applies to it."""
-        return self.dtype in (np.uint8, np.bool_) and self.shape[2] in (1, 3, 4)
 
 
 def stored(file: IO[bytes]) -> Stored:
@@ -61,8 +55,8 @@ def _parsed(start: bytes) -> Stored:
     return Stored((shape[0], shape[1], (*shape, 1)[2]), dtype, fortran_order, len(start))
 
 
-class Npy(Format):
-    name, signature, suffixes, holds_numbers = "NPY", rb"\x93NUMPY", (".npy",), True
+class Npy(NumbersFormat):
+    name, signature, suffixes = "NPY", rb"\x93NUMPY", (".npy",)
 
     def header(self, file: IO[bytes], start: bytes) -> Header:
         height, width, _ = stored(file).shape
@@ -74,32 +68,8 @@ class Npy(Format):
         array = np.ndarray(shape, dtype, all_bytes(file), offset, order="F" if fortran_order else "C")
         return np.require(array, dtype.newbyteorder("="), ["C", "A"])
 
-    def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
-        """The values are only ever converted to a wider type, so none of them changes."""
-        values, options = self.values(file, header), request.options
-        found = f"it is an array of {values.dtype} with {values.shape[2]} channels"
-        if not options.keeps_values:
-            if values.dtype not in (np.uint8, np.uint16, np.bool_) or values.shape[2] > 4:
-                raise ImageError(f"{found}, among pictures. Give all rows one kind, or convert it to uint8")
-            return Decoded(values * np.uint8(255) if values.dtype == np.bool_ else values)
-        if values.shape[2] != options.channels:
-            raise ImageError(f"{found}, where the batches have {options.channels}. Channels are the last axis")
-        if not np.can_cast(values.dtype, options.dtype):
-            wider = np.result_type(values.dtype, options.dtype).name
-            raise ImageError(f"{found}, whose values do not fit the batches' {options.dtype}. Pass dtype={wider!r}")
-        return Decoded(values.astype(options.dtype, copy=False))
-
-
-def options_for(options: PixelOptions, first: Stored | None) -> PixelOptions:
-    """The options as they suit a table's `first` image, which may or may not be an array of numbers."""
-    pictures = options.dtype in ("uint8", "uint16")
-    if first is None or (first.is_picture() and pictures):
-        if not pictures and not options.keeps_values:
-            raise InputError(f"dtype must be one of 'uint8', 'uint16' for pictures, not {options.dtype!r}.")
-        return options
-    own = np.dtype(np.uint8 if first.dtype == np.bool_ else first.dtype).name
-    channels = options.color_mode if options.keeps_values else first.shape[2]
-    return replace(options, color_mode=channels, dtype=own if options.dtype == "uint8" else options.dtype)
+    def samples(self, file: IO[bytes], header: Header) -> Samples:
+        return Samples.of_array((found := stored(file)).shape[2], found.dtype)
 
 
 def file_parts(array: NDArray[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from keras_buckets.arrays import Array, with_channels
 from keras_buckets.checks import limit, optional_module, within_limit
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.base import METADATA_BYTES, Format, Header, is_oblong, read_at, xmp_orientation
+from keras_buckets.formats.base import METADATA_BYTES, Format, Header, read_at, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
 
 
@@ -68,7 +68,7 @@ class PillowFormat(Format):
             orientation = exif_orientation(image.info.get("exif") or b"")
             if not orientation and self.name == "WEBP":  # AVIF and HEIF have their own field, so their XMP is stale.
                 orientation = xmp_orientation(image.info.get("xmp") or b"")
-            return Header(image.height, image.width, orientation or 1, is_oblong(*image.info.get("dpi", (1, 1))))
+            return Header(image.height, image.width, orientation or 1, bits=16 if image.mode.startswith("I") else 8)
 
     def values(self, file: IO[bytes], header: Header) -> Array:
         if self.lossy and not header.lossless and re.match(self.lossy, read_at(file, 0, METADATA_BYTES), re.DOTALL):

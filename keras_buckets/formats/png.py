@@ -21,7 +21,6 @@ from keras_buckets.formats.base import (
     all_bytes,
     from_bits,
     from_pillow,
-    is_oblong,
     read_at,
     xmp_orientation,
 )
@@ -55,7 +54,7 @@ def _header(file: IO[bytes], block: bytes) -> Header:
     if name != b"IHDR":
         raise ImageError("the PNG file does not begin with its header chunk")
     channels = {0: 1, 2: 3}.get(colour, 0)
-    position, exif, xmp, oblong, in_pixels = 20 + length, 0, 0, False, False
+    position, exif, xmp, in_pixels = 20 + length, 0, 0, False
     end = file.seek(0, 2) - _BARE_CHUNK  # It is left to the decoder to notice missing pixels.
     while name != b"IEND" and (position < end or not in_pixels):
         start = block[position : position + 8] if position + 8 <= len(block) else read_at(file, position, 8)
@@ -67,10 +66,6 @@ def _header(file: IO[bytes], block: bytes) -> Header:
             in_pixels = True
         elif name in (b"tRNS", b"acTL"):
             channels = 0
-        elif name == b"pHYs":
-            in_block = position + 16 <= len(block)
-            data = block[position + 8 : position + 16] if in_block else read_at(file, position + 8, 8)
-            oblong = is_oblong(int.from_bytes(data[:4]), int.from_bytes(data[4:]))
         elif name == b"eXIf":
             exif = exif_orientation(read_at(file, position + 8, length))
         elif name in (b"iTXt", b"tEXt", b"zTXt"):
@@ -80,7 +75,7 @@ def _header(file: IO[bytes], block: bytes) -> Header:
             elif keyword == b"Raw profile type exif":
                 exif = exif or _raw_profile_orientation(text, compressed=name == b"zTXt")
         position += length + _BARE_CHUNK
-    return Header(height, width, exif or xmp or 1, oblong, channels, bits)
+    return Header(height, width, exif or xmp or 1, 1, channels, bits)
 
 
 def _last_like_it(file: IO[bytes], start: bytes, places: range) -> int:

@@ -3,19 +3,20 @@
 import re
 from typing import IO
 
-from keras_buckets.formats import jpeg, npy, others, pdf, png, tiff
+from keras_buckets.formats import dicom, jpeg, npy, others, pdf, png, tiff
 from keras_buckets.formats.base import Format, Header, NotAnImageError
 
-_ALL = [png.Png(), jpeg.Jpeg(), tiff.Tiff(), pdf.Pdf(), *others.FORMATS, npy.Npy()]
+# A DICOM file may begin as a TIFF file does, so it comes first.
+_ALL = [dicom.Dicom(), png.Png(), jpeg.Jpeg(), tiff.Tiff(), pdf.Pdf(), *others.FORMATS, npy.Npy()]
 FORMATS = {each.name: each for each in _ALL}
-IMAGE_SUFFIXES = frozenset(suffix for each in _ALL if not each.holds_numbers for suffix in each.suffixes)
+IMAGE_SUFFIXES = frozenset(suffix for each in _ALL for suffix in each.suffixes) - {".npy"}
 START_BYTES = 1088  # Enough to identify any file.
 _SIGNATURES = re.compile(b"|".join(b"(?P<%b>%b)" % (each.name.encode(), each.signature) for each in _ALL), re.DOTALL)
 
 
 def identify(start: bytes) -> Format:
     """The format, told by a file's first `START_BYTES`."""
-    if (match := _SIGNATURES.match(start, 0, 32)) is not None:
+    if (match := _SIGNATURES.match(start, 0, 132)) is not None:
         return FORMATS[str(match.lastgroup)]
     if pdf.LATE_SIGNATURE.match(start, 0, START_BYTES):
         return FORMATS["PDF"]

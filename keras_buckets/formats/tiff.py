@@ -16,14 +16,23 @@ from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import exif, fax
 from keras_buckets.formats import tiff_colours as colours
-from keras_buckets.formats.base import Decoded, Format, Header, RawPhotoError, Request, Version, no_such_page
+from keras_buckets.formats.base import (
+    Decoded,
+    Format,
+    Header,
+    RawPhotoError,
+    Request,
+    Samples,
+    Version,
+    among_pictures,
+    no_such_page,
+    passed_through,
+)
 
 _SENSOR_DATA, _LOG_LUMINANCE = (32803, 34892), (32844, 32845)  # Values of the tag Photometric.
 _UNCOMPRESSED, _OLD_JPEG = 1, 6
 _RAW = "a camera's raw file, which holds no picture but a preview. Export it as TIFF, PNG or JPEG"
 _THUMBNAIL_OR_MASK = 0b101
-_SAMPLE_KINDS = {2: "signed", 3: "floats", 5: "complex", 6: "complex"}
-_MOST_SAMPLES = 8
 
 
 class Page(NamedTuple):
@@ -35,6 +44,7 @@ class Page(NamedTuple):
 
 class Tiff(Format):
     name, signature, suffixes = "TIFF", rb"II[*+]\0|MM\0[*+]", (".tiff", ".tif")
+    holds_numbers = True
 
     def headers(self, file: IO[bytes], start: bytes, dpi: float) -> list[Header]:
         return [page.header.checked() for page in pages(file)]
@@ -48,17 +58,25 @@ class Tiff(Format):
     def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
         with _opened(file) as opened:
             page = _first_page(opened, header)
+            samples = colours.described(page)
+            if request.options.keeps_values and samples.has_values:
+                return passed_through(samples_of(page), request.options)
+            if request.options.keeps_values:
+                raise ImageError("it is a picture whose samples are no plain values. Give all rows one kind")
             if _needs_libtiff(page):
                 return Decoded(_through_libtiff(page))
-            if page.sampleformat in _SAMPLE_KINDS:
-                raise ImageError(
-                    f"its samples are {_SAMPLE_KINDS[page.sampleformat]}, which have no fixed black and white. "
-                    "Convert it to 8 or 16 bits"
-                )
+            if samples.may_have_alpha:
+                raise ImageError(f"it has opacity and bands that are no colours. Pass color_mode={samples.channels}")
+            if not samples.is_picture:
+                raise among_pictures(samples.channels, samples.dtype)
             if page.photometric not in colours.COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
                 model = colours.name_of(page.photometric)
                 raise ImageError(f"its colour model, {model}, is not read. Convert it to grey or RGB")
             return Decoded(colours.as_colours(samples_of(page), page, request.options.dtype))
+
+    def samples(self, file: IO[bytes], header: Header) -> Samples:
+        with _opened(file) as opened:
+            return colours.described(_first_page(opened, header))
 
     def values(self, file: IO[bytes], header: Header) -> Array:
         with _opened(file) as opened:
@@ -89,11 +107,11 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
             if len(seen) > allowed:
                 within_limit("MAX_PAGES", len(seen), "pages or more")
             seen.add(offset)
-            tags, oblong, following = directories.read(offset)
+            tags, aspect, following = directories.read(offset)
             if directories.is_canon_raw or tags.get(exif.PHOTOMETRIC) in _SENSOR_DATA:
                 raise RawPhotoError(_RAW)
             hidden |= exif.SUB_DIRECTORIES in tags
-            header = Header(tags.get(exif.HEIGHT, 0), tags.get(exif.WIDTH, 0), exif.orientation_in(tags) or 1, oblong)
+            header = Header(tags.get(exif.HEIGHT, 0), tags.get(exif.WIDTH, 0), exif.orientation_in(tags) or 1, aspect)
             page = Page(header, offset)
             (lesser if tags.get(exif.SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK else found).append(page)
             offset = following
@@ -154,9 +172,10 @@ def _first_page(opened: Any, header: Header) -> Any:
         raise ImageError("the TIFF file is damaged: it states two sizes")
     if page.imagedepth > 1:
         raise ImageError(f"it is a volume of {page.imagedepth} slices in one page. Save the slices as pages")
-    if page.samplesperpixel > _MOST_SAMPLES:
-        raise colours.many_bands(page)
-    within_limit("MAX_PIXELS", page.tilelength * page.tilewidth * page.tiledepth, "pixels in a tile")
+    if page.sampleformat > 3 or page.dtype is None:
+        raise ImageError("its samples are complex, or of an unknown kind. Save them as floats")
+    within_limit("MAX_PIXELS", page.nbytes // 4, "values of four bytes")
+    within_limit("MAX_PIXELS", math.prod(page.chunks) // 4 * page.is_tiled, "pixels in a tile")
     if not page.is_contiguous and page.compression != _OLD_JPEG:  # The decoders would fill a missing strip with black.
         parts = list(zip(page.dataoffsets, page.databytecounts, strict=False))
         lost = any(bool(start) != bool(length) or start + length > opened.filehandle.size for start, length in parts)

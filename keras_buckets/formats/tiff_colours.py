@@ -7,18 +7,25 @@ from PIL import Image
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.base import from_flags, stretched
+from keras_buckets.formats.base import Samples, from_flags, stretched
 
 # Values of the tags Photometric, Compression and ExtraSamples.
 WHITE_IS_ZERO, _GREY, RGB, _PALETTE, _CMYK, YCBCR, LAB, ICC_LAB = 0, 1, 2, 3, 5, 6, 8, 9
 JPEGS = (6, 7, 33007, 34892)
-_UNSPECIFIED, _PREMULTIPLIED, _STRAIGHT = 0, 1, 2
+_UNSPECIFIED, _PREMULTIPLIED = 0, 1
 COLOUR_SAMPLES = {WHITE_IS_ZERO: 1, _GREY: 1, RGB: 3, _PALETTE: 1, _CMYK: 4, YCBCR: 3, LAB: 3, ICC_LAB: 3}
 
 
-def many_bands(page: Any) -> ImageError:
-    bands = page.samplesperpixel
-    return ImageError(f"it has {bands} bands, and does not say which are colours. Save it as grey or RGB")
+def described(page: Any) -> Samples:
+    """Floats, signed numbers and several bands of grey are no picture. A band is opacity only if the file says so."""
+    model, alpha = page.photometric, any(page.extrasamples)
+    is_grey = model == _GREY or (model == WHITE_IS_ZERO and "PhotometricInterpretation" in page.tags)
+    bands, numbers = (
+        is_grey and page.samplesperpixel - alpha > 1,
+        page.sampleformat != 1 and model not in (32844, 32845),
+    )
+    has_values = bands or numbers or (model in (_GREY, RGB) and page.dtype != bool)
+    return Samples(page.samplesperpixel, page.dtype, not numbers and (alpha or not bands), has_values, bands and alpha)
 
 
 def name_of(value: Any) -> str:
@@ -61,15 +68,8 @@ def as_colours(samples: Array, page: Any, dtype: str) -> Array:
 
 def _find_alpha(page: Any, colour_samples: int, samples: int) -> tuple[int | None, bool]:
     """Which sample is alpha, if any, and whether the colours are multiplied by it."""
-    kinds = list(page.extrasamples)[: samples - colour_samples]
-    if not kinds and samples == colour_samples + 1:
-        kinds = [_STRAIGHT]
-    for number, kind in enumerate(kinds):
-        if kind != _UNSPECIFIED:
-            return colour_samples + number, kind == _PREMULTIPLIED
-    if colour_samples == 1 and samples > 2:
-        raise many_bands(page)
-    return None, False
+    kinds = enumerate(page.extrasamples[: samples - colour_samples], colour_samples)
+    return next(((at, kind == _PREMULTIPLIED) for at, kind in kinds if kind != _UNSPECIFIED), (None, False))
 
 
 def _looked_up(indices: Array, colour_map: Any) -> Array:

@@ -13,13 +13,15 @@ from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns, gather
 from keras_buckets.index.annotations.attach import annotated_table
 from keras_buckets.index.annotations.finder import ImageFinder
+from keras_buckets.index.annotations.sheet import with_stated_objects
 from keras_buckets.index.classes import check_labels
+from keras_buckets.index.containers.read import is_named_as_container
 from keras_buckets.index.file_labels import with_captions, with_inferred_labels
 from keras_buckets.index.listed import Listed
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.names import walk
 from keras_buckets.index.reading import DEFAULT_DPI
-from keras_buckets.index.scan import Known, ScanOptions
+from keras_buckets.index.scan import Known, Scanned, ScanOptions
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import warn_if_slow
 from keras_buckets.tables.columns import require_column
@@ -43,6 +45,8 @@ def build_index(
     storage_options: files.StorageOptions = None,
     annotations: files.PathLike | pd.DataFrame | None = None,
     text_cols: Sequence[str] = (),
+    encoding: str | None = None,
+    bounding_box_format: str | None = None,
 ) -> pd.DataFrame:
     """Read the size of every image from its header, and return the index.
 
@@ -54,24 +58,28 @@ def build_index(
             arrays.
         labels: For a folder or an archive, a table file or DataFrame that lists the images to use with their labels.
             `"inferred"` takes the column `label` from the names of sub-folders. `"captions"` takes the column `text`
-            from the `.txt` file beside each image.
+            from the `.gt.txt` or `.txt` file beside each image.
         batch_size: The most rows that share a `batch_idx`.
-        directory: The folder in which relative file names are looked up.
+        directory: The folder in which relative file names are looked up. With `annotations`, it confirms that the
+            images are right although the annotations state another folder.
         x_col: The table's column of file names. For a container, it is the column, feature or ending that holds the
             images. In the index this column is always called `filename`.
         page_col: The table's column of page numbers, counted from 0, if each page has its own label.
         on_error: With `"skip"`, unreadable files are left out, and a warning lists them. By default they are an error.
-        exif: With `"ignore"`, images are taken as they are stored, whatever their orientation tag says.
+        exif: With `"ignore"`, images are taken as they are stored, whatever their orientation or resolution.
         dpi: The resolution at which PDF pages are read.
         workers: The number of threads that read headers. By default many are started if the storage proves slow.
         storage_options: The settings that fsspec needs to open URLs.
-        annotations: The boxes for a folder or an archive. Give a COCO file, a folder of Pascal VOC or YOLO files,
-            YOLO's `data.yaml`, or a table with a row for each box. They become the columns `boxes` and `label`, and
+        annotations: The objects in a folder or an archive. Give a COCO or CVAT file, a folder of Pascal VOC, LabelMe or
+            YOLO files, YOLO's `data.yaml`, or a table of boxes. They become the columns `boxes` and `label`, and
             `keypoints`, `outlines` and `crowds` if there are any.
         text_cols: Columns that are kept exactly as they are written, such as transcripts, in which `007` is not a
             number.
+        encoding: The encoding of tables, annotations and captions, such as `"cp1250"`. By default it is detected.
+        bounding_box_format: How the annotations write a box, under the names that Keras has, such as `"xyxy"` or
+            `"rel_center_xywh"`. By default it is the usual way of their format.
     """
-    options = ScanOptions(on_error, exif, dpi, workers, storage_options)
+    options = ScanOptions(on_error, exif, dpi, workers, storage_options, encoding, bounding_box_format)
     named: dict[str, Any] = {"x_col": x_col, "page_col": page_col, "text_cols": text_cols}
     table = build(source, labels, options, batch_size=batch_size, directory=directory, annotations=annotations, **named)
     warn_if_slow(table["filename"].to_numpy(object))
@@ -106,13 +114,14 @@ def build(
 
     found = None
     if folder is not None:
-        if not described or gather.may_hold_only_containers(in_folder):
+        if not described or (len(images) <= gather.MOST_STRAYS and any(map(is_named_as_container, in_folder))):
             found = gather.from_folder(gather.placed(in_folder, folder), inside, options, known or {})
     elif not isinstance(source, pd.DataFrame) and not (path and gather.is_table(path, inside, options)):
         found = gather.from_source(source, inside, directory, options, known or {})
     finder = None
-    if found is not None and found.containers and described:
-        finder = ImageFinder(path or "the containers", gather.with_paths(found.table["filename"].tolist()))
+    if found is not None and found.sidecars is not None and described:
+        paths = gather.with_paths(found.table["filename"].tolist()), gather.with_paths(found.sidecars)
+        finder = ImageFinder(path or "the containers", *paths, directory is not None)
     elif described:
         found = None
 
@@ -120,10 +129,10 @@ def build(
         if not (folder or finder) or labels is not None or page_col is not None or text_cols:
             raise InputError("annotations go with a folder of images, and without labels, page_col or text_cols.")
         images = images or [name for name in in_folder if files.suffix(name) == ".npy"]
-        finder = finder or ImageFinder(str(folder), zip(images, gather.placed(images, str(folder)), strict=True))
-        scanned = found and found.scanned
-        table = annotated_table(finder, annotations, options, x_col, known=known, scanned=scanned)
-        return finish(table, batch_size)
+        paths = (dict(zip(gather.placed(x, str(folder)), x, strict=True)) for x in (images, in_folder) if not finder)
+        finder = finder or ImageFinder(str(folder), *paths, directory is not None)
+        known = {name: x for name, x in found.scanned.items() if isinstance(x, Scanned)} if found else known
+        return finish(annotated_table(finder, annotations, options, x_col, known or {}), batch_size)
     if sheet is not None and not (folder or finder):
         raise InputError(
             f"A label table goes with a folder of images, but {source if isinstance(source, str) else 'source'} "
@@ -131,9 +140,9 @@ def build(
         )
 
     if found is None:
-        table = Listed(source if sheet is None else sheet, x_col, storage, text_cols).of_files(directory, folder)
+        table = Listed(source if sheet is None else sheet, x_col, options, text_cols).of_files(directory, folder)
     elif finder is not None and sheet is not None:
-        table = Listed(sheet, x_col, storage, text_cols).of_members(finder, found.scanned)
+        table = Listed(sheet, x_col, options, text_cols).of_members(finder, found.scanned)
     else:
         table = found.table
     if table.empty:
@@ -148,12 +157,15 @@ def build(
 
     listed = table["filename"].tolist()
     table = measure(table, "filename", options, page_col=page_col, known=known, scanned=found and found.scanned)
+    table = with_stated_objects(table, "filename", options)
     if rule is not None and not table.empty:
         table = with_captions(table, options) if rule == "captions" else with_inferred_labels(table, folder)
-    if found is None or sheet is not None or not (folder or found.containers):
+    if found is None or sheet is not None or not (folder or found.sidecars is not None):
         check_labels(table, text_cols=[*text_cols, *(["text"] if rule == "captions" else [])])
     if sheet is not None:
-        _report_unlisted(finder.names if finder else gather.placed(images, str(folder)), {*listed, *table["filename"]})
+        _report_unlisted(
+            [*finder.paths] if finder else gather.placed(images, str(folder)), {*listed, *table["filename"]}
+        )
     return finish(table, batch_size)
 
 

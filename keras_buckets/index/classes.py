@@ -1,7 +1,7 @@
 """Turning labels, as people type them, into the numbers of classes."""
 
+import collections
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,21 +13,15 @@ from keras_buckets.arrays import IntArray
 from keras_buckets.checks import finite_number
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED, box_columns, image_ids
-from keras_buckets.tables.cells import SHEET_ERROR, warn_of_spellings
-from keras_buckets.tables.columns import find_column, row_name
+from keras_buckets.tables.cells import SHEET_ERROR, missing_numbers
+from keras_buckets.tables.columns import find_column, noted, row_name
+from keras_buckets.tables.lists import class_name
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,400}))(\.0*)?", re.ASCII)
 # A column with this ending lies beside a column of class names, and gives each class's number.
 CLASS_NUMBER = "_class_number"
-
-
-def class_name(label: Any) -> Any:
-    """A label as a plain Python value, without the padding of a cell or the `.0` of a float column."""
-    label = label.item() if isinstance(label, np.generic) else label
-    if isinstance(label, float) and label.is_integer():
-        return int(label)
-    return label if isinstance(label, int | float) else unicodedata.normalize("NFC", str(label).strip())
+_BOXES = "\nIf each row is a box, pass the table as annotations=."
 
 
 def class_key(label: Any) -> Any:
@@ -46,32 +40,24 @@ def class_key(label: Any) -> Any:
     return float(name) if repr(float(name)) == name else name
 
 
-def _as_number(key: Any) -> Any:
-    """The number that a label such as `0.50` may stand for. A code with leading zeros stands for none."""
-    return float(key) if isinstance(key, str) and _NUMBER.fullmatch(key) and not key.isdigit() else key
+def distinct_names(names: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Declared classes under their numbers. If two have the same name, their numbers are added to keep them apart."""
+    counts = collections.Counter(map(class_key, names.values()))
+    return {key: class_name(x) if counts[class_key(x)] == 1 else f"{x} ({key})" for key, x in names.items()}
 
 
 def class_numbers(labels: Sequence[Any], names: Sequence[Any]) -> list[int | None]:
-    """Each label's place among the classes. `0.50` is the class 0.5, with a warning, if no other label is."""
+    """Each label's place among the classes. A label that was read as 3.1 has none if it may have been `3.10`."""
     numbers = {class_key(name): number for number, name in enumerate(names)}
     if len(numbers) < len(names):
         raise InputError(f"class_names lists a class twice: {names}.")
-    found = [numbers.get(class_key(label)) for label in labels]
-    if None in found:
-        free: dict[Any, list[int]] = {}
-        for number in sorted(set(numbers.values()).difference(found)):
-            free.setdefault(_as_number(class_key(names[number])), []).append(number)
-        taken = []
-        for position, label in enumerate(labels):
-            if found[position] is None and len(alike := free.pop(_as_number(class_key(label)), [])) == 1:
-                found[position] = alike[0]
-                taken.append(f"{label!r} for {names[alike[0]]!r}")
-        if taken and None not in found:
-            warn(f"These labels are taken for classes that are written differently:{listing(taken)}")
-    return found
+    codes = {float(key) for key in numbers if isinstance(key, str) and "." in key and _NUMBER.fullmatch(key)}
+    return [None if isinstance(label, float) and label in codes else numbers.get(class_key(label)) for label in labels]
 
 
-def _factorize(cells: "pd.Series[Any]", column: Any, where: Callable[[int], str]) -> tuple[IntArray, list[Any]]:
+def _factorize(
+    cells: "pd.Series[Any]", column: Any, where: Callable[[int], str], known: Any
+) -> tuple[IntArray, list[Any]]:
     try:
         codes, distinct = pd.factorize(cells)
     except TypeError:
@@ -80,54 +66,55 @@ def _factorize(cells: "pd.Series[Any]", column: Any, where: Callable[[int], str]
             'each class of a row, "boxes" if they are the classes of boxes, or "raw" if they are numbers.'
         ) from None
     labels = [class_name(label) for label in distinct]
-    blank = [isinstance(label, str) and (not label or SHEET_ERROR.fullmatch(label) is not None) for label in labels]
+    missing = {"", *missing_numbers(labels).difference(map(str, known))}
+    blank = [
+        isinstance(label, str) and (label in missing or SHEET_ERROR.fullmatch(label) is not None) for label in labels
+    ]
     empty = np.array([*blank, True])[codes]
     if empty.any():
         rows = [where(int(row)) for row in np.flatnonzero(empty)]
         raise InputError(
             f"The column {column!r} is empty in {counted(len(rows), 'row')}:{listing(rows)}\n"
-            "Fill it in, or remove those rows. A spreadsheet's error, such as #N/A, counts as empty."
+            "Fill it in, or remove those rows. #N/A counts as empty, and so does NA among numbers. If those are meant, "
+            f'as where a row has no class under "multi", read the table with text_cols=[{column!r}].'
         )
     return codes.astype(np.int64), labels
 
 
-def encode(table: pd.DataFrame, column: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
-    """Each row's class number, and the classes: those given, in their order, or else the sorted labels.
+def declared_classes(table: pd.DataFrame, column: Any) -> list[Any]:
+    """Those that the annotations or the container declared. An older index has only the numbers of its own rows."""
+    if (declared := noted(table, column, "declared")) or f"{column}{CLASS_NUMBER}" not in table.columns:
+        return declared
+    stated = pd.to_numeric(table[f"{column}{CLASS_NUMBER}"], errors="coerce").groupby(table[column]).median()
+    return list(map(class_name, stated.sort_values(kind="stable").index))
 
-    The classes of a container keep the order that it states.
-    """
-    numbers, names = encode_cells(table[column], column, class_names, lambda row: row_name(table, row))
-    if class_names is None and f"{column}{CLASS_NUMBER}" in table.columns:
-        stated = pd.to_numeric(table[f"{column}{CLASS_NUMBER}"], errors="coerce").groupby(numbers).median()
-        order = np.argsort(stated.to_numpy(np.float64), kind="stable")
-        return np.argsort(order)[numbers], [names[number] for number in order]
-    return numbers, names
+
+def encode(table: pd.DataFrame, column: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
+    """Each row's class number, and the classes: those given or declared, in their order, or else the sorted labels."""
+    known = [declared_classes(table, column), noted(table, column, "classes")]
+    return encode_cells(table[column], column, class_names, lambda row: row_name(table, row), known)
 
 
 def encode_cells(
-    cells: "pd.Series[Any]", column: Any, class_names: Any, where: Callable[[int], str], *, warns: bool = True
+    cells: "pd.Series[Any]", column: Any, class_names: Any, where: Callable[[int], str], known: Sequence[list[Any]] = ()
 ) -> tuple[IntArray, list[Any]]:
-    """As `encode`, for any cells. `where` names the place of one in a message."""
-    codes, labels = _factorize(cells, column, where)
-    keys = [class_key(label) for label in labels]
+    """As `encode`, for any cells. `where` names the place of one in a message.
+
+    Without `class_names`, the first of the `known` lists that has all labels gives the classes.
+    """
+    codes, labels = _factorize(cells, column, where, next(iter(known), ()) if class_names is None else class_names)
     if class_names is None:
-        names = list(dict(zip(reversed(keys), reversed(labels), strict=True)).values())
+        names = list({class_key(label): label for label in reversed(labels)}.values())
         numeric = all(not isinstance(name, str) or _NUMBER.fullmatch(name) for name in names)
         names.sort(key=lambda name: (float(name) if numeric else 0, str(name)))
-    else:
-        names = [class_name(name) for name in class_names]
-    numbers = class_numbers(labels, names)
+        class_names = next((each for each in known if each and None not in class_numbers(labels, each)), names)
+    numbers = class_numbers(labels, names := [class_name(name) for name in class_names])
     if None in numbers:
         code = numbers.index(None)
         raise InputError(
-            f"{where(int(np.argmax(codes == code)))}: the {column} {labels[code]!r} is not among the "
-            f"classes {names}. Correct the row, or add the class to class_names."
+            f"{where(int(np.argmax(codes == code)))}: the {column} {labels[code]!r} is not among the classes {names}. "
+            "Correct the row, add the class to class_names, or keep codes as they are written with text_cols=."
         )
-    if len(set(keys)) < len(keys) and warns:
-        ways: dict[Any, dict[str, None]] = {}
-        for key, label in zip(keys, labels, strict=True):
-            ways.setdefault(key, {})[str(label)] = None
-        warn_of_spellings({key: list(each) for key, each in ways.items() if len(each) > 1}, column)
     return np.array(numbers, np.int64)[codes], names
 
 
@@ -142,40 +129,51 @@ def label_column(table: pd.DataFrame, x_col: Any = "filename") -> Any:
 
 
 def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collection[Any] = ()) -> None:
-    """Refuse empty labels and an image with two labels; warn of an image that is listed twice.
+    """Refuse empty labels and an image with two labels while their lines are known; warn of an image listed twice.
 
-    A column of another name than `label` or `rotation` may have empty cells, since it need not hold classes.
+    A column may have empty cells if it has another name than `label` or `rotation`, or if a cell may list several.
     """
-    column, classes = label_column(table, x_col), None
+    column = label_column(table, x_col)
     if column is not None and column not in [find_column(table, name) for name in text_cols]:
-        named = column in (find_column(table, "label"), find_column(table, "rotation"))
-        filled = table[column] if named else table[column].astype(object).where(table[column].notna(), "(empty)")
+        cells, named = table[column], column in (find_column(table, "label"), find_column(table, "rotation"))
+        named = named and not (cells.isna().any() and cells.dropna().astype(str).str.contains(r"[\[ ,;|]").any())
+        filled = cells if named else cells.astype(object).where(cells.notna(), "(empty)")
         if named or not table[x_col].is_unique:
-            classes = encode_cells(filled, column, None, lambda row: row_name(table, row), warns=False)[0]
-    if table[x_col].is_unique:
-        return
-    images = image_ids(table, x_col, "page", "turn")
-    first = np.unique(images, return_index=True)[1][images]
-    repeats = np.flatnonzero(first != np.arange(len(table)))
-
-    def pair(row: int) -> str:
-        return f"{table[x_col].iloc[row]}: {row_name(table, int(first[row]))} and {row_name(table, row)}"
-
-    # Each row of a table of boxes names its image again.
-    hint = "" if box_columns(table) is None else "\nIf each row is a box, pass the table as annotations=."
-    if classes is not None:
-        cells = table[column].tolist()
-        clashes = [
-            f"{pair(row)}, as {cells[first[row]]!r} and {cells[row]!r}"
-            for row in np.flatnonzero(classes != classes[first]).tolist()
-        ]
-        if clashes:
-            raise InputError(f"Some files are listed with two labels:{listing(clashes)}\nKeep one row of each.{hint}")
-    if len(repeats):
+            classes = encode_cells(filled, column, None, lambda row: row_name(table, row))[0]
+            refuse_two_labels(table, x_col, column, classes.take)
+    if pairs := [_pair(table, x_col, *each) for each in zip(*_repeats(table, x_col), strict=True)]:
+        hint = _BOXES * (box_columns(table) is not None)
         warn(
-            f"{counted(len(repeats), 'row')} repeat an image, which will come that much more often:"
-            f"{listing([pair(row) for row in repeats[:20].tolist()])}{hint}"
+            f"{counted(len(pairs), 'row')} repeat an image, which will come that much more often:{listing(pairs)}{hint}"
         )
+
+
+def refuse_two_labels(table: pd.DataFrame, x_col: Any, column: Any, take: Callable[[IntArray], Any]) -> None:
+    """Refuse an image that is listed twice, if `take` gives different labels for its rows."""
+    firsts, rows = _repeats(table, x_col)
+    parts = (slice(start, start + 1024) for start in range(0, len(rows), 1024))
+    differs = [np.any(each) for part in parts for each in take(firsts[part]) != take(rows[part])]
+    clashes = [
+        f"{_pair(table, x_col, first, row)}, as {' and '.join(map(repr, table[column].iloc[[first, row]].tolist()))}"
+        for first, row in zip(firsts[differs][:21].tolist(), rows[differs].tolist(), strict=False)
+    ]
+    if clashes:
+        hint = _BOXES if box_columns(table) else ' For several classes, list them in one row, with label_mode="multi".'
+        raise InputError(
+            f"Some files have two labels in {column!r}:{listing(clashes[:20])}\nKeep one row of each.{hint}"
+        )
+
+
+def _repeats(table: pd.DataFrame, x_col: Any) -> tuple[IntArray, IntArray]:
+    """For each row that repeats an image, the first row of that image, and the row itself."""
+    images = np.zeros(0, np.int64) if table[x_col].is_unique else image_ids(table, x_col, "page", "turn", "orientation")
+    first = np.unique(images, return_index=True)[1][images]
+    rows = np.flatnonzero(first != np.arange(len(images)))
+    return first[rows], rows
+
+
+def _pair(table: pd.DataFrame, x_col: Any, first: int, row: int) -> str:
+    return f"{table[x_col].iat[row]}: {row_name(table, first)} and {row_name(table, row)}"
 
 
 def class_weights(given: Mapping[Any, float], names: list[Any]) -> NDArray[np.float32]:
@@ -196,9 +194,8 @@ def class_weights(given: Mapping[Any, float], names: list[Any]) -> NDArray[np.fl
         return weights_at(by_name)
     weights, numbers = weights_at([int(key) for key in keys]), {class_key(name): at for at, name in enumerate(names)}
     if all(key in numbers for key in keys) and (weights_at([numbers[key] for key in keys]) != weights).any():
-        warn(
-            f"The keys of class_weight are read as class numbers, as in Keras, so {keys} mean the labels "
-            f"{[names[int(key)] for key in keys]}. To mean the labels themselves, write the keys as text, such as "
-            f"{str(keys[0])!r}."
+        raise InputError(
+            f"The keys {keys} of class_weight may be those labels, or the numbers of the classes "
+            f"{[names[int(key)] for key in keys]}. Write the labels that you mean as text, such as {str(keys[0])!r}."
         )
     return weights

@@ -34,18 +34,19 @@ _INTEGERS: dict[str, tuple[int, int, int | None]] = {
     "turn": (-360, 360, 0),
     "page": (0, 2**31, 0),
 }
-_CORNERS = ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom")
-_CORNER_AND_SIZE = ["bbox_x bbox_y bbox_width bbox_height", "x y w h", "x y width height", "left top width height"]
-_CORNER_AND_SIZE += ["xmin ymin w h", "xmin ymin width height"]
+_BOX_COLUMNS = {
+    "xyxy": "xmin ymin xmax ymax, x1 y1 x2 y2, x0 y0 x1 y1, left top right bottom",
+    "xywh": "bbox_x bbox_y bbox_width bbox_height, x y w h, x y width height, left top width height, xmin ymin w h, "
+    "xmin ymin width height",
+    "center_xywh": "x_center y_center w h, x_center y_center width height, cx cy w h, xc yc w h",
+}
 
 
-def box_columns(table: pd.DataFrame) -> tuple[list[Any], bool] | None:
-    """The four columns of a table that has a row for each box, and whether the last two are its width and height."""
-    for names in (*_CORNERS, *_CORNER_AND_SIZE):
-        found = [find_column(table, name) for name in names.split()]
-        if None not in found:
-            return found, names in _CORNER_AND_SIZE
-    return None
+def box_columns(table: pd.DataFrame) -> tuple[list[Any], str] | None:
+    """The four columns of a table that has a row for each box, and the format that their names state."""
+    named = ((names.split(), box_format) for box_format, each in _BOX_COLUMNS.items() for names in each.split(","))
+    found = (([find_column(table, name) for name in names], box_format) for names, box_format in named)
+    return next((each for each in found if None not in each[0]), None)
 
 
 def reserved_error(column: str, found: str) -> InputError:

@@ -1,5 +1,6 @@
 """The images that a folder, a glob or a list of paths stands for, with those inside containers."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from keras_buckets import files
 from keras_buckets.arrays import object_column
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.formats.base import NotAnImageError, RawPhotoError
-from keras_buckets.formats.in_memory import is_image
+from keras_buckets.formats.in_memory import file_parts, is_image
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns
 from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
@@ -24,17 +25,18 @@ from keras_buckets.tables.files import TABLE_SUFFIXES
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _MOST_IN_A_RANGE = 1_000_000
+MOST_STRAYS = 20  # So many loose images beside containers may be previews.
 
 
 class Gathered(NamedTuple):
     """A table with the column `filename`, and what the header of each file says.
 
-    If some images lie in `containers`, the table also has the columns that those hold.
+    If some images lie in containers, the table also has the columns that those hold, and `sidecars` their text files.
     """
 
     table: pd.DataFrame
     scanned: Scans
-    containers: bool = False
+    sidecars: list[str] | None = None
 
 
 def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
@@ -46,24 +48,19 @@ def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
     return _expanded(path, options.storage_options) is None and not parquet_holds_images(path, x_col, options)
 
 
-def may_hold_only_containers(names: list[str]) -> bool:
-    """Whether a folder's files look like containers without any loose image."""
-    return not any(files.suffix(name) in IMAGE_SUFFIXES for name in names) and any(map(is_named_as_container, names))
-
-
 def placed(names: list[str], folder: str) -> list[str]:
     """Relative names as absolute ones in `folder`."""
     before, after = files.affixes(folder)
     return [before + name + after for name in names]
 
 
-def with_paths(names: list[str]) -> Iterable[tuple[str, str]]:
-    """Each image's path within its container, and its name. Of several containers, each counts as a folder."""
+def with_paths(names: list[str]) -> dict[str, str]:
+    """Each member's path within its container. Of several containers, each counts as a folder."""
     members = [name for name in names if is_member(name)]
     containers = {name: files.own_path(location_of(name).container) for name in members}
     folders = {name: os.path.basename(path).partition(".")[0] for name, path in containers.items()}
     several = len(set(folders.values())) > 1
-    return [(f"{folders[name]}/" * several + member_of(name), name) for name in members]
+    return {name: f"{folders[name]}/" * several + member_of(name) for name in members}
 
 
 def from_source(
@@ -84,10 +81,18 @@ def from_source(
     if not axes and not is_image(source) and not isinstance(source, Iterable):
         raise InputError(f"The source must be a path, a DataFrame or a list, not {type(source).__name__}.")
     is_one = not axes and is_image(source)
-    cells = pd.DataFrame({"filename": pd.Series(object_column([source] if is_one else list(source)), dtype=object)})
+    items = [source] if is_one else list(source if axes or isinstance(source, list | tuple) else map(_copied, source))
+    cells = pd.DataFrame({"filename": pd.Series(object_column(items), dtype=object)})
     base = os.getcwd() if directory is None else files.absolute(directory)
     names = columns.absolute_names(cells, "filename", base)
     return _with_containers(names, scan(names, options, known), x_col, options, named=True)
+
+
+def _copied(item: Any) -> Any:
+    """An iterator may put each image into the same object. One that cannot be copied is reported with its row."""
+    with contextlib.suppress(OSError, ValueError, TypeError, RuntimeError):
+        return b"".join(file_parts(item)) if not isinstance(item, str | os.PathLike) and is_image(item) else item
+    return item
 
 
 def _of_files(scanned: Scans, names: list[str]) -> Gathered:
@@ -106,13 +111,30 @@ def _pass_over(names: list[str], scanned: Scans) -> None:
 
 
 def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known: Known) -> Gathered:
-    """The images among a folder's files. Arrays and containers count only if there is no other image."""
+    """The images among a folder's files. Arrays count only if there is no other image, and containers only if they
+    hold more than the loose ones, which may then be no more than strays."""
     scanned = scan(names, options, known)
     images = [name for name in names if files.suffix(name) != ".npy" and not _is_stranger(name, scanned[name])]
+    others = in_order(set(names).difference(images))
     if not images:
         return _with_containers(names, scanned, x_col, options, named=False)
-    if len(images) < len(names):
-        _pass_over(in_order(set(names).difference(images)), scanned)
+    named = (name for name in others if is_named_as_container(name))
+    containers = [name for name in named if not is_table(name, x_col, options)]
+    stored = sum(storage_for(name, options.storage_options).stat(name)[0] for name in containers)
+    loose = sum(file.size for name in images if isinstance(file := scanned[name], Scanned)) if containers else 0
+    if containers and (len(images) <= MOST_STRAYS or stored > 10 * loose):
+        found = _with_containers(containers, scanned, x_col, options, named=False)
+        if len(found.table) > len(images):
+            warn(
+                f"Passed over {counted(len(images), 'image')} beside containers. A glob names either:{listing(images)}"
+            )
+            _pass_over([name for name in others if not is_named_as_container(name)], scanned)
+            return found
+    if containers:
+        warn(
+            f"Passed over {counted(len(containers), 'container')} beside images. A glob names either:{listing(containers)}"
+        )
+    _pass_over([name for name in others if not is_named_as_container(name)], scanned)
     return _of_files(scanned, images)
 
 
@@ -128,8 +150,9 @@ def _with_containers(
         names = [name for name in names if name in inside or name not in strangers]
     if not inside:
         return _of_files(scanned, names)
-    rows = [row for name in names for row in inside.get(name, [{"filename": name}])]
-    return Gathered(as_table(rows, scanned | members) if rows else _of_files({}, []).table, scanned | members, True)
+    rows = [row for name in names for row in (inside[name].rows if name in inside else [{"filename": name}])]
+    table = as_table(rows, scanned | members, inside.values()) if rows else _of_files({}, []).table
+    return Gathered(table, scanned | members, [name for each in inside.values() for name in each.sidecars])
 
 
 def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:

@@ -9,10 +9,10 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.annotations.base import with_annotations_restored
 from keras_buckets.index.annotations.finder import ImageFinder
+from keras_buckets.index.annotations.outlines import with_annotations_restored
 from keras_buckets.index.names import NameFinder
-from keras_buckets.index.scan import Scans
+from keras_buckets.index.scan import ScanOptions, Scans
 from keras_buckets.tables.columns import require_column
 from keras_buckets.tables.files import read_table
 
@@ -20,13 +20,14 @@ from keras_buckets.tables.files import read_table
 class Listed:
     """A new table from a DataFrame or a file."""
 
-    def __init__(self, source: Any, x_col: str, storage: files.StorageOptions, text_cols: Sequence[str]) -> None:
+    def __init__(self, source: Any, x_col: str, options: ScanOptions, text_cols: Sequence[str]) -> None:
+        storage = options.storage_options
         if isinstance(source, pd.DataFrame):
             table = source.reset_index(drop=source.index.name is None or source.index.name in source.columns)
             self._base = os.getcwd()
         else:
             path = files.absolute(source)
-            table = read_table(path, x_col=x_col, storage_options=storage, text_cols=text_cols)
+            table = read_table(path, x_col, storage, options.encoding, text_cols)
             table, self._base = with_annotations_restored(table), files.parent(path)
         self._table, self._column, self._storage = table, require_column(table, x_col, "x_col"), storage
         if self._column != "filename" and "filename" in table.columns:
@@ -47,7 +48,7 @@ class Listed:
         table, column, names = self._table, self._column, []
         for row, cell in enumerate(table[column].tolist()):
             name = columns.file_name(table, column, row, cell)
-            found = [each for each in finder.matches(name) if not finder.in_another_folder(name, each)]
+            found = finder.matches(name)[:5]
             if len(found) != 1:
                 none = f"there is no such image in {finder.folder}"
                 scanned[name] = InputError(f"it could be any of {', '.join(found)}" if found else none)

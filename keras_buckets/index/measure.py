@@ -34,7 +34,7 @@ def measure(
     results = [scanned[name] for name in names]
     found = [result for result in results if isinstance(result, Scanned)]
     if len(found) < len(results):
-        _report_unreadable(table, names, results, options)
+        _report_rows(table, names, results, options)
         # These rows get a size that occurs anyway. The loader will fail on them, and skip them too.
         if options.keep_rows:
             stand_in = Scanned("", 0, 0.0, found[0].pages[:1])
@@ -45,7 +45,6 @@ def measure(
         else:
             table = table.take([row for row, result in enumerate(results) if isinstance(result, Scanned)])
 
-    _warn_of_oblong_pixels(found)
     counts = np.fromiter((len(file.pages) for file in found), np.int64, len(found))
     source, pages = _rows_and_pages(table, counts, page_col)
     flatten = itertools.chain.from_iterable
@@ -72,17 +71,7 @@ def measure(
     return result
 
 
-def _warn_of_oblong_pixels(found: list[Scanned]) -> None:
-    names = list(dict.fromkeys(file.name for file in found if file.oblong))
-    if names:
-        warn(
-            f"The pixels of {counted(len(names), 'file')} are not square, as in a fax of 204x98 dpi:{listing(names)}\n"
-            "They are loaded as they are stored, so the pages will look squashed. To see them as a viewer does, "
-            "resample them to one resolution first."
-        )
-
-
-def _report_unreadable(
+def _report_rows(
     table: pd.DataFrame, names: list[str], results: list[Scanned | Exception], options: ScanOptions
 ) -> None:
     faults = [
@@ -90,16 +79,20 @@ def _report_unreadable(
         for row, error in enumerate(results)
         if isinstance(error, Exception) and not (options.ignore_error and options.ignore_error(names[row], error))
     ]
-    if faults and (options.on_error == "raise" or len(faults) == len(results)):
-        way_out = (
-            "Relative names resolve against directory= if given, else the folder of the file that lists them."
-            if all(isinstance(result, FileNotFoundError) for result in results)
-            else 'Repair them, or leave them out with on_error="skip" (--on-error skip).'
-        )
-        share = f"{len(faults):,} of {counted(len(names), 'file')}"
-        raise ImageError(f"{share} cannot be read:{listing(faults)}\n{way_out}")
+    way_out = "Relative names resolve against directory= if given, else the folder of the file that lists them."
+    all_missing = all(isinstance(result, FileNotFoundError) for result in results)
+    report_unreadable(faults, len(names), options, way_out=way_out if all_missing else "Repair them.")
+
+
+def report_unreadable(
+    faults: list[str], total: int, options: ScanOptions, problem: str = "cannot be read", way_out: str = "Repair them."
+) -> None:
+    """Raise an error that lists the faults of some among `total` files, or under `"skip"` give a warning."""
+    if faults and (options.on_error == "raise" or len(faults) == total):
+        skip = "" if len(faults) == total else ' Or leave them out with on_error="skip" (--on-error skip).'
+        raise ImageError(f"{len(faults):,} of {counted(total, 'file')} {problem}:{listing(faults)}\n{way_out}{skip}")
     if faults:
-        warn(f"Left out {counted(len(faults), 'file')} that cannot be read:{listing(faults)}")
+        warn(f"Left out {counted(len(faults), 'file')} that {problem}:{listing(faults)}")
 
 
 def _rows_and_pages(table: pd.DataFrame, counts: IntArray, page_col: Any) -> tuple[IntArray, IntArray]:

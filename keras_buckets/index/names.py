@@ -87,10 +87,14 @@ class NameFinder:
         found = self._resolved(before, path, after, is_file=True)
         return name if found == files.own_path(name) else files.absolute(before + found + after)
 
+    def entries(self, folder: str) -> frozenset[str]:
+        """The names in a folder. There are none if it cannot be listed."""
+        before, _, after = files.split_chain(folder)
+        return self._folder(before, files.own_path(folder).removesuffix("/"), after).entries
+
     def exists(self, name: str) -> bool:
         """Whether the folder of an absolute `name` lists it, in this very spelling."""
-        (before, _, after), (folder, _, base) = files.split_chain(name), files.own_path(name).rpartition("/")
-        return base in self._folder(before, folder, after).entries
+        return files.own_path(name).rpartition("/")[2] in self.entries(files.parent(name))
 
     def _resolved(self, before: str, path: str, after: str, *, is_file: bool) -> str:
         folder, slash, base = path.rpartition("/")

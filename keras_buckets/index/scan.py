@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from keras_buckets import files
+from keras_buckets.arrays import oriented_size
+from keras_buckets.box_formats import BOX_FORMATS
 from keras_buckets.checks import one_of, whole_number
-from keras_buckets.errors import ImageError
+from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats.registry import read_headers
 from keras_buckets.index.names import NameFinder
 from keras_buckets.index.reading import DEFAULT_DPI, check_values
@@ -30,12 +32,19 @@ class ScanOptions:
     dpi: float = DEFAULT_DPI
     workers: int | None = None
     storage_options: files.StorageOptions = None
+    encoding: str | None = None
+    bounding_box_format: str | None = None
     keep_rows: bool = False
     ignore_error: Callable[[str, Exception], bool] | None = None
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("raise", "skip"))
         check_values(self.exif, self.dpi)
+        one_of("bounding_box_format", self.bounding_box_format, (*BOX_FORMATS, None))
+        try:
+            " ".encode(self.encoding or "ascii")
+        except (LookupError, TypeError):
+            raise InputError(f'encoding must be a name such as "cp1250" or "gbk", not {self.encoding!r}.') from None
         if self.workers is not None:
             whole_number("workers", self.workers, minimum=0)
 
@@ -43,14 +52,14 @@ class ScanOptions:
 class Scanned(NamedTuple):
     """A file, with (height, width, orientation) as displayed for each of its pages.
 
-    `oblong` says that some page has one resolution across and another down.
+    `stretched` says that some page is displayed in other proportions than it is stored in, as a fax is.
     """
 
     name: str
     size: int
     mtime: float
     pages: tuple[tuple[int, int, int], ...]
-    oblong: bool = False
+    stretched: bool = False
 
 
 Scans = dict[str, Scanned | Exception]  # What each file's header says, or why it cannot be read.
@@ -109,12 +118,9 @@ class Scanner:
         return source.retrying(read)
 
     def pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
-        """The `pages` and `oblong` of a `Scanned`."""
+        """The `pages` and `stretched` of a `Scanned`."""
         pages = read_headers(file, dpi=self._dpi)
-        if len(pages) == 1 and pages[0].orientation == 1:  # Nearly every file takes this short path.
-            return (pages[0][:3],), pages[0].oblong
-        oblong = any(page.oblong for page in pages)
         if not self._apply_exif:
-            return tuple((page.height, page.width, 1) for page in pages), oblong
-        shown = ((page.width, page.height, page.orientation) if page.orientation > 4 else page[:3] for page in pages)
-        return tuple(shown), oblong
+            return tuple((page.height, page.width, 1) for page in pages), False
+        shown = tuple([(*oriented_size(page.shown_size, page.orientation), page.orientation) for page in pages])
+        return shown, any(page.aspect != 1 for page in pages)

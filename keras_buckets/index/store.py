@@ -11,7 +11,8 @@ from keras_buckets import files
 from keras_buckets.checks import column_names
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.annotations.base import with_annotations_restored
+from keras_buckets.index.annotations.outlines import with_annotations_restored
+from keras_buckets.index.annotations.sheet import with_stated_objects
 from keras_buckets.index.build import IndexLike, build, finish
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.gather import is_table
@@ -85,6 +86,7 @@ def read_index(
     trust_pickle: bool = False,
     storage_options: files.StorageOptions = None,
     text_cols: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> pd.DataFrame:
     """Read an index from a file, and return it with absolute file names.
 
@@ -97,14 +99,14 @@ def read_index(
         storage_options: The settings that fsspec needs to open URLs.
         text_cols: Columns that are kept exactly as they are written, such as transcripts, in which `007` is not a
             number.
+        encoding: The encoding of a text file, such as `"cp1250"`. By default it is detected.
     """
     name = files.absolute(path)
     text_cols = column_names("text_cols", text_cols)
-    options = ScanOptions(storage_options=storage_options)
+    options = ScanOptions(storage_options=storage_options, encoding=encoding)
     if files.suffix(name) == ".parquet" and not is_table(name, None, options):
         return build(name, None, options, batch_size=None, text_cols=text_cols)
-    how: dict[str, Any] = {"trust_pickle": trust_pickle, "storage_options": storage_options, "text_cols": text_cols}
-    table = read_table(name, x_col="filename", **how)
+    table = read_table(name, "filename", storage_options, encoding, text_cols, trusted=trust_pickle)
     for column in text_cols:
         require_column(table, column, "text_cols")
     folder = _folder_of(name) if directory is None else files.absolute(directory)
@@ -120,7 +122,7 @@ def open_index(
     if isinstance(source, pd.DataFrame):
         table = from_column(source).copy()
     elif isinstance(source, str | os.PathLike) and is_table(name := files.absolute(source), inside, options):
-        table = read_table(name, x_col=x_col, storage_options=options.storage_options, text_cols=text_cols)
+        table = read_table(name, x_col, options.storage_options, None, text_cols)
         base = _folder_of(name)
     else:
         table = build(source, None, options, batch_size=None, directory=directory, x_col=x_col)
@@ -142,6 +144,7 @@ def _complete(
         was_index, labels = is_index(table), table.index
         recorded = {name: value for name, value in reading_of(table, x_col).items() if was_index and value != MIXED}
         table = measure(table, x_col, replace(options, **recorded))
+        table = table if was_index else with_stated_objects(table, x_col, options)
         if sheet and not was_index:
             check_labels(table, x_col, text_cols)
         table = finish(table, None)

@@ -1,31 +1,18 @@
-"""The classes and characters of a whole table, which its parts remember so that all number them alike.
-
-They lie in the parts' `attrs` as one JSON string, which pandas passes on to every derived table without copying it.
-"""
+"""The classes and characters of a whole table, which its parts remember so that all number them alike."""
 
 import contextlib
-import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import pandas as pd
 
-from keras_buckets.errors import InputError, without_passwords
-from keras_buckets.index.classes import class_name, encode, label_column
+from keras_buckets.errors import InputError
+from keras_buckets.index.classes import encode, label_column
 from keras_buckets.index.columns import RESERVED
-from keras_buckets.tables.columns import NOTES
-from keras_buckets.tables.lists import as_list, is_empty
+from keras_buckets.tables.columns import note, noted
+from keras_buckets.tables.lists import as_list, class_name, is_empty
 
 _FEW_CLASSES, _MOST_CLASSES = 100, 100_000
-
-
-def of_whole(table: pd.DataFrame, column: Any, kind: str) -> list[Any]:
-    """The `"classes"`, the `"characters"`, or the `"items"` of lists, that the column had before it was split."""
-    return list(_remembered(table).get(str(column), {}).get(kind, ()))
-
-
-def _remembered(table: pd.DataFrame) -> dict[str, dict[str, list[Any]]]:
-    return dict(json.loads(table.attrs.get(NOTES, "{}")))
 
 
 def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels: Collection[Any]) -> None:
@@ -33,25 +20,24 @@ def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels
 
     Another column counts if its values repeat or are few. One of identifiers or captions does not.
     """
-    remembered, parts, labels = _remembered(table), list(parts), [*labels, label_column(table)]
+    parts, labels = list(parts), [*labels, label_column(table)]
     for column in table.columns.drop_duplicates(keep=False):
         if column in ("filename", *RESERVED) or table[column].dtype.kind not in "Oiufb":
             continue
         most = _MOST_CLASSES if column in labels else min(max(len(table) // 2, _FEW_CLASSES), _MOST_CLASSES)
         whole, in_parts = _contents(table[column], most), [_contents(part[column], most) for part in parts]
         for kind, values in whole.items():
-            before = of_whole(table, column, kind)
+            before = noted(table, column, kind)
             if any(each.get(kind) != values for each in in_parts) and not values <= set(before):
                 ordered = sorted(values, key=str)
                 with contextlib.suppress(InputError):  # Only cells that may list several classes can be empty.
                     ordered = encode(table, column, None)[1] if kind == "classes" else ordered
-                remembered.setdefault(str(column), {})[kind] = ordered
-    for part in parts if remembered else ():
-        part.attrs = {**part.attrs, NOTES: without_passwords(json.dumps(remembered))}
+                for part in parts:
+                    note(part, column, kind, ordered)
 
 
 def _contents(cells: "pd.Series[Any]", most: int) -> dict[str, set[Any]]:
-    """What `of_whole` would give for these cells."""
+    """What `noted` would give for these cells."""
     if cells.dtype.kind == "O" and pd.api.types.infer_dtype(cells).startswith("mixed"):
         distinct = [cell for cell in cells.tolist() if not is_empty(cell)]
     else:

@@ -22,7 +22,7 @@ from keras_buckets.load.batch import Batch
 from keras_buckets.load.prefetch import Prefetcher
 from keras_buckets.load.sample import SampleJob
 from keras_buckets.nested import mapped
-from keras_buckets.options import AUTO, Options
+from keras_buckets.options import AUTO, IMAGE_KEY, Options
 from keras_buckets.pixels.image_ref import FILE
 from keras_buckets.plan.base import Plan, PlanInput
 from keras_buckets.plan.placement import Placement, Warps
@@ -55,7 +55,11 @@ class Loader:
         self.table, self.folder, self._skipped, self._predicts = table, folder, dict[int, str](), False
         self.table_rows, self._pack = Rows(table, options.table.x_col, options.pixels), None
         if options.store.pack is None:
-            pixels = self.table_rows.pixel_options(options.pixels, options.table.storage_options)
+            # Other images may all be dark if training's were not, or if an older config's model was trained on such.
+            known = (options.fields.settled or {}).get(IMAGE_KEY, {}).get("deep") or not options.plan.keep_detail
+            survey = self.table_rows.survey(options.table.storage_options)
+            pixels = survey.options(options.pixels, may_be_dark=known)
+            options = options.override(settled={IMAGE_KEY: {"deep": True}}) if survey.is_deep else options
             warn_if_slow(self.table_rows.names)
         else:
             self._pack = match(Pack(local_pack_path(options.store.pack)), self.table_rows, options.pixels)

@@ -78,5 +78,7 @@ class Decoder:
         if (height, width) != size:
             channels = options.channels if pixels.shape[2] in (2, 4) else min(options.channels, pixels.shape[2])
             pixels = colour.convert(pixels, channels, options.dtype)
-            pixels = resize(pixels, Box(0, 0, height, width), size, options.filter, reduced=extent is not None)
+            how = options.filter if options.resizes else "nearest"  # A fax is stretched alike under all filters.
+            window, has_alpha = Box(0, 0, height, width), not options.keeps_values
+            pixels = resize(pixels, window, size, how, reduced=extent is not None, has_alpha=has_alpha)
         return geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)

@@ -38,6 +38,7 @@ def warped(
     *,
     pad_value: Padding = 0,
     rescale: float | None = None,
+    has_alpha: bool = False,
 ) -> Array:
     """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
     wanted = oriented_size(warp.target.rounded_size(), warp.orientation)
@@ -45,7 +46,9 @@ def warped(
         window = warp.window if warp.orientation == 1 else warp.inverse().target  # It is turned last, when it is small.
         window = window.scaled(pixels.shape[0] / warp.size[0], pixels.shape[1] / warp.size[1])
         only_cut = window.rounded_size() == wanted and all(abs(edge - round(edge)) < 1e-6 for edge in window)
-        pixels = pixels[window.slices()] if only_cut else resize(pixels, window, wanted, interpolation)
+        pixels = (
+            pixels[window.slices()] if only_cut else resize(pixels, window, wanted, interpolation, has_alpha=has_alpha)
+        )
     pixels = orient(pixels, warp.orientation)
     if out is None:
         if pixels.shape[:2] == warp.canvas and rescale is None:

@@ -13,8 +13,18 @@ from keras_buckets.plan.warp import Box
 _TIE = 1e-6  # A centre on the edge between two pixels takes the later one, however it was rounded.
 
 
-def resize(pixels: Array, window: Box, size: tuple[int, int], interpolation: str, *, reduced: bool = False) -> Array:
+def resize(
+    pixels: Array,
+    window: Box,
+    size: tuple[int, int],
+    interpolation: str,
+    *,
+    reduced: bool = False,
+    has_alpha: bool = False,
+) -> Array:
     """The `window` of `pixels`, whose edges need not be whole numbers, at (height, width)."""
+    if pixels.shape[2] == 4 and pixels.dtype == np.uint8 and not has_alpha:  # Pillow would take the last for opacity.
+        return np.dstack([resize(part, window, size, interpolation) for part in np.dsplit(pixels, [3])])
     if interpolation == "nearest":
         for axis, (start, length) in enumerate(zip(window[:2], window[2:], strict=True)):
             centres = start + (np.arange(size[axis]) + 0.5) * length / size[axis]

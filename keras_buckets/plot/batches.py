@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from keras_buckets.arrays import Array, Size
+from keras_buckets.box_formats import to_xyxy
 from keras_buckets.errors import InputError
 from keras_buckets.feed.base import changing_batches
 from keras_buckets.fields.base import Field, FieldSpec
@@ -16,7 +17,6 @@ from keras_buckets.fields.registry import LABEL_MODES
 from keras_buckets.load.loader import Loader
 from keras_buckets.nested import leaves, mapped, to_numpy
 from keras_buckets.options import IMAGE_KEY, Options
-from keras_buckets.plan.box_formats import to_xyxy
 from keras_buckets.plot.grids import grid
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.cores import available_cores
 from keras_buckets.errors import InputError
-from keras_buckets.formats import npy
-from keras_buckets.formats.registry import IMAGE_SUFFIXES
+from keras_buckets.formats.base import Header
+from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES, identify
 from keras_buckets.index.build import finish
 from keras_buckets.index.measure import measure
 from keras_buckets.index.names import walk
@@ -38,10 +38,10 @@ def _everything(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
 
 
 def _holds_numbers(path: Path) -> bool:
-    """Whether this is a NumPy file that is no picture."""
-    if path.suffix.lower() == ".npy":
-        with contextlib.suppress(OSError, InputError), path.open("rb") as file:
-            return not npy.stored(file).is_picture()
+    """Whether this is a DICOM file, or a NumPy file that is no picture."""
+    with contextlib.suppress(OSError, InputError), path.open("rb") as file:
+        kind = identify(file.read(START_BYTES))
+        return kind.name == "DICOM" or (kind.name == "NPY" and not kind.samples(file, Header(1, 1)).is_picture)
     return False
 
 

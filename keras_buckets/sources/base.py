@@ -6,8 +6,10 @@ from typing import IO, Protocol, TypeVar
 from keras_buckets.errors import ImageError
 
 _T = TypeVar("_T")
-_SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
-_BLOCK = 16 * 2**20
+# Operating systems, network drives, and the writers of Parquet data sets leave these behind.
+_SYSTEM_FILES = {*"thumbs.db desktop.ini __macosx $recycle.bin lost+found".split(), "system volume information"}
+_SYSTEM_FILES |= {*"@eadir #recycle #snapshot @recycle @recently-snapshot @__thumb".split()}
+_SYSTEM_FILES |= {*"_metadata _common_metadata _success _temporary".split()}
 
 
 class Source(Protocol):
@@ -55,15 +57,15 @@ class Storage(Source, Protocol):
 
 
 def is_hidden_or_system_file(part: str) -> bool:
-    """Whether a file or folder of this name is hidden, or was left by an operating system."""
+    """Whether a file or folder of this name is hidden, or holds nothing of the user's."""
     return part.startswith(".") or part.lower() in _SYSTEM_FILES
 
 
-def read_exactly(file: IO[bytes], length: int) -> bytes:
+def read_exactly(file: IO[bytes], length: int, block: int = 16 * 2**20) -> bytes:
     """The next `length` bytes. They are read in blocks, so a length that the file does not have allocates little."""
     parts: list[bytes] = []
     while length > 0:
-        if not (part := file.read(min(length, _BLOCK))):
+        if not (part := file.read(min(length, block))):
             raise ImageError("it is cut short")
         parts.append(part)
         length -= len(part)

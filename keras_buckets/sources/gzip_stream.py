@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+_Reader = Callable[[int, int], bytes]
 _GZIP = 16 + zlib.MAX_WBITS
 _MOST_POINTS = 1024  # Each remembered state takes about 50 KB.
 _READ, _FED, _SKIPPED = 2**18, 2**13, 2**18
@@ -30,9 +31,13 @@ class GzipStreams:
         self._latest: collections.deque[tuple[Hashable, _Point]] = collections.deque(maxlen=32)
         self._lock = threading.Lock()
 
-    def read(self, key: Hashable, read_part: Callable[[int, int], bytes], start: int, length: int) -> bytes:
-        """`length` unpacked bytes from `start`. `key` names the file, and `read_part` gives its stored bytes."""
-        unpacked, stored, state = self._nearest(key, start)
+    def read(self, key: Hashable, read_part: _Reader, start: int, length: int, bare_at: int = 0) -> bytes:
+        """`length` unpacked bytes from `start`. `key` names the stream, and `read_part` gives its file's bytes.
+
+        The member of a zip file is a stream without a header, which begins at the offset `bare_at`.
+        """
+        first = _Point(0, bare_at, zlib.decompressobj(-zlib.MAX_WBITS if bare_at else _GZIP))
+        unpacked, stored, state = self._nearest(key, start, first)
         parts, waiting = [], memoryview(b"")
         while unpacked < start + length:
             waiting = waiting or memoryview(read_part(stored, _READ))
@@ -52,12 +57,12 @@ class GzipStreams:
             self._latest.append((key, _Point(unpacked, stored, state)))
         return b"".join(parts)
 
-    def _nearest(self, key: Hashable, start: int) -> _Point:
+    def _nearest(self, key: Hashable, start: int, first: _Point) -> _Point:
         with self._lock:
             points = self._points.get(key, [])
             before = points[: bisect.bisect_right(points, start, key=lambda point: point.unpacked)][-1:]
             before += [point for name, point in self._latest if name == key and point.unpacked <= start]
-            best = max(before, key=lambda point: point.unpacked, default=_Point(0, 0, zlib.decompressobj(_GZIP)))
+            best = max(before, key=lambda point: point.unpacked, default=first)
             return best._replace(state=best.state.copy())
 
     def _remember(self, key: Hashable, point: _Point) -> None:

@@ -8,12 +8,13 @@ from keras_buckets import files
 from keras_buckets.checks import within_limit
 from keras_buckets.errors import ImageChangedError
 from keras_buckets.sources import unpacking
-from keras_buckets.sources.locations import Location, checksum, location_of
+from keras_buckets.sources.locations import Location, Packing, checksum, location_of
 from keras_buckets.sources.unpacking import Holder
 
 _T = TypeVar("_T")
 _SMALL = 2**20  # A member below this size is not checked against the limit, which takes time to look up.
 _remote_stats: dict[tuple[str, int], tuple[int, float]] = {}
+_checked: set[tuple[str, float]] = set()
 
 
 class MemberSource:
@@ -35,16 +36,30 @@ class MemberSource:
         largest = location.length if location.packing is None else max(location.length, *location.packing[1:3])
         if largest > _SMALL:
             within_limit("MAX_MEMBER_BYTES", largest, "bytes in one part of a container")
-        if location.packing is None:
-            data = self._holder.read_part(location.container, location.offset, location.length)
-        else:
-            data = unpacking.read(self._holder, location, location.packing, changed)
-        if checksum(data) != location.checksum:
+        if checksum(data := self._bytes_at(location, changed)) != location.checksum:
             raise ImageChangedError("is no longer at the place in its container that the index says")
         return data
 
     def open(self, name: str) -> IO[bytes]:
-        return io.BytesIO(self.read(name))
+        """A long file is checked once in each process. From then on, a page costs only the parts that it needs."""
+        location = location_of(name)
+        if (version := (name, self._container_time(location))) in _checked:
+            return io.BufferedReader(unpacking.ContainerFile(self, name, location.length))
+        data = self.read(name)
+        if len(data) > _SMALL and (location.packing or Packing("")).codec not in ("zip", "rows"):
+            _checked.add(version)
+        return io.BytesIO(data)
+
+    def read_part(self, name: str, offset: int, length: int) -> bytes:
+        part = location_of(name)._replace(length=length)
+        if part.packing and part.packing.codec in unpacking.BLOCK_CODECS:
+            part, offset = part._replace(packing=part.packing._replace(skip=part.packing.skip + offset)), 0
+        return self._bytes_at(part._replace(offset=part.offset + offset), self._container_time(part))
+
+    def _bytes_at(self, location: Location, changed: float) -> bytes:
+        if location.packing is None:
+            return self._holder.read_part(location.container, location.offset, location.length)
+        return unpacking.read(self._holder, location, location.packing, changed)
 
     def retrying(self, action: Callable[[], _T]) -> _T:
         """Run `action` once. The holder has already repeated any request that failed."""

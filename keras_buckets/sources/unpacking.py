@@ -9,6 +9,7 @@
 """
 
 import bz2
+import contextlib
 import functools
 import io
 import lzma
@@ -24,6 +25,7 @@ from cachetools import LRUCache, cached
 
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageChangedError
+from keras_buckets.sources.base import read_exactly
 from keras_buckets.sources.gzip_stream import GzipStreams
 from keras_buckets.sources.locations import Location, Packing
 
@@ -31,6 +33,7 @@ _CACHE_BYTES = 64 * 2**20
 _OPEN_FILES = 8
 _ROWS_AT_ONCE = 16
 _PIECE = 2**20
+ZIP_STEP = 4096  # `zipfile` unpacks all of the LZMA that it reads, so it is asked for little at a time.
 _STREAM_READERS = {"tarbz2": bz2.BZ2File, "tarxz": lzma.LZMAFile}
 
 
@@ -63,6 +66,7 @@ def _snappy_blocks(data: bytes, size: int) -> Any:
 # Each takes the stored bytes and the size that they unpack to.
 BLOCK_CODECS: dict[str, Callable[[bytes, int], Any]] = {
     "deflate": lambda data, size: zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, size or 1),
+    "bzip2": lambda data, size: bz2.BZ2Decompressor().decompress(data, size),
     "snappy": _snappy_blocks,
     "gzip": _into(cramjam.gzip.decompress_into),
     "zstd": _into(cramjam.zstd.decompress_into),
@@ -95,6 +99,18 @@ class ContainerFile(io.RawIOBase):
         return len(data)
 
 
+def name_in_zip(entry: zipfile.ZipInfo, encoding: str | None = None) -> str:
+    """A member's name. Many programs write UTF-8 without its flag, or put it into the field Unicode Path."""
+    if entry.flag_bits & 0x800:
+        return entry.filename
+    stored = entry.orig_filename.encode("cp437")
+    if (at := entry.extra.find(b"\1" + zlib.crc32(stored).to_bytes(4, "little"))) >= 4:
+        return entry.extra[at + 5 : at + int.from_bytes(entry.extra[at - 2 : at], "little")].decode()
+    with contextlib.suppress(UnicodeDecodeError):
+        return stored.decode()
+    return stored.decode(encoding or "cp437")
+
+
 class _Kept:
     """What one process keeps between reads: the latest blocks, a few open readers, and places in gzip files."""
 
@@ -125,15 +141,17 @@ def read(holder: Holder, location: Location, packing: Packing, changed: float) -
 
 def _read(holder: Holder, location: Location, packing: Packing, version: Hashable) -> bytes:
     kept, (codec, stored, unpacked, skip) = _kept(os.getpid()), packing
+    read_part = functools.partial(holder.read_part, location.container)
+    if codec == "deflate" and location.length < unpacked:
+        return kept.gzip.read((version, location.offset), read_part, skip, location.length, location.offset)
     if codec in BLOCK_CODECS:
 
         def unpack() -> Any:
-            return BLOCK_CODECS[codec](holder.read_part(location.container, location.offset, stored), unpacked)
+            return BLOCK_CODECS[codec](read_part(location.offset, stored), unpacked)
 
         block = kept.block((version, location.offset, stored), unpack) if location.is_slow() else unpack()
         return bytes(memoryview(block)[skip : skip + location.length])
     if codec == "targz":
-        read_part = functools.partial(holder.read_part, location.container)
         return kept.gzip.read(version, read_part, location.offset, location.length)
 
     def file() -> IO[bytes]:
@@ -153,7 +171,7 @@ def _read(holder: Holder, location: Location, packing: Packing, version: Hashabl
     with kept.reading:
         if codec == "zip":
             archive = kept.reader(version, lambda: zipfile.ZipFile(file()))
-            return bytes(archive.open(archive.infolist()[location.offset]).read(location.length))
+            return read_exactly(archive.open(archive.infolist()[location.offset]), location.length, ZIP_STEP)
         rows = kept.reader((version, location.offset, stored), lambda: _ParquetRows(file(), location.offset, stored))
         return bytes(rows.value(skip))
 

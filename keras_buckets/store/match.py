@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.arrays import IntArray
-from keras_buckets.errors import PackError, counted, listing, warn, without_passwords
-from keras_buckets.formats import npy
-from keras_buckets.formats.npy import Stored
+from keras_buckets.errors import PackError, counted, listing, without_passwords
+from keras_buckets.formats.base import Samples
 from keras_buckets.index.scan import SAME_TIME
 from keras_buckets.options import PixelOptions
+from keras_buckets.pixels.survey import options_for
 from keras_buckets.progress import map_files
 from keras_buckets.rows import Rows
 from keras_buckets.sources.locations import is_member, location_of
 from keras_buckets.store.codec import file_checksum
-from keras_buckets.store.pack import REBUILD, Directory, Pack, folder_digest, stored_options
+from keras_buckets.store.pack import REBUILD, Directory, Pack, folder_digests, stored_options
 
-_SAMPLED_FILES = 256
+_SAMPLED_FILES, _VARIED_LENGTHS = 256, 16
 
 
 def portable(name: str) -> str:
@@ -45,8 +45,8 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
     directory = pack.directory()
     options = replace(options, interpolation=options.interpolation or directory.options.filter)
     if directory.options.keeps_values:
-        own = Stored((1, 1, directory.options.channels), np.dtype(directory.options.dtype), False, 0)
-        options = npy.options_for(options, own)
+        own = Samples(directory.options.channels, np.dtype(directory.options.dtype), False, True)
+        options = options_for(options, [own])
     built, wanted = stored_options(directory.options), stored_options(options)
     if not table_rows.resized:  # The filter plays no part in the stored pixels.
         del built["interpolation"], wanted["interpolation"]
@@ -63,24 +63,38 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
         entries = directory.entries[found]
         alike = ~_differs_from_index(entries, table_rows) & (found >= 0)
         same_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) <= SAME_TIME
-        return (found >= 0).sum(), alike.sum(), folder_digest(folder) == directory.folder, same_time.sum()
+        return (
+            (found >= 0).sum(),
+            alike.sum(),
+            folder_digests(folder, pack.path)[0] == directory.folder,
+            same_time.sum(),
+        )
 
     folder, found = candidates[0] if len(candidates) == 1 else max(candidates, key=agreement)
     _refuse(pack, "lacks", [names[image] for image in np.flatnonzero(found < 0)])
-    entries, moved = directory.entries[found], folder_digest(folder) != directory.folder
+    entries, (digest, place) = directory.entries[found], folder_digests(folder, pack.path)
+    moved = digest != directory.folder
     on_disk = _changed_on_disk(names, entries, moved=moved)
     absent = np.isnan(on_disk)
     by_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) > SAME_TIME
     differs = _differs_from_index(entries, table_rows) | np.where(absent, by_time, on_disk == 1)
     _refuse(pack, "holds other versions of", [names[image] for image in np.flatnonzero(differs)])
-    # Files that were unpacked from one archive can agree in name, size and time, which is then in whole seconds.
-    if moved and directory.folder is not None and absent.all() and not (entries["file_mtime"] % 1).any():
-        warn(
-            f"The pack {pack.path} was built from another folder than {folder}, whose files are not here to compare. "
-            "Their names and sizes agree, so it is used. Make sure that it is the pack of these images."
-        )
+    if moved and directory.folder is not None and place != directory.place and absent.all():
+        _require_proof(pack, folder, entries, table_rows.mtimes()[rows])
     stored = np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
     return MatchedPack(pack, stored, options)
+
+
+def _require_proof(pack: Pack, folder: str, entries: NDArray[np.void], times: NDArray[np.float64]) -> None:
+    """Files from one archive can agree in name, size and time. Finer times tell them apart, and so do varied lengths."""
+    lengths, shapes = (
+        len(np.unique(entries[keys])) for keys in (["height", "width", "file_size"], ["height", "width"])
+    )
+    if np.isnan(times).any() or not ((times % 1).any() or lengths - shapes >= _VARIED_LENGTHS):
+        raise PackError(
+            f"The pack {pack.path} was built from another folder than {folder}, whose files are not here to compare. "
+            "If it is their pack, let it lie where it lay among them, or pass their earlier folder as directory=."
+        )
 
 
 def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[np.bool_]:

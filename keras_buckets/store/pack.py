@@ -4,6 +4,7 @@ import io
 import json
 import mmap
 import os
+import posixpath
 import struct
 import threading
 import weakref
@@ -30,17 +31,18 @@ REBUILD = "Build it again: keras-buckets pack"
 
 
 class Directory(NamedTuple):
-    """What a pack holds. `folder` is a digest of the folder that the `names` were relative to, if the pack says."""
+    """What a pack holds. `folder` and `place` are its `folder_digests`, if it has them."""
 
     entries: NDArray[np.void]
     names: list[str]
     options: PixelOptions
     folder: int | None
+    place: int | None
 
     def to_bytes(self) -> bytes:
         """The end of a pack: the entries, then the rest as JSON."""
         described = {"options": stored_options(self.options), "names": self.names, "folder": self.folder}
-        return self.entries.tobytes() + json.dumps(described).encode()
+        return self.entries.tobytes() + json.dumps(described | {"place": self.place}).encode()
 
 
 def stored_options(options: PixelOptions) -> dict[str, Any]:
@@ -49,9 +51,10 @@ def stored_options(options: PixelOptions) -> dict[str, Any]:
     return {**common, "dtype": options.dtype, **options.measures()}
 
 
-def folder_digest(folder: str) -> int:
-    """Tells one folder from another, without putting a user's paths into the pack."""
-    return codec.checksum(folder.encode("utf-8", "surrogatepass"))
+def folder_digests(folder: str, pack: str) -> list[int]:
+    """Of the folder that a pack's names are relative to, and of the way there from the pack. They show no path."""
+    way = posixpath.relpath("/" + folder, "/" + files.own_path(os.path.dirname(pack)))
+    return [codec.checksum(each.encode("utf-8", "surrogatepass")) for each in (folder, way)]
 
 
 def local_pack_path(path: files.PathLike) -> str:
@@ -146,7 +149,7 @@ class Pack:
                 f"The pack {self.path} declares an image of {pixels:,.0f} pixels, over the limit of "
                 f"{limit('MAX_PIXELS'):,}. To raise it, set the environment variable KERAS_BUCKETS_MAX_PIXELS."
             )
-        return Directory(entries, names, options, described.get("folder"))
+        return Directory(entries, names, options, described.get("folder"), described.get("place"))
 
     def _filled(self, buffer: Array, offset: int) -> Array:
         done = 0

@@ -5,16 +5,18 @@ from collections import defaultdict
 from typing import Any
 
 from keras_buckets import files
-from keras_buckets.errors import counted, warn
+from keras_buckets.index.gather import is_table
 from keras_buckets.index.scan import SAME_TIME, ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.options import PixelOptions, ProcessOptions
 from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.survey import options_for
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.rows import Rows
 from keras_buckets.sources import source_for
 from keras_buckets.sources.locations import is_member, location_of
 from keras_buckets.store.decode_jobs import DecodeJob, verdict
+from keras_buckets.tables.files import read_table
 from keras_buckets.workers.pool import Pool
 
 _TASK = 8
@@ -24,7 +26,7 @@ def decode_all(
     table_rows: Rows, *, workers: int | None, storage_options: files.StorageOptions
 ) -> list[tuple[str, str]]:
     """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
-    options = table_rows.pixel_options(PixelOptions(), storage_options)
+    options = options_for(PixelOptions(), table_rows.survey(storage_options).loosely())
     rows, job = table_rows.first_rows, DecodeJob(verdict, Decoder(options, storage_options))
     pool = Pool(job, ProcessOptions(workers=workers), prefer_processes=table_rows.worth_processes())
     verdicts: list[tuple[str, str]] = []
@@ -36,24 +38,13 @@ def decode_all(
     return verdicts
 
 
-def _add_changed_times(verdicts: list[tuple[str, str]], rows: Rows, index: str, storage: files.StorageOptions) -> None:
-    """A file may change and keep its size, which only its time shows. Copying changes all times, and is no fault."""
-    names, indexed = rows.names[rows.first_rows].tolist(), rows.mtimes()[rows.first_rows].tolist()
-    files_of = [location_of(name).container if is_member(name) else name for name in names]
-    read = [image for image, (kind, _) in enumerate(verdicts) if kind == "ok" and indexed[image] > 0]
-    one_of_each = {files_of[image]: image for image in reversed(read)}
-    asked = [names[at] for at in one_of_each.values()]
-    times = map_files(lambda name: source_for(name, storage).stat(name)[1], asked, "Checking times")
-    changed = [at for at, now in zip(one_of_each.values(), times, strict=True) if abs(now - indexed[at]) > SAME_TIME]
-    if len(changed) * 2 > len(times):
-        warn(
-            f"{len(changed):,} of the {counted(len(times), 'file')} of {index} have another time than the index says, "
-            "as after a copy. Their sizes agree. If they were edited, run keras-buckets index --update."
-        )
-        return
-    for image in changed:
-        where = f"row {rows.first_rows[image]}, {files_of[image]}"
-        verdicts[image] = "changed", f"{where} was written to after indexing, though its size is the same."
+def _with_other_times(rows: Rows, images: list[int], storage: files.StorageOptions) -> list[int]:
+    """The rows of those images whose file has another time than the index says; of a container, only the first."""
+    own = rows.first_rows[images].tolist()
+    first = {location_of(x).container if is_member(x := rows.names[row]) else x: row for row in reversed(own)}
+    asked, indexed = sorted(first.values()), rows.mtimes()
+    times = map_files(lambda name: source_for(name, storage).stat(name)[1], list(rows.names[asked]), "Checking times")
+    return [row for row, now in zip(asked, times, strict=True) if abs(now - indexed[row]) > SAME_TIME]
 
 
 def find_faults(
@@ -62,9 +53,11 @@ def find_faults(
     """The faults in some indexes, by kind.
 
     `missing`, `changed` and `unreadable` list single images. `duplicate` lists groups with the same pixels within
-    one index, and `shared` groups that lie in several, under whatever names.
+    one index, and `shared` groups that lie in several, under whatever names. `unknown` lists the indexes that
+    lack the time of some file, so that a change of its pixels cannot be seen.
     """
     report: dict[str, list[Any]] = {kind: [] for kind in ("missing", "changed", "unreadable", "duplicate", "shared")}
+    report["unknown"] = []
     alike: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
     def unindexable(name: str, error: Exception) -> bool:
@@ -78,7 +71,14 @@ def find_faults(
         table_rows = Rows(table)
         rows = table_rows.first_rows
         verdicts = decode_all(table_rows, workers=workers, storage_options=storage_options)
-        _add_changed_times(verdicts, table_rows, index, storage_options)
+        stored = is_table(name := files.absolute(index), None, scan) and read_table(name, "filename", storage_options)
+        timed = (table_rows.mtimes()[rows] > 0) & (stored is not False and "file_mtime" in stored.columns)
+        report["unknown"] += [] if timed.all() else [index]
+        read = [image for image, (kind, _) in enumerate(verdicts) if kind == "ok" and timed[image]]
+        for row in _with_other_times(table_rows, read, storage_options):
+            found = {"index": index, "row": row, "filename": table_rows.names[row], "page": 0}
+            message = f"row {row}, {found['filename']} was edited or copied after indexing, and has the same size."
+            report["changed"].append({**found, "message": message})
         # Turned copies of a page are meant; the same page at the same turn is listed twice.
         images = table_rows.images.tolist()
         turns, pages = table_rows.column("turn").tolist(), table_rows.column("page").tolist()

@@ -77,7 +77,7 @@ def build_pack(
     if table.empty:
         raise InputError("The index has no rows, so there is nothing to pack.")
     table_rows = Rows(table, x_col, options)
-    options = table_rows.pixel_options(options, storage_options)
+    options = table_rows.survey(storage_options).options(options)
     _refuse_to_overwrite_other_files(target)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
@@ -161,7 +161,8 @@ class _Writer:
                 bar.update()
         root = os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071  (names may be URLs)
         start, names = file.tell(), [name[root:] for name in self._names]
-        directory = pack.Directory(entries, names, self._options, pack.folder_digest(self._names[0][:root])).to_bytes()
+        digests = pack.folder_digests(self._names[0][:root], self._target)
+        directory = pack.Directory(entries, names, self._options, *digests).to_bytes()
         file.write(directory)
         file.seek(0)
         end, checksum = start + len(directory), codec.checksum(directory)

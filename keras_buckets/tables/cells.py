@@ -1,22 +1,24 @@
 """Text as spreadsheets save it: encodings, numbers, and cells that look like formulas."""
 
-import math
 import numbers
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import charset_normalizer
+import chardet
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from keras_buckets.arrays import first_true
-from keras_buckets.errors import InputError, listing, warn
+from keras_buckets.errors import InputError
 from keras_buckets.tables.lists import is_empty
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+# These hide other letters in ASCII, so plain text could be taken for them.
+_ESCAPED = ["utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+_NO_NUMBER = {"na", "n/a", "n.a.", "nan", "<na>", "null"}
 # What a spreadsheet shows where a formula has failed, in its commonest languages.
 SHEET_ERROR = re.compile(
     r"#(N/[ADB]|NV|N\.A\.|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC|ERROR|WERT|BEZUG|ZAHL|VALEUR|NOMBRE|¡?VALOR|¡REF)!|NAME\?|NOM\?)"
@@ -35,25 +37,26 @@ _NUMBERS = {
 }
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """Unicode in any of its encodings; failing that, Windows-1252, with a warning."""
-    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    # The library ranks by how tidy the text looks, and would take a valid "€5" for Windows-1252.
-    match = min(matches, key=lambda match: match.encoding != "utf_8" or match.chaos >= 1, default=None)
-    if match is None:
-        raise InputError(f"{name} is neither Unicode nor Windows-1252. Open it where it was made, and save it as UTF-8")
-    text = str(match).removeprefix("\ufeff")
-    if match.encoding == "cp1252" and (example := re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", text)):
-        warn(f"{name} is not UTF-8, and was read as Windows-1252. If {example[0]!r} is wrong, save it as UTF-8.")
-    return text
-
-
-def caption(data: bytes, name: str) -> str:
-    """A small text file without its last line end. It is too short to tell an encoding by, so it must be UTF-8."""
+def decode_text(data: bytes, name: str, encoding: str | None, *, is_short: bool = False) -> str:
+    """A file's text. One that `is_short`, as a caption is, has too few letters to tell more than Unicode by."""
+    among: dict[str, Any] = {"include_encodings": _UNICODE if is_short else None, "exclude_encodings": _ESCAPED}
+    found = encoding or chardet.detect(data, max_bytes=len(data) + 1, no_match_encoding="utf-8", **among)["encoding"]
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{name} is not UTF-8. Open it where it was made, and save it as UTF-8") from None
+        return data.decode(found or "utf-8").removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise InputError(f"{name} is not {found or 'text'}: {error}. Pass encoding=, or save it as UTF-8") from None
+
+
+def caption(data: bytes, name: str, encoding: str | None) -> str:
+    """A small text file without its last line end."""
+    return decode_text(data, name, encoding, is_short=True).replace("\r\n", "\n").rstrip("\n")
+
+
+def missing_numbers(cells: Iterable[Any]) -> set[str]:
+    """The words for a missing value, such as NA, if all other cells are numbers."""
+    texts = {str(cell).strip() for cell in cells} - {""}
+    words = {text for text in texts if text.lower() in _NO_NUMBER}
+    return words if words and words != texts and _values(list(texts - words), ",") is not None else set()
 
 
 def whole_or_text(cell: str) -> int | str:
@@ -84,13 +87,17 @@ def unescape_formula(cell: str) -> str:
 def typed(cells: list[str], column: str, places: "pd.Index[Any]", *, delimiter: str, is_label: bool = False) -> Any:
     """A column of text as numbers or booleans if all its cells are such, else as text.
 
-    Only a cell with nothing in it, or a spreadsheet's error, is empty: `NA` and `None` are text. Codes such as `3.1`
-    and `3.10` stay text, since they would be one number.
+    A spreadsheet's error is an empty cell, and so is `NA` among numbers. Cells stay text if they may be codes, as `3.1`
+    and `3.10` may, or several labels, as `1,2` and `12 105` may.
     """
     codes, raw = pd.factorize(np.array(cells, dtype=object))
     distinct = [unescape_formula(cell.strip()) for cell in raw]
     distinct = ["" if cell.startswith("#") and SHEET_ERROR.fullmatch(cell) else cell for cell in distinct]
-    values = _values(distinct, delimiter)
+    if missing := missing_numbers(distinct):
+        distinct = ["" if cell in missing else cell for cell in distinct]
+    several = re.compile(r"\d*|\d+( \d+)+" if delimiter == ";" else r"\d*|\d+([, ]\d+)+")
+    are_lists = is_label and all(map(several.fullmatch, distinct)) and not "".join(distinct).isdigit()
+    values = None if are_lists and any(distinct) else _values(distinct, delimiter)
     if isinstance(values, int):
         raise InputError(
             f"{places.name} {places[int(np.argmax(codes == values))]}: {distinct[values]!r} in the column "
@@ -98,8 +105,6 @@ def typed(cells: list[str], column: str, places: "pd.Index[Any]", *, delimiter: 
             "point and no thousands separator"
         )
     if values is not None and not _are_codes(distinct, values, is_label=is_label):
-        if is_label:
-            warn_of_spellings(_spellings(distinct, values), column)
         return values[codes]
     return pd.Series(np.array([cell or None for cell in distinct], dtype=object)[codes], index=places, dtype=object)
 
@@ -124,18 +129,12 @@ def _values(distinct: list[str], delimiter: str) -> NDArray[Any] | int | None:
     return with_comma if delimiter == ";" else with_point
 
 
-def _spellings(distinct: list[str], values: NDArray[Any]) -> dict[Any, list[str]]:
-    """Find the values that are written in more than one way."""
-    ways: dict[Any, dict[str, None]] = {}
-    for position in np.flatnonzero(pd.Series(values).duplicated(keep=False) & pd.notna(values)).tolist():
-        ways.setdefault(values.item(position), {})[distinct[position]] = None
-    return {value: list(each) for value, each in ways.items() if len(each) > 1}
-
-
 def _are_codes(distinct: list[str], values: NDArray[Any], *, is_label: bool) -> bool:
     if values.dtype.kind != "f":
         return False
-    if any(value % 1 or "e" in "".join(ways).lower() for value, ways in _spellings(distinct, values).items()):
+    written = dict(zip(distinct, values.tolist(), strict=True))
+    twice = pd.Series(written).dropna().duplicated(keep=False)
+    if any(written[cell] % 1 or "e" in cell.lower() for cell in twice.index[twice]):
         return True
     # Measurements have a fixed number of decimals, or no zeros at their end. Codes such as 3.2 and 3.10 have neither.
     decimals = [found[1] for cell in distinct if is_label and (found := re.fullmatch(r"\d+\.(\d+)", cell))]
@@ -148,34 +147,16 @@ def reads_back_as_text(cells: "pd.Series[Any]") -> bool:
         return True
     distinct = cells.dropna().unique().tolist()
     changed = any(not cell or cell != cell.strip() or SHEET_ERROR.fullmatch(cell) for cell in distinct)
-    return not changed and _values(distinct, ",") is None
-
-
-def numbers_kept_as_text(cells: list[Any], *, is_label: bool) -> NDArray[Any] | None:
-    """The numbers in a column that `typed` has kept as text only because they might be codes; else `None`."""
-    codes, distinct = pd.factorize(np.array([cell if isinstance(cell, str) else "" for cell in cells], dtype=object))
-    for delimiter in ",;":
-        values = _values(distinct.tolist(), delimiter)
-        if isinstance(values, np.ndarray):
-            all_text = all(isinstance(cell, str) or is_empty(cell) for cell in cells)
-            return values[codes] if all_text and _are_codes(distinct.tolist(), values, is_label=is_label) else None
-    return None
+    return not changed and _values(distinct, ",") is None and not missing_numbers(distinct)
 
 
 def to_numbers(cells: "pd.Series[Any]") -> "pd.Series[Any]":
-    """A column as numbers, with NaN for the cells that are none."""
-    kept = numbers_kept_as_text(cells.tolist(), is_label=True) if cells.dtype.kind == "O" else None
-    return pd.to_numeric(cells, errors="coerce") if kept is None else pd.Series(kept, index=cells.index)
-
-
-def warn_of_spellings(ways: Mapping[Any, list[Any]], column: Any) -> None:
-    """Warn of labels that are written differently and are one class all the same."""
-    if ways:
-        groups = [" and ".join(map(repr, each)) for each in ways.values()]
-        warn(
-            f"These labels in the column {column!r} are taken for one class:{listing(groups)}\n"
-            "If they are, write them alike. If not, give them other names."
-        )
+    """A column as numbers, also if `typed` has kept it as text, with NaN for the cells that are none."""
+    if cells.dtype.kind == "O":
+        codes, distinct = pd.factorize(cells.astype(object).where(cells.notna(), "").map(str))
+        if isinstance(values := _values(distinct.tolist(), ","), np.ndarray):
+            return pd.Series(values[codes], index=cells.index)
+    return pd.to_numeric(cells, errors="coerce")
 
 
 def _as_numbers(cells: list[str], mark: str) -> NDArray[np.float64] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, without_passwords
 from keras_buckets.tables.lists import is_empty
 
 NOTES = "whole_table"  # The key in `attrs` of what a table remembers beside its cells, as one JSON string.
@@ -50,6 +50,20 @@ def row_name(table: pd.DataFrame, position: int) -> str:
 def _file_of(table: pd.DataFrame) -> str:
     name, _, unit = str(table.index.name).rpartition(", ")
     return name if unit in ("line", "row", "record") else ""
+
+
+def noted(table: pd.DataFrame, column: Any, kind: str) -> list[Any]:
+    """What the table remembers of a column: its `"declared"` classes, its `"flip_pairs"`, or what it had before it was
+    split, which are its `"classes"`, its `"characters"`, and the `"items"` of its lists."""
+    return list(json.loads(table.attrs.get(NOTES, "{}")).get(str(column), {}).get(kind, ()))
+
+
+def note(table: pd.DataFrame, column: Any, kind: str, values: list[Any]) -> None:
+    """Let the table remember `values`. As one string, pandas passes them on to derived tables without copying."""
+    if values:
+        notes = json.loads(table.attrs.get(NOTES, "{}"))
+        notes.setdefault(str(column), {})[kind] = values
+        table.attrs = {**table.attrs, NOTES: without_passwords(json.dumps(notes))}
 
 
 def as_column(table: pd.DataFrame) -> pd.DataFrame:

@@ -18,7 +18,7 @@ _START = 100_000  # The header is looked for in this many characters.
 # A whole cell in quotes that holds a doubled quotation mark, or else one of the separators but not both.
 _NEEDED_QUOTES = re.compile(r'(?<![^\t\n])"(?:(?:[^"]*+"")++[^"]*+|[^"\t\n]*+(?:\n[^"\t]*+|\t[^"\n]*+))"(?![^\t\r\n])')
 _SUFFIX = "(?i:" + "|".join(map(re.escape, sorted({*IMAGE_SUFFIXES, ".npy"}))) + ")"
-_PATH_AND_REST = re.compile(rf"\s*([^\t]*?{_SUFFIX})(?:[ \t](.*))?")
+_PATH_AND_REST = re.compile(rf"\s*([^\t]*?{_SUFFIX})(?:(?: *\t| ++)(.*))?")
 _TITLE_LINES = 50  # The header of a list is looked for in this many lines.
 _LINE_END = re.compile(r"\r\n|\r|\n")
 

@@ -1,6 +1,5 @@
 """Reading and writing tables. The suffix picks the format."""
 
-import io
 import json
 import os
 import re
@@ -15,7 +14,7 @@ from keras_buckets.arrays import object_column
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import InputError, warn, without_passwords
 from keras_buckets.sources import source_for, storage_for
-from keras_buckets.tables import pickles, sheets
+from keras_buckets.tables import parquet, pickles, sheets
 from keras_buckets.tables.cells import decode_text, escape_formula, reads_back_as_text
 from keras_buckets.tables.columns import as_column, find_column, from_column
 from keras_buckets.tables.delimited import read_delimited
@@ -26,25 +25,24 @@ TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm
 
 
 def read_table(
-    name: str, *, x_col: str, trust_pickle: bool = False, storage_options: Any = None, text_cols: Collection[Any] = ()
+    name: str, x_col: str, storage: Any, encoding: Any = None, text_cols: Collection[Any] = (), *, trusted: bool = False
 ) -> pd.DataFrame:
     """A user's table. Its index holds the rows' numbers in the file, for messages. `text_cols` stay as written."""
     kind = files.suffix(name)
     if kind not in TABLE_SUFFIXES:
         raise InputError(f"{name} is not a table that can be read. Save it as {', '.join(TABLE_SUFFIXES)}.")
     try:
-        data = source_for(name, storage_options).read(name)
+        data = source_for(name, storage).read(name)
         if kind in (".pkl", ".pickle"):
-            table = _positional(pickles.load(data, trusted=trust_pickle))
+            table = _positional(pickles.load(data, trusted=trusted))
         elif kind == ".parquet":
-            optional_module("pyarrow", extra="parquet")
-            table = _positional(pd.read_parquet(io.BytesIO(data)))
+            table = _positional(parquet.read_frame(data))
         elif data.startswith(b"PK\x03\x04"):
             table = sheets.read_workbook(data, x_col, text_cols)
         elif kind in (".json", ".jsonl", ".ndjson"):
-            table = _read_json(decode_text(data, name), x_col)
+            table = _read_json(decode_text(data, name, encoding), x_col)
         else:
-            table = read_delimited(decode_text(data, name), x_col, text_cols)
+            table = read_delimited(decode_text(data, name, encoding), x_col, text_cols)
     except (ImportError, Warning):
         raise
     except Exception as error:  # Unpickling and the spreadsheet libraries raise many kinds.

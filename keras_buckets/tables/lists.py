@@ -1,7 +1,11 @@
 """Cells that hold lists, such as boxes and their classes, in formats that have no lists."""
 
 import ast
+import contextlib
 import json
+import re
+import unicodedata
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,6 +14,8 @@ import pandas as pd
 from keras_buckets.arrays import object_column
 
 OUTLINE_COLUMNS = ("outlines", "crowds")  # They mix lists and dicts, which Parquet can hold only as text.
+# The end of an item and the gap that NumPy leaves in place of a comma; or the type that it writes before an item.
+_NUMPY = re.compile(r"""\b(?:np\.\w+|array)(?=\()|('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.\]])(\s++(?![,\])}:]))?""")
 
 
 def is_empty(cell: Any) -> bool:
@@ -27,21 +33,58 @@ def plain(value: Any) -> Any:
 
 
 def as_list(cell: Any) -> list[Any] | None:
-    """A cell as a list, also if it is written as JSON or Python, or is empty; `None` if it is a single value.
+    """A cell as a list, also if JSON, Python or NumPy wrote it as text, or if it is empty; `None` for a single value.
 
-    >>> as_list('[[1, 2]]'), as_list("['a', 'b']"), as_list(None), as_list("[draft]")
-    ([[1, 2]], ['a', 'b'], [], None)
+    >>> as_list('[[1, 2]]'), as_list("['a' 'b c']"), as_list("[1. 0.]"), as_list(None), as_list("[draft]")
+    ([[1, 2]], ['a', 'b c'], [1.0, 0.0], [], None)
     """
-    if isinstance(cell, str) and cell.startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return list(plain(parse(cell)))
-            except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-                continue
+    if isinstance(cell, str) and (text := cell.strip()).startswith(("[", "(", "{", "set()")):
+        for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY.sub(_as_python, text))):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                if isinstance(value := plain(parse(text)), list) and ... not in value:
+                    return value
     if is_empty(cell) or (isinstance(cell, str) and not cell.strip()):
         return []
     value = plain(cell)
     return value if isinstance(value, list) else None
+
+
+def _as_python(found: re.Match[str]) -> str:
+    return (found[1] or "") + "," * bool(found[2])
+
+
+def label_lists(cells: list[Any], separator: str | None, classes: Collection[Any]) -> list[list[Any]]:
+    """The labels in each cell. Without a `separator`, that is the one among `,;|` which the cells use.
+
+    A cell that is one of the known `classes` stays whole. Raises `ValueError` if the cells can be read in two ways.
+    """
+    lists, known = list(map(as_list, cells)), set(map(str, classes))
+    texts = [str(cell).strip() for cell, labels in zip(cells, lists, strict=True) if labels is None]
+    if any(isinstance(cell, float) and cell % 1 > 0 and str(cell) not in known for cell in cells):
+        raise ValueError("its cells were read as fractions. Keep them as they are written, with text_cols=")
+    if cut := next((text for text in texts if text.startswith("[") and "..." in text), None):
+        raise ValueError(f"{cut!r:.100} was cut short when it was saved. Save lists, and not arrays")
+    brackets, others = "[]" * all(text.startswith("[") for text in texts), set(texts) - known
+    marks = [separator] if separator else [mark for mark in ",;|" if any(mark in text for text in others)]
+    if len(marks := marks or [","] * bool(brackets)) > 1:
+        raise ValueError(f"its cells hold both {marks[0]!r} and {marks[1]!r}. Name one with label_separator=")
+    if not marks and (
+        joined := sorted(x for x in others if x not in (parts := re.split("[ +/]", x)) and {*parts} <= others)
+    ):
+        raise ValueError(f"{joined[0]!r} may be several classes. Pass label_separator=, or list it in class_names")
+    for row, cell in enumerate(cells):
+        if lists[row] is None and marks and (separator or str(cell).strip() in others):
+            parts = str(class_name(cell)).strip(brackets).split(marks[0].strip() or marks[0])
+            lists[row] = [part for part in parts if part.strip()]
+    return [[cell] if labels is None else labels for cell, labels in zip(cells, lists, strict=True)]
+
+
+def class_name(label: Any) -> Any:
+    """A label as a plain Python value, without the padding of a cell or the `.0` of a float column."""
+    label = label.item() if isinstance(label, np.generic) else label
+    if isinstance(label, float) and label.is_integer():
+        return int(label)
+    return label if isinstance(label, int | float) else unicodedata.normalize("NFC", str(label).strip())
 
 
 def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:

@@ -3,19 +3,21 @@
 import io
 import itertools
 import re
+import zipfile
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import pandas as pd
 
-from keras_buckets.checks import optional_module
+from keras_buckets.checks import check_expansion, optional_module
 from keras_buckets.errors import InputError
 from keras_buckets.tables.cells import typed, unescape_formula
 from keras_buckets.tables.columns import normalise_column_name
 
 NumberedRows = Iterator[tuple[int, list[str]]]  # Each row comes with its number in the file.
 _HEADER_WITHIN = 50
-_LABELS = ("label", "rotation", "class")
+_LABELS = ("label", "rotation", "class", "labels", "classes", "tags")
+_TRANSCRIPTS = ("text", "transcript", "transcription", "caption")
 
 
 def verbatim(header: list[str], text_cols: Collection[Any]) -> list[str]:
@@ -27,6 +29,7 @@ def verbatim(header: list[str], text_cols: Collection[Any]) -> list[str]:
 def read_workbook(data: bytes, x_col: str, text_cols: Collection[Any] = ()) -> pd.DataFrame:
     """The one visible sheet that has the file column."""
     openpyxl = optional_module("openpyxl", extra="excel")
+    check_expansion(sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()), len(data))
     workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
     tables = {}
     for sheet in workbook.worksheets:
@@ -85,7 +88,7 @@ def as_table(
         if named.count(name) > 1:
             raise InputError(f"the header has {name!r} twice. Rename one")
     end = max(position for position, name in enumerate(header) if name) + 1
-    numbers, body = [], []
+    numbers, body, ragged = [], [], []
     for number, row in rows:
         if not "".join(row).strip() or row in (written, header):  # Joined files repeat their header.
             continue
@@ -95,7 +98,11 @@ def as_table(
                 "Name the column, or put quotes around a value that holds the separator"
             )
         numbers.append(number)
+        if len(row) > len(header) and delimiter not in ("", "\t"):
+            ragged.append(number)
         body.append(row if len(row) >= end else row + [""] * (end - len(row)))
+    if 0 < len(ragged) < len(body) and verbatim(header[-1:], [*text_cols, *_TRANSCRIPTS]):
+        raise InputError(f"{unit} {ragged[0]} ends in {delimiter!r}. Remove that, or put quotes around the text")
     places = pd.Index(numbers, name=unit)
     columns: dict[str, Any] = {}
     as_written = verbatim(named, text_cols)
@@ -104,7 +111,8 @@ def as_table(
         if normalise_column_name(name) == normalise_column_name(x_col):
             columns[name] = pd.Series([unescape_formula(cell) for cell in cells], index=places, dtype=object)
         elif name in as_written:  # Only in an index is an apostrophe known to be a guard against formulas.
-            texts = list(map(unescape_formula, cells)) if "wxh" in named else cells
+            is_padded = position and len(cells) > 1 and all(cell[:1] in ("", " ") for cell in cells)
+            texts = [unescape_formula(x) if "wxh" in named else x.lstrip(" ") if is_padded else x for x in cells]
             columns[name] = pd.Series(texts, index=places, dtype=object)
         elif name or (position and "".join(cells).strip()):  # A nameless first column is row numbers.
             is_label = len(named) == 2 or normalise_column_name(name) in _LABELS

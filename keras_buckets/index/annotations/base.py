@@ -1,20 +1,36 @@
-"""What every reader of annotations gives, and the columns of an index that come of it."""
+"""What every reader of annotations gives, and the pieces that several of them share."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
-import pandas as pd
-from pycocotools import mask as coco_mask
+from typing import Any, NamedTuple
 
 from keras_buckets import files
-from keras_buckets.arrays import object_column
 from keras_buckets.errors import InputError
+from keras_buckets.index.names import plain_name
+from keras_buckets.index.scan import ScanOptions
 from keras_buckets.sources import source_for
-from keras_buckets.tables.lists import OUTLINE_COLUMNS, as_list
 
-_FARTHEST = 1e6  # Drawing takes memory for each pixel along a polygon's edges.
+NO_BOX = (math.nan,) * 4
+
+
+class Shape(NamedTuple):
+    """One object, or with `is_crowd` a region whose objects are not marked one by one.
+
+    Attributes:
+        box: Four numbers in the format of the annotations. By default it is the box around the outline or the points.
+        outline: See `outlines.py`. It is `None` if the box itself was drawn, and so can serve as the outline.
+        points: The x, y and visibility of each keypoint, end to end.
+        degrees: How far the box is turned clockwise about its centre.
+    """
+
+    label: Any
+    box: Sequence[float] = NO_BOX
+    outline: Any = ()
+    points: Sequence[float] = ()
+    degrees: float = 0
+    is_crowd: bool = False
 
 
 @dataclass
@@ -25,35 +41,67 @@ class Annotated:
         names: What the image may be called, the likeliest first. A name need not have a suffix.
         where: The file, and the place in it, for messages.
         size: The (height, width) that the annotation states, if it does.
-        boxes: Each as x1, y1, x2, y2.
-        keypoints: For each box a list of [x, y, visibility], or nothing if the format has none.
-        outlines: For each box its outline, which may be empty; see `checked_outlines`.
-        crowds: The outlines of regions whose objects are not marked one by one.
-        flip_pairs: Each way in which a mirror swaps the keypoints of some object.
-        relative: Whether coordinates are shares of the width and height.
-        in_parts: Whether other entries may hold further objects of the same image, as the rows of a table do.
         more: Further columns for the image's row.
     """
 
     names: list[str]
     where: str
     size: tuple[float, float] | None = None
-    boxes: list[list[float]] = field(default_factory=list)
-    labels: list[Any] = field(default_factory=list)
-    keypoints: list[list[list[float]]] = field(default_factory=list)
-    outlines: list[Any] = field(default_factory=list)
-    crowds: list[Any] = field(default_factory=list)
-    flip_pairs: set[tuple[tuple[int, int], ...]] = field(default_factory=set)
-    relative: bool = False
-    in_parts: bool = False
+    shapes: list[Shape] = field(default_factory=list)
     more: Mapping[str, Any] = field(default_factory=dict)
 
 
-def read_bytes(name: str, storage: files.StorageOptions) -> bytes:
+@dataclass
+class Annotations:
+    """What a file or a folder says.
+
+    Attributes:
+        box_format: The usual one of its format. If it is relative, so are the outlines and the keypoints.
+        classes: Those that it declares, in their order.
+        unused: The shapes that are no objects, as messages name them.
+        flip_pairs: Each way in which a mirror swaps the keypoints of some object.
+        omits_empty: Whether the format has no entry for an image without objects.
+    """
+
+    images: list[Annotated]
+    box_format: str = "xyxy"
+    classes: list[Any] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    flip_pairs: set[tuple[tuple[int, int], ...]] = field(default_factory=set)
+    omits_empty: bool = False
+
+
+@contextlib.contextmanager
+def reading(kind: str, where: Callable[[], str]) -> Iterator[None]:
+    """Within this, whatever a malformed file causes is an error that names the place and the format."""
     try:
-        return source_for(name, storage).read(name)
+        yield
+    except InputError:
+        raise
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+        SyntaxError,
+        OSError,
+    ) as error:
+        problem = f"lacks the key {error}" if isinstance(error, KeyError) else f"is not valid {kind}: {error}"
+        raise InputError(f"{where()} {problem}. Correct it, or export the annotations again.") from None
+
+
+def read_bytes(name: str, options: ScanOptions) -> bytes:
+    try:
+        return source_for(name, options.storage_options).read(name)
     except OSError as error:
         raise InputError(f"The annotations {name} cannot be read: {files.reason(error)}.") from error
+
+
+def names_of_image(stem: str, stated: str | None) -> list[str]:
+    """The stem of an image's own file of annotations comes first, since the name that it states may be out of date."""
+    return [stem, stem[: stem.rfind("/") + 1] + plain_name(stated).rpartition("/")[2]] if stated else [stem]
 
 
 def swapped_pairs(order: list[int]) -> tuple[tuple[int, int], ...]:
@@ -65,45 +113,3 @@ def stated_size(height: Any, width: Any) -> tuple[float, float] | None:
     """Some tools write 0, or nothing, where they do not know the size."""
     size = float(height or 0), float(width or 0)
     return size if size[0] > 0 and size[1] > 0 else None
-
-
-def checked_outlines(cell: Any) -> list[Any]:
-    """A list of outlines, each a list of flat arrays or a dict of compressed run lengths. Raises `ValueError`."""
-    try:
-        return [_outline(each) for each in (cell if isinstance(cell, list) else as_list(cell))]  # type: ignore[union-attr]
-    except (TypeError, KeyError, OverflowError):
-        raise ValueError("each outline must be a list of polygons, or run lengths with 'size' and 'counts'") from None
-
-
-def _outline(outline: Any) -> Any:
-    if not isinstance(outline, dict):
-        one = len(outline) and np.shape(outline[0]) in ((), (2,)) and np.shape(outline[-1]) == np.shape(outline[0])
-        polygons = [np.asarray(polygon, np.float64).ravel() for polygon in ([outline] if one else outline)]
-        if not all(len(each) % 2 == 0 and (np.abs(each) < _FARTHEST).all() for each in polygons):
-            raise ValueError("a polygon must be x, y, x, y and so on, in pixels")
-        return [np.resize(each, max(len(each), 6)) for each in polygons if len(each)]  # Four numbers would be a box.
-    (height, width), counts = map(int, outline["size"]), outline["counts"]
-    if not isinstance(counts, str | bytes):
-        if sum(counts) != height * width or min(counts) < 0:
-            raise ValueError(f"its run lengths do not add up to {width}x{height}")
-        counts = coco_mask.frPyObjects({"size": [height, width], "counts": list(counts)}, height, width)["counts"]
-    return {"size": [height, width], "counts": counts if isinstance(counts, str) else counts.decode()}
-
-
-def with_annotations_restored(table: pd.DataFrame) -> pd.DataFrame:
-    """After reading: `boxes` and the columns that go with it as `build_index` gives them, if that is what they are."""
-    of_labels = "box_label" if "box_label" in table.columns else "label"
-    if not {"boxes", of_labels, "wxh"} <= set(table.columns):
-        return table
-    labels = [as_list(cell) for cell in table[of_labels].tolist()]
-    restored: dict[str, list[Any]] = {of_labels: labels}
-    try:
-        for name in {"boxes", "keypoints"} & set(table.columns):
-            arrays = [np.array(as_list(cell), np.float64) for cell in table[name].tolist()]
-            item = next((array.shape[1:] for array in arrays if array.size), (4,) if name == "boxes" else (0, 3))
-            restored[name] = [array.reshape(len(names), *item) for array, names in zip(arrays, labels, strict=True)]  # type: ignore[arg-type]
-        for name in set(OUTLINE_COLUMNS) & set(table.columns):
-            restored[name] = list(map(checked_outlines, table[name]))
-    except (ValueError, TypeError):  # They are columns of the user's own.
-        return table
-    return table.assign(**{name: object_column(cells) for name, cells in restored.items()})

@@ -1,15 +1,22 @@
 """COCO's JSON, which CVAT, Label Studio and Roboflow export too."""
 
-import collections
 import os
 import re
 from typing import Any
 
-import numpy as np
-from pycocotools import mask as coco_mask
-
-from keras_buckets.errors import InputError, warn
-from keras_buckets.index.annotations.base import Annotated, checked_outlines, stated_size, swapped_pairs
+from keras_buckets.errors import InputError
+from keras_buckets.index.annotations.base import (
+    NO_BOX,
+    Annotated,
+    Annotations,
+    Shape,
+    reading,
+    stated_size,
+    swapped_pairs,
+)
+from keras_buckets.index.annotations.outlines import as_outline
+from keras_buckets.index.classes import distinct_names
+from keras_buckets.tables.lists import class_name
 
 _SIDE = re.compile(r"(?i:left|right|(?<![a-z])[lr](?![a-z]))|^[LRlr](?=[A-Z])")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
@@ -19,43 +26,35 @@ def is_coco(document: Any) -> bool:
     return isinstance(document, dict) and isinstance(document.get("images"), list) and "categories" in document
 
 
-def read_coco(document: dict[str, Any], name: str) -> list[Annotated]:
-    """Ids may have gaps, and may be numbers or text. Crowds are regions and not objects, so they are kept apart."""
-    file = where = os.path.basename(name)
+def read_coco(document: dict[str, Any], name: str) -> Annotations:
+    """Ids may have gaps, and may be numbers or text."""
+    file, part, number = os.path.basename(name), "its categories", None
     images: dict[str, Annotated] = {}
-    used = set()
-    try:
-        classes = {str(each["id"]): each["name"] for each in document["categories"]}
-        swaps = {str(each["id"]): _mirrored(each.get("keypoints") or []) for each in document["categories"]}
+    with reading("COCO", lambda: f"{file}, {part} {number or ''}".strip()):
+        kinds = {str(each["id"]): each for each in document["categories"]}
+        classes = distinct_names({key: each["name"] for key, each in kinds.items()})
+        # Roboflow adds an empty category above the real ones, often with the name of one, which then keeps that name.
+        own = {each["name"]: key for key, each in kinds.items() if each.get("supercategory") == each["name"]}
+        classes |= {key: class_name(name) for name, key in own.items()}
+        part = "image"
         for number, image in enumerate(document["images"], 1):
-            where = f"{file}, image {number}"
-            if str(image["id"]) in images:
-                raise InputError(
-                    f"{where}: the id {image['id']} is also that of {images[str(image['id'])].names[0]}. "
-                    "Make ids unique."
-                )
-            size = stated_size(image.get("height"), image.get("width"))
-            images[str(image["id"])] = Annotated([str(image["file_name"])], where, size)
+            size, where = stated_size(image.get("height"), image.get("width")), f"{file}, image {number}"
+            first = images.setdefault(str(image["id"]), Annotated([str(image["file_name"])], where, size))
+            if first.where != where:
+                raise InputError(f"{where}: the id {image['id']} is also that of {first.names[0]}. Make ids unique.")
+        part, with_points = "annotation", set()
         for number, entry in enumerate(document.get("annotations", ()), 1):
-            where = f"{file}, annotation {number}"
-            for key, known, part in (("image_id", images, "images"), ("category_id", classes, "categories")):
-                if str(entry[key]) not in known:
-                    raise InputError(
-                        f"{where} has the {key} {entry[key]}, which is not among the {part}. "
-                        "Add it, or remove the annotation."
-                    )
-            category = str(entry["category_id"])
-            _add(images[str(entry["image_id"])], entry, classes[category], swaps[category])
-            used.add(category)
-    except InputError:
-        raise
-    except KeyError as error:
-        raise InputError(f"{where} lacks the key {error}. Export the annotations again, as COCO with boxes.") from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{where} is not valid COCO: {error}. Correct it, or export the annotations again.") from None
-    if twice := [name for name, count in collections.Counter(classes[key] for key in used).items() if count > 1]:
-        warn(f"{file} has several categories named {sorted(twice)}. Each name is one class; rename those that differ.")
-    return list(images.values())
+            image, kind = images.get(str(entry["image_id"])), str(entry["category_id"])
+            if image is None or kind not in classes:
+                key = "category_id" if image else "image_id"
+                raise InputError(
+                    f"{file}, annotation {number} has the {key} {entry[key]}, which is not listed. Add it."
+                )
+            image.shapes.append(shape := _shape(entry, classes[kind]))
+            if shape.points:
+                with_points.add(kind)
+        swaps = {swapped_pairs(_mirrored(kinds[kind].get("keypoints") or [])) for kind in with_points}
+    return Annotations(list(images.values()), "xywh", list(classes.values()), flip_pairs=swaps)
 
 
 def _mirrored(names: list[Any]) -> list[int]:
@@ -66,34 +65,17 @@ def _mirrored(names: list[Any]) -> list[int]:
     return [numbers.get(other, number) for number, other in enumerate(others)]
 
 
-def _add(image: Annotated, entry: dict[str, Any], label: Any, mirrored: list[int]) -> None:
-    flat = [float(value) for value in entry.get("keypoints") or ()]
-    if len(flat) % 3:
-        raise ValueError(f"keypoints come as x, y and visibility, but there are {len(flat)} numbers")
-    points = [flat[start : start + 3] for start in range(0, len(flat), 3)]
+def _shape(entry: dict[str, Any], label: Any) -> Shape:
+    """Some tools give only the outline or the points. CVAT writes the rotation of each box that was drawn as one."""
+    box, points, outline = entry.get("bbox") or NO_BOX, entry.get("keypoints") or (), entry.pop("segmentation", ())
+    if len(box) != 4 or len(points) % 3:
+        raise ValueError(f"a bbox is x, y, width and height, and each keypoint is x, y and visibility, unlike {box}")
+    if box is NO_BOX and not outline and not any(points):
+        raise KeyError("bbox")
     try:
-        (outline,) = checked_outlines([entry.get("segmentation") or []])
-    except ValueError:
-        if not entry.get("bbox"):
-            raise
-        outline = []  # The box is usable, so the outline is refused only where it is needed.
-    if entry.get("bbox"):
-        if len(entry["bbox"]) != 4:
-            raise ValueError(f"a bbox is x, y, width and height, not {entry['bbox']}")
-        left, top, width, height = map(float, entry["bbox"])
-        box = [left, top, left + width, top + height]
-    elif isinstance(outline, dict):  # Some tools give only the outline or the points.
-        left, top, width, height = coco_mask.toBbox(outline).tolist()
-        box = [left, top, left + width, top + height]
-    else:
-        flat = [value for polygon in outline for value in polygon] or [v for p in points if p[2] for v in p[:2]]
-        if not flat:
-            raise KeyError("bbox")
-        box = [min(flat[::2]), min(flat[1::2]), max(flat[::2]), max(flat[1::2])]
-    if int(entry.get("iscrowd") or 0):
-        return image.crowds.append(outline or [np.array(box)[[0, 1, 2, 1, 2, 3, 0, 3]]])
-    image.flip_pairs |= {swapped_pairs(mirrored)} if points else set()
-    image.outlines.append(outline)
-    image.boxes.append(box)
-    image.labels.append(label)
-    image.keypoints.append(points)
+        outline = as_outline(outline) if outline else ()
+    except (ValueError, TypeError, KeyError):
+        outline = () if box is not NO_BOX else as_outline(outline)  # It is refused only where it is needed.
+    degrees = None if outline or not isinstance(more := entry.get("attributes"), dict) else more.get("rotation")
+    outline = outline if degrees is None else None
+    return Shape(label, box, outline, points, float(degrees or 0), bool(int(entry.get("iscrowd") or 0)))

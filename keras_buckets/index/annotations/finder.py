@@ -1,51 +1,70 @@
 """Finding which of the known images an annotation or a row of labels refers to."""
 
 import collections
-import posixpath
-from collections.abc import Iterable
+import functools
+import re
+from collections.abc import Mapping
 
 from keras_buckets import files
 from keras_buckets.index.names import plain_name, without_suffix
 
+SPLIT = re.compile(r"(?i)(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)(?![a-z])")
 # Exports keep images and annotations in trees that differ only in these folders.
 _TREES = {"images", "labels", "jpegimages", "annotations"}
 
 
 class ImageFinder:
-    """The `images` in a folder or container, each as its path there and its absolute name."""
+    """The `images` in a folder or container, and its `others` files, each as its absolute name and its path there.
 
-    def __init__(self, folder: str, images: Iterable[tuple[str, str]]) -> None:
-        self.folder = folder
-        self._paths = {name: plain_name(path) for path, name in images}
-        self.names = list(self._paths)
-        self._by_path: dict[str, list[str]] = collections.defaultdict(list)
-        self._by_base: dict[str, list[str]] = collections.defaultdict(list)
-        for name, path in self._paths.items():
-            for spelling in {path, without_suffix(path)}:
+    With `any_folder`, a name may state another folder than its image lies in.
+    """
+
+    def __init__(self, folder: str, images: Mapping[str, str], others: Mapping[str, str], any_folder: bool) -> None:
+        self.folder, self.paths, self.others, self.any_folder = folder, images, others, any_folder
+        self._exact = {path: [name] for name, path in images.items()} if len({*images.values()}) == len(images) else {}
+        self._above, self._endings = plain_name(files.own_path(folder)), dict[str, dict[tuple[str, ...], list[str]]]()
+
+    @functools.cached_property
+    def _spellings(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        by_path, by_base = collections.defaultdict(list), collections.defaultdict(list)
+        for name, path in self.paths.items():
+            for spelling in {path := plain_name(path), without_suffix(path)}:
                 for key in {spelling, _outside_trees(spelling)}:
-                    self._by_path[key].append(name)
-                self._by_base[posixpath.basename(spelling).casefold()].append(name)
-        self._above = plain_name(files.own_path(folder))
-
-    def _full_path(self, image: str) -> str:
-        return f"{self._above}/{self._paths[image]}"
+                    by_path[key].append(name)
+                by_base[spelling.rpartition("/")[2].casefold()].append(name)
+        return by_path, by_base
 
     def matches(self, name: str) -> list[str]:
         """The images that fit best: by their path under the folder, or else by their own name in any letter case.
 
         Tools often write a path of the machine on which they ran, so of several the longest common ending wins.
         """
-        path = plain_name(name)
-        if found := self._by_path.get(path) or self._by_path.get(_outside_trees(path)):
+        if name in self._exact:
+            return self._exact[name]
+        path, (by_path, by_base) = plain_name(name), self._spellings
+        if found := by_path.get(path) or by_path.get(_outside_trees(path)):
             return found
-        found = self._by_base.get(posixpath.basename(path).casefold(), [])
-        shared = [_shared_folders(path, self._full_path(each)) for each in found]
-        return [each for each, count in zip(found, shared, strict=True) if count == max(shared)]
+        if (base := path.rpartition("/")[2].casefold()) not in self._endings:
+            self._endings[base] = collections.defaultdict(list)
+            for image in by_base.get(base, ()):
+                folders = _upwards(self._whole_path(image))
+                for count in range(len(folders) + 1 if len(by_base[base]) > 1 else 1):
+                    self._endings[base][folders[:count]].append(image)
+        endings = (self._endings[base].get(_upwards(path)[:count]) for count in range(min(path.count("/"), 32), -1, -1))
+        found = next(filter(None, endings), [])
+        return found if len(found) != 1 or self.any_folder or self._may_be(path, found[0]) else []
 
-    def in_another_folder(self, name: str, image: str) -> bool:
-        """Whether `name` states a folder, and it is not that of the `image` that it was matched with."""
-        path = _outside_trees(plain_name(name))
-        return "/" in path.strip("/") and not _shared_folders(path, _outside_trees(self._full_path(image)))
+    def _whole_path(self, image: str) -> str:
+        return f"{self._above}/{plain_name(self.paths[image])}"
+
+    def _may_be(self, path: str, image: str) -> bool:
+        """The folders must agree up to the one that was indexed. Higher ones may differ, unless they are splits."""
+        for form in (str, _outside_trees):
+            pairs = zip(_upwards(form(path)), _upwards(form(self._whole_path(image))), strict=False)
+            level, *names = next(((at, one, other) for at, (one, other) in enumerate(pairs) if one != other), (None,))
+            if level is None or (level > self.paths[image].count("/") and not all(map(SPLIT.match, names))):  # type: ignore[arg-type]
+                return True
+        return False
 
 
 def _outside_trees(path: str) -> str:
@@ -53,6 +72,6 @@ def _outside_trees(path: str) -> str:
     return "/".join([*(folder for folder in folders if folder.lower() not in _TREES), base])
 
 
-def _shared_folders(one: str, other: str) -> int:
-    pairs = zip(*(reversed(path.split("/")[:-1]) for path in (one, other)), strict=False)
-    return [*(first.casefold() == second.casefold() for first, second in pairs), False].index(False)
+def _upwards(path: str) -> tuple[str, ...]:
+    """The folders of a path, the innermost first."""
+    return tuple(folder for folder in path.casefold().split("/")[-2::-1] if folder not in ("", ".."))

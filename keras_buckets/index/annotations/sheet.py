@@ -1,61 +1,104 @@
-"""A table with a row for each box."""
+"""Annotations in a table: a row for each box, or Hugging Face's column `objects` with a row for each image."""
 
-from dataclasses import replace
+import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_buckets.arrays import first_true
-from keras_buckets.errors import InputError, warn
+from keras_buckets.errors import InputError
 from keras_buckets.index import columns
-from keras_buckets.index.annotations.base import Annotated, stated_size
+from keras_buckets.index.annotations.base import Annotated, Annotations, Shape, reading, stated_size
+from keras_buckets.index.annotations.finder import ImageFinder
+from keras_buckets.index.annotations.objects import with_objects
+from keras_buckets.index.scan import ScanOptions
 from keras_buckets.tables.cells import to_numbers
-from keras_buckets.tables.columns import find_column, require_column, row_name
-from keras_buckets.tables.lists import is_empty
+from keras_buckets.tables.columns import find_column, noted, require_column, row_name
+from keras_buckets.tables.lists import is_empty, plain
 
 LABEL_COLUMNS = "label class class_name label_name category category_name name class_id category_id".split()
+_BOX_KEYS, CLASS_KEYS = ("bbox", "bboxes", "boxes"), ("category", "categories", "label", "labels", "category_id")
 
 
-def read_sheet(table: pd.DataFrame, x_col: str) -> list[Annotated]:
+def read_cells(table: pd.DataFrame, x_col: Any) -> Annotations | None:
+    """The column `objects`, if it holds boxes. A cell has a list for each key, or a record for each object."""
+    cells = list(map(_as_lists, table["objects"].tolist())) if "objects" in table.columns else []
+    keys = dict.fromkeys(key for cell in cells for key in cell)
+    of_boxes, of_classes = (next((key for key in wanted if key in keys), None) for wanted in (_BOX_KEYS, CLASS_KEYS))
+    if of_boxes is None:
+        return None
+    found, where = Annotations([], "xywh", noted(table, "objects", "declared")), ""
+    with reading("as objects", lambda: where):
+        for row, (name, cell) in enumerate(zip(table[x_col].tolist(), cells, strict=True)):
+            where, boxes = f"{name}, its objects", cell.get(of_boxes) or []
+            if any(len(box) != 4 for box in boxes):
+                raise ValueError("a box must be four numbers")
+            labels = ["object"] * len(boxes) if of_classes is None else cell.get(of_classes) or []
+            more = {f"objects.{key}": cell.get(key) or [] for key in keys if key not in (of_boxes, of_classes)}
+            shapes = [Shape(label, box) for label, box in zip(labels, boxes, strict=True)]
+            found.images.append(Annotated([columns.file_name(table, x_col, row, name)], where, None, shapes, more))
+    return found
+
+
+def _as_lists(cell: Any) -> dict[str, Any]:
+    if isinstance(cell := plain(cell), list) and cell and all(isinstance(each, dict) for each in cell):
+        cell = {key: [each.get(key) for each in cell] for key in cell[0]}
+    return {key: plain(values) for key, values in cell.items()} if isinstance(cell, dict) else {}
+
+
+def with_stated_objects(table: pd.DataFrame, x_col: Any, options: ScanOptions) -> pd.DataFrame:
+    """A measured table with `objects` turned into boxes, unless it has boxes already."""
+    found = None if "boxes" in table.columns else read_cells(table, x_col)
+    return table if found is None else with_objects(table.drop(columns="objects"), found, options)
+
+
+def read_sheet(table: pd.DataFrame, x_col: str, finder: ImageFinder) -> Annotations:
     """A row with no coordinates is an image with no object. A further column becomes one value for each image if it
     never differs within one, and otherwise a list."""
-    of_names, found = require_column(table, x_col, "x_col"), columns.box_columns(table)
-    if found is None:
+    of_names = require_column(table, x_col, "x_col")
+    if found := read_cells(table, of_names):
+        rest = table.drop(columns=[of_names, "objects", "width", "height"], errors="ignore")
+        for image, row in zip(found.images, rest.assign(_=0).to_dict("records"), strict=True):
+            image.more = {name: row[name] for name in rest.columns} | dict(image.more)
+        return found
+    if (of_boxes := columns.box_columns(table)) is None:
         raise InputError(
             f"The annotations have the columns {list(table.columns)}, but not four for a box. "
             "Name them xmin, ymin, xmax and ymax; or x, y, w and h, from the top left corner."
         )
-    boxes, of_boxes = _boxes(table, *found), found[0]
-    rest = table.drop(columns=[of_names, *of_boxes])
+    boxes, rest = _numbers(table, of_boxes[0]), table.drop(columns=[of_names, *of_boxes[0]])
+    if (row := first_true(np.isnan(boxes).any(axis=1) & ~np.isnan(boxes).all(axis=1))) is not None:
+        raise InputError(f"{row_name(table, row)} has only some of {of_boxes[0]}. Fill in all, or none for no object.")
     of_labels = _first_of(rest, *LABEL_COLUMNS)
     of_sizes = [_first_of(rest, f"image_{side}", f"img_{side}", side) for side in ("height", "width")]
-    labels = ["object"] * len(table) if of_labels is None else table[of_labels].tolist()
     sizes = np.zeros((len(table), 2)) if None in of_sizes else np.nan_to_num(_numbers(table, of_sizes))
-    relative = bool((boxes % 1 > 0).any() and np.nanmax(boxes) <= 1)
-    if relative:
-        warn("All coordinates lie between 0 and 1, so they are taken for shares of the width and height.")
     rest = rest.drop(columns=[name for name in (of_labels, *of_sizes) if name is not None])
-    if of_labels is None and len(rest.columns):
-        warn(f"All boxes get the class 'object'. If one of {list(rest.columns)} holds their classes, name it 'label'.")
-    for name in rest.columns:
-        if name in (*columns.RESERVED, "filename", "boxes", "keypoints"):
-            raise columns.reserved_error(name, "the annotations have one of their own")
+    if of_labels is None and (others := [name for name in rest.columns if rest[name].nunique() > 1]):
+        raise InputError(
+            f"If one of {others} holds the classes of the boxes, name it 'label'. If not, add that column."
+        )
+    for name in {*columns.RESERVED, "filename"}.intersection(rest.columns):
+        raise columns.reserved_error(name, "the annotations have one of their own")
+    labels, stated = ["object"] * len(table) if of_labels is None else table[of_labels].tolist(), boxes.tolist()
 
-    # Rows that state different sizes for one file become two entries, and one of them is then refused.
-    rows_of: dict[tuple[str, ...], list[int]] = {}
-    for row, (name, size) in enumerate(zip(table[of_names].tolist(), sizes.tolist(), strict=True)):
-        rows_of.setdefault((columns.file_name(table, of_names, row, name), *size), []).append(row)
+    # A table may spell one name in two ways. Rows that state different sizes become two entries, which is refused.
+    rows_of: dict[tuple[Any, ...], list[int]] = {}
+    names = [columns.file_name(table, of_names, row, name) for row, name in enumerate(table[of_names].tolist())]
+    images = {name: tuple(finder.matches(name)[:2]) or name for name in set(names)}
+    for row, (name, size) in enumerate(zip(names, sizes.tolist(), strict=True)):
+        rows_of.setdefault((images[name], *size), []).append(row)
     cells = {name: [None if is_empty(cell) else cell for cell in rest[name].tolist()] for name in rest.columns}
-    pairs = [(rows[0], row) for rows in rows_of.values() for row in rows]
-    varying = {name for name, each in cells.items() if any(each[first] != each[row] for first, row in pairs)}
-    images = []
-    for (name, *size), rows in rows_of.items():
-        filled = [row for row in rows if not np.isnan(boxes[row, 0])]
+    varying = {
+        name for name, x in cells.items() if any(x[rows[0]] != x[at] for rows in rows_of.values() for at in rows)
+    }
+    found = Annotations([], of_boxes[1])
+    for (_, *size), rows in rows_of.items():
+        filled = [row for row in rows if not math.isnan(stated[row][0])]
         more = {key: [each[row] for row in filled] if key in varying else each[rows[0]] for key, each in cells.items()}
-        image = Annotated([name], row_name(table, rows[0]), stated_size(*size), boxes[filled].tolist(), more=more)
-        images.append(replace(image, labels=[labels[row] for row in filled], relative=relative, in_parts=True))
-    return images
+        shapes = [Shape(labels[row], stated[row]) for row in filled]
+        found.images.append(Annotated([names[rows[0]]], row_name(table, rows[0]), stated_size(*size), shapes, more))
+    return found
 
 
 def _first_of(table: pd.DataFrame, *names: str) -> Any:
@@ -71,14 +114,3 @@ def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
             "Correct the row."
         )
     return values
-
-
-def _boxes(table: pd.DataFrame, names: list[Any], with_size: bool) -> Any:
-    boxes = _numbers(table, names)
-    if (row := first_true(np.isnan(boxes).any(axis=1) & ~np.isnan(boxes).all(axis=1))) is not None:
-        raise InputError(f"{row_name(table, row)} has only some of {names}. Fill in all four, or none for no object.")
-    if with_size:
-        boxes[:, 2:] += boxes[:, :2]
-    if (row := first_true((boxes[:, 2:] < boxes[:, :2]).any(axis=1))) is not None:
-        raise InputError(f"{row_name(table, row)}: the box in {names} ends before it begins. Correct the row.")
-    return boxes

@@ -1,5 +1,6 @@
 """The members of tar and zip files, with the place of each."""
 
+import bz2
 import struct
 import tarfile
 import zipfile
@@ -7,16 +8,19 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, cast
 
 from keras_buckets import files
+from keras_buckets.checks import check_expansion
 from keras_buckets.errors import ImageError
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES
 from keras_buckets.index.containers.base import Container, check_size, plain_path
 from keras_buckets.sources.base import is_hidden_or_system_file, read_exactly
-from keras_buckets.sources.locations import Packing, location_of
+from keras_buckets.sources.locations import Location, Packing, checksum, location_of
+from keras_buckets.sources.unpacking import ZIP_STEP, name_in_zip
 
 SIDECARS = (".cls", ".txt", ".json")
 LARGEST_SIDECAR = 16 * 2**20
 _LONGEST_HEADER = 2**20
+_ZIP_CODECS = {zipfile.ZIP_DEFLATED: "deflate", zipfile.ZIP_BZIP2: "bzip2"}
 _ZIP_LENGTHS = struct.Struct("<26xHH")  # The lengths of the name and of the extra field, in a member's own header.
 
 
@@ -33,12 +37,16 @@ def _member(
 ) -> Member:
     """Read one member. Only images and their label files are read to the end."""
     start, suffix = read_exactly(file, min(size, START_BYTES)), files.suffix("/" + path)
-    if suffix in SIDECARS:
-        return Member(path, data=start + read_exactly(file, size - len(start)) if size <= LARGEST_SIDECAR else None)
-    if suffix not in IMAGE_SUFFIXES and not suffix_for(start):
+    if size > LARGEST_SIDECAR if suffix in SIDECARS else suffix not in IMAGE_SUFFIXES and not suffix_for(start):
         return Member(path)
     check_size(size, f"the member {path}")
-    return Member(path, image=container.add(path, start + read_exactly(file, size - len(start)), offset, packing))
+    data = start + read_exactly(file, size - len(start), ZIP_STEP if packing == Packing("zip") else 2**24)
+    if suffix not in SIDECARS:
+        return Member(path, image=container.add(path, data, offset, packing))
+    container.sidecars.append(
+        Location(container.name, container.size, offset, size, checksum(data), packing).name(path)
+    )
+    return Member(path, data=data)
 
 
 def _wanted(path: str) -> bool:
@@ -59,7 +67,7 @@ class _Headers:
         return self.last
 
 
-def _tar_entries(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+def _tar_entries(file: IO[bytes], stored: int) -> Iterator[tarfile.TarInfo]:
     """`tarfile` takes a damaged or missing header for the end. So it must have read the end marker, and whatever
     follows that must be zeros or another archive."""
     headers, position = _Headers(file), 0
@@ -69,12 +77,12 @@ def _tar_entries(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
             archive.members.clear()
             if entry.size < 0 or archive.offset <= position:
                 raise ImageError(f"the member {entry.name} claims a length of {entry.size:,} bytes")
-            position = archive.offset
+            check_expansion(position := archive.offset, stored)
             yield entry
         if headers.last != bytes(tarfile.BLOCKSIZE):
             raise ImageError(f"it is cut short or damaged at byte {position:,}")
         while (block := file.read(2**16)) and not block.strip(b"\0"):
-            pass
+            check_expansion(file.tell(), stored)
         if not block:
             return
         file.seek(file.tell() - len(block) + (len(block) - len(block.lstrip(b"\0"))) // 512 * 512)
@@ -84,7 +92,7 @@ def tar_members(container: Container, file: IO[bytes], stream: Packing | None) -
     """`file` gives the unpacked archive, and `stream` says how it was compressed."""
     members: list[Member] = []
     by_path: dict[str, Member] = {}
-    for entry in _tar_entries(file):
+    for entry in _tar_entries(file, container.size):
         path = plain_path(entry.name)
         if entry.isdir() or not _wanted(path):
             continue
@@ -112,17 +120,20 @@ def _linked(container: Container, path: str, target: Member) -> Member:
 def zip_members(container: Container, file: IO[bytes]) -> list[Member]:
     members = []
     with zipfile.ZipFile(file) as archive:
+        check_expansion(sum(entry.file_size for entry in archive.infolist()), container.size)
         for number, entry in enumerate(archive.infolist()):
-            path = plain_path(entry.filename)
+            path = plain_path(name_in_zip(entry, container.options.encoding))
             if entry.filename.endswith(("/", "\\")) or not _wanted(path):
                 continue
             file.seek(entry.header_offset)
             start = file.tell() + _ZIP_LENGTHS.size + sum(_ZIP_LENGTHS.unpack(read_exactly(file, _ZIP_LENGTHS.size)))
             offset, packing = start, None
-            if entry.compress_type == zipfile.ZIP_DEFLATED:
-                packing = Packing("deflate", entry.compress_size, entry.file_size)
+            if entry.compress_type in _ZIP_CODECS:
+                packing = Packing(_ZIP_CODECS[entry.compress_type], entry.compress_size, entry.file_size)
             elif entry.compress_type != zipfile.ZIP_STORED:
                 offset, packing = number, Packing("zip")
-            with archive.open(entry) as opened:
+            file.seek(start)  # `zipfile` would unpack all of the bzip2 that it reads, which can be gigabytes.
+            opened: Any = bz2.open(file) if entry.compress_type == zipfile.ZIP_BZIP2 else archive.open(entry)
+            with opened:
                 members.append(_member(container, path, opened, entry.file_size, offset, packing))
     return members

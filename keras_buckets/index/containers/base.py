@@ -23,18 +23,22 @@ class Container:
     Attributes:
         x_col: The user's name for the column, feature or ending that holds the images, or `None`.
         scanned: What the header of each image says, under the image's name.
+        declared: For some columns, the classes that the container declares.
+        sidecars: The names of its text files, which may be annotations.
         notes: Warnings, each as its text and an item. Those of all containers are given together.
     """
 
     def __init__(self, name: str, x_col: str | None, options: ScanOptions) -> None:
         self.name, self.x_col, self._storage = name, x_col, storage_for(name, options.storage_options)
-        self.size, self._mtime = self._storage.stat(name)
+        self.options, self.size, self._mtime = options, 0, 0.0
+        self.rows, self.declared, self.sidecars = list[Row](), dict[str, list[Any]](), list[str]()
         self.scanned: Scans = {}
         self.notes: list[tuple[str, str]] = []
         self._scanner = Scanner(options, {})
 
     def open(self) -> IO[bytes]:
         """The file, for reading from start to end."""
+        self.size, self._mtime = self._storage.stat(self.name)
         buffer = _REMOTE_BUFFER if files.is_url(self.name) else _BUFFER
         return io.BufferedReader(ContainerFile(self._storage, self.name, self.size), buffer)
 

@@ -1,17 +1,12 @@
-"""What Hugging Face's `datasets` adds to a Parquet file: the names of classes, and a column of objects."""
+"""What Hugging Face's `datasets` adds to a Parquet file: which columns are images, and the names of classes."""
 
-import collections
 import json
 from typing import Any
 
-import numpy as np
-
 from keras_buckets.errors import InputError
-from keras_buckets.index.classes import CLASS_NUMBER
+from keras_buckets.index.annotations.sheet import CLASS_KEYS
+from keras_buckets.index.classes import CLASS_NUMBER, distinct_names
 from keras_buckets.index.containers.base import Row
-from keras_buckets.index.containers.objects import STATED_BOXES
-
-_BOX_KEYS, _CLASS_KEYS = ("bbox", "bboxes", "boxes"), ("category", "categories", "label", "labels", "category_id")
 
 
 def features_of(schema: Any) -> dict[str, Any]:
@@ -32,18 +27,17 @@ def _inner(feature: Any) -> Any:
 
 
 def _class_names(feature: Any) -> list[str] | None:
-    """Return the names of the classes. If two have the same name, their numbers are added to keep them apart."""
     feature = _inner(feature)
-    if feature.get("_type") != "ClassLabel" or not feature.get("names"):
-        return None
-    counts = collections.Counter(feature["names"])
-    return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(feature["names"])]
+    names = feature.get("_type") == "ClassLabel" and feature.get("names")
+    return list(distinct_names(dict(enumerate(names))).values()) if names else None
 
 
-def _named(cell: Any, names: list[str] | None, column: str) -> Any:
-    """Replace the numbers of classes by their names. The number -1 stands for no label."""
+def _named(cell: Any, feature: Any, names: list[str] | None, column: str) -> Any:
+    """Replace the numbers of classes by their names, at any depth. The number -1 stands for no label."""
     if isinstance(cell, list):
-        return [_named(each, names, column) for each in cell]
+        return [_named(each, feature, names, column) for each in cell]
+    if isinstance(cell, dict):
+        return {key: _named(each, None, feature.get(key), column) for key, each in cell.items()} if feature else cell
     if names is None or cell is None:
         return cell
     if not -1 <= cell < len(names):
@@ -51,35 +45,14 @@ def _named(cell: Any, names: list[str] | None, column: str) -> Any:
     return None if cell < 0 else names[cell]
 
 
-def add_names_and_boxes(rows: list[Row], features: dict[str, Any]) -> None:
-    """Replace class numbers by their names, and `objects` by boxes and their classes."""
+def add_names(rows: list[Row], features: dict[str, Any]) -> dict[str, list[Any]]:
+    """Replace class numbers by their names. Return the classes of each column, or of its objects."""
+    declared = {}
     for column, feature in features.items():
-        if (names := _class_names(feature)) is None or not rows or column not in rows[0]:
-            continue
-        for row in rows:
-            number, row[column] = row[column], _named(row[column], names, column)
-            if isinstance(row[column], str):
-                row[column + CLASS_NUMBER] = number
-    of_objects = {key: _class_names(each) for key, each in _inner(features.get("objects")).items()}
-    objects = [_as_lists(row.get("objects")) for row in rows]
-    keys = dict.fromkeys(key for each in objects for key in each)
-    of_boxes, of_classes = (next((key for key in wanted if key in keys), None) for wanted in (_BOX_KEYS, _CLASS_KEYS))
-    if of_boxes is None:
-        return
-    for row, each in zip(rows, objects, strict=True):
-        boxes = np.array(each.get(of_boxes) or np.zeros((0, 4)), np.float64)
-        if boxes.shape[1:] != (4,):
-            raise InputError(f"the boxes of {row['filename']} are not lists of four numbers")
-        del row["objects"]
-        row[STATED_BOXES], row["box_label"] = boxes, ["object"] * len(boxes)
-        for key in keys:
-            if key != of_boxes:
-                column = "box_label" if key == of_classes else f"objects.{key}"
-                row[column] = _named(each.get(key) or [], of_objects.get(key), "objects")
-
-
-def _as_lists(objects: Any) -> dict[str, Any]:
-    """Convert a cell of objects, which may hold a list for each key or a record for each object."""
-    if isinstance(objects, list) and objects and isinstance(objects[0], dict):
-        return {key: [each[key] for each in objects] for key in objects[0]}
-    return objects if isinstance(objects, dict) else {}
+        names, inner = _class_names(feature), {key: _class_names(each) for key, each in _inner(feature).items()}
+        if classes := names or (column == "objects" and next(filter(None, map(inner.get, CLASS_KEYS)), None)):
+            declared[column] = classes
+            for row in rows if rows and column in rows[0] else ():
+                number, row[column] = row[column], _named(row[column], inner, names, column)
+                row |= {column + CLASS_NUMBER: number} if isinstance(row[column], str) else {}
+    return declared

@@ -1,11 +1,12 @@
 """Parquet files with images in a column, as bytes or as Hugging Face's `{bytes, path}`."""
 
 import itertools
+import re
+import urllib.parse
 from collections.abc import Iterator
 from typing import IO, Any
 
 from keras_buckets import files
-from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import START_BYTES
@@ -13,13 +14,12 @@ from keras_buckets.index.containers import hugging_face
 from keras_buckets.index.containers.base import Container, Row
 from keras_buckets.index.containers.parquet_pages import ChunkPlaces, chunks_of
 from keras_buckets.sources.locations import Packing
+from keras_buckets.tables.cells import whole_or_text
 from keras_buckets.tables.columns import normalise_column_name
+from keras_buckets.tables.parquet import batches, opened
 
 _ROWS_AT_ONCE = 16
-
-
-def _opened(file: IO[bytes]) -> Any:
-    return optional_module("pyarrow.parquet", extra="parquet").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+_USUAL_IMAGES = re.compile(r"(?i)(image|img)(_?(bytes|data))?|bytes|content|jpe?g|png")
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -42,9 +42,11 @@ def _own_spelling(names: list[str], wanted: str) -> str | None:
 
 def holds_images(file: IO[bytes], x_col: str | None) -> bool:
     """Whether the images are in the file, which is otherwise a table that names them."""
-    parquet = _opened(file)
+    parquet = opened(file)
     of_bytes, features = _byte_columns(parquet), hugging_face.features_of(parquet.schema_arrow)
     if x_col is None and any(map(hugging_face.is_image_feature, features.values())):
+        return True
+    if x_col is None and any(map(_USUAL_IMAGES.fullmatch, of_bytes)):
         return True
     named = _own_spelling(parquet.schema_arrow.names, x_col or "filename")
     return bool(of_bytes) and (named is None or named in of_bytes)
@@ -52,16 +54,17 @@ def holds_images(file: IO[bytes], x_col: str | None) -> bool:
 
 def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
     """Read the rows of a Parquet file. In a further column of images, such as masks, names replace the bytes."""
-    parquet = _opened(file)
+    parquet = opened(file)
     schema, of_bytes = parquet.schema_arrow, _byte_columns(parquet)
     features = hugging_face.features_of(schema)
     column = _input_column(list(of_bytes), features, container.x_col)
     nested = [field.name for field in schema if _holds_bytes(field.type) and field.name not in of_bytes]
     others = [name for name in schema.names if name not in (*of_bytes, *nested)]
     cells = {"filename": list(_names(container, parquet, column, of_bytes[column], is_input=True))}
+    parts = list(batches(parquet, container.size, others)) if others else []
     for name in schema.names:
         if name in others:
-            cells["stored_filename" if name == "filename" else name] = parquet.read([name]).column(name).to_pylist()
+            cells["stored_filename" if name == "filename" else name] = [x for y in parts for x in y[name].to_pylist()]
         elif name != column:
             found = [] if name in nested else list(_names(container, parquet, name, of_bytes[name], is_input=False))
             if any(found):
@@ -71,9 +74,17 @@ def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
                 container.notes.append((note, f"{container.name}: {name}"))
     if any(len(each) != parquet.metadata.num_rows for each in cells.values()):
         raise ImageError(f"its footer claims {parquet.metadata.num_rows:,} rows, which its columns do not have")
-    rows = [dict(zip(cells, values, strict=True)) for values in zip(*cells.values(), strict=True)]
-    hugging_face.add_names_and_boxes(rows, features)
+    shared = {key: value for key, value in _partitions(container.name) if key not in cells}
+    rows = [dict(zip(cells, values, strict=True)) | shared for values in zip(*cells.values(), strict=True)]
+    container.declared = hugging_face.add_names(rows, features)
     return rows
+
+
+def _partitions(name: str) -> Iterator[tuple[str, Any]]:
+    """The columns by which a data set is partitioned are not in its files, but in folders such as `label=cat`."""
+    for folder in itertools.takewhile(lambda folder: "=" in folder, files.own_path(name).split("/")[-2::-1]):
+        key, value = map(urllib.parse.unquote, folder.split("=", 1))
+        yield key, None if value == "__HIVE_DEFAULT_PARTITION__" else whole_or_text(value)
 
 
 def _input_column(of_bytes: list[str], features: dict[str, Any], x_col: str | None) -> str:
@@ -89,8 +100,8 @@ def _names(container: Container, parquet: Any, column: str, leaf: int, *, is_inp
     numbers = itertools.count()
     for group, chunks in enumerate(chunks_of(container)):
         places = ChunkPlaces(container, chunks[leaf])
-        batches = parquet.iter_batches(_ROWS_AT_ONCE, [group], [column], use_threads=False)
-        for row, cell in enumerate(cell for batch in batches for cell in batch.column(column).to_pylist()):
+        parts = batches(parquet, container.size, [column], _ROWS_AT_ONCE, group)
+        for row, cell in enumerate(cell for batch in parts for cell in batch.column(column).to_pylist()):
             number = next(numbers)
             data, path = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, None)
             if data and (is_input or suffix_for(data[:START_BYTES])):

@@ -5,7 +5,7 @@ import collections
 import gzip
 import lzma
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 import pandas as pd
@@ -14,12 +14,13 @@ from keras_buckets import files
 from keras_buckets.arrays import object_column
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED
-from keras_buckets.index.containers import archives, objects, parquet, samples, tfrecord
+from keras_buckets.index.containers import archives, parquet, samples, tfrecord
 from keras_buckets.index.containers.base import Container, Row
 from keras_buckets.index.scan import Scanned, ScanOptions, Scans, scan
 from keras_buckets.progress import progress_bar
 from keras_buckets.sources.locations import Packing
 from keras_buckets.sources.members import forget_remote_containers
+from keras_buckets.tables.columns import note, noted
 
 _STREAMS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
     b"\x1f\x8b": ("targz", gzip.open),
@@ -77,38 +78,38 @@ def rows_in(container: Container) -> list[Row]:
     raise NotAContainerError
 
 
-def read_containers(names: list[str], x_col: str | None, options: ScanOptions) -> tuple[dict[str, list[Row]], Scans]:
-    """The rows of each of these files that is a container, and what the headers of their images say."""
+def read_containers(names: list[str], x_col: str | None, options: ScanOptions) -> tuple[dict[str, Container], Scans]:
+    """Those of the files that are containers, with their rows, and what the headers of their images say."""
     forget_remote_containers()
-    rows: dict[str, list[Row]] = {}
+    found: dict[str, Container] = {}
     scanned: Scans = {}
     notes: dict[str, list[str]] = collections.defaultdict(list)
     with progress_bar(len(names), "Reading containers") as bar:
         for name in names:
             try:
-                container = Container(name, x_col, options)
-                rows[name] = rows_in(container)
+                container = found[name] = Container(name, x_col, options)
+                container.rows = rows_in(container)
                 scanned.update(container.scanned)
-                for text, item in container.notes or ([] if rows[name] else [("These hold no image", name)]):
+                for text, item in container.notes or ([] if container.rows else [("These hold no image", name)]):
                     notes[text].append(item)
             except NotAContainerError:
-                pass
+                del found[name]
             except (ImportError, Warning):
                 raise
             except Exception as error:  # The libraries raise many kinds.
-                rows[name] = []
+                found[name] = Container(name, x_col, options)
                 notes["Left out containers that cannot be read"].append(_fault(name, error, options))
             bar.update()
     for text, items in notes.items():
         warn(f"{text} ({counted(len(items), 'case')}):{listing(items)}")
     # Hugging Face may name a file beside the container in place of an image's bytes.
-    beside = list({row["filename"]: None for each in rows.values() for row in each if row["filename"] not in scanned})
-    return rows, scanned | scan(beside, options, {})
+    beside = [row["filename"] for each in found.values() for row in each.rows if row["filename"] not in scanned]
+    return found, scanned | scan(beside, options, {})
 
 
 def _fault(name: str, error: Exception, options: ScanOptions) -> str:
     message = f"{name} cannot be read: {files.reason(error).rstrip('.')}."
-    if isinstance(error, InputError) and "x_col=" in message:
+    if isinstance(error, InputError) and re.search("(x_col|encoding|box_format)=", message):
         raise InputError(message) from None
     if options.on_error == "raise":
         way_out = 'Copy or write it again, or leave it out with on_error="skip" (--on-error skip).'
@@ -116,7 +117,7 @@ def _fault(name: str, error: Exception, options: ScanOptions) -> str:
     return message
 
 
-def as_table(rows: list[Row], scanned: Scans) -> pd.DataFrame:
+def as_table(rows: list[Row], scanned: Scans, containers: Iterable[Container] = ()) -> pd.DataFrame:
     """A column that bears one of the index's own names gets `stored_` before it, unless it says the same."""
     columns: dict[str, Any] = {}
     for name in dict.fromkeys(name for row in rows for name in row):
@@ -132,4 +133,7 @@ def as_table(rows: list[Row], scanned: Scans) -> pd.DataFrame:
         kinds = set(map(type, cells))
         numeric = kinds <= {int, float} or kinds == {bool} or kinds == {float, type(None)}
         columns[f"stored_{name}" if name in RESERVED else name] = series.infer_objects() if numeric else series
-    return objects.with_boxes(pd.DataFrame(columns), scanned)
+    table = pd.DataFrame(columns).rename(columns={"boxes": "stored_boxes"} if "objects" in columns else {})
+    for name, classes in (item for container in containers for item in container.declared.items()):
+        note(table, name, "declared", list(dict.fromkeys([*noted(table, name, "declared"), *classes])))
+    return table

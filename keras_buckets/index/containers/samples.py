@@ -15,11 +15,8 @@ from keras_buckets.index.containers.base import Container, Row
 from keras_buckets.index.names import is_companion
 from keras_buckets.tables.cells import caption, whole_or_text
 
-_COLUMNS = {"cls": "label", "txt": "text"}
-_SEVERAL = (
-    "Each sample has several images, and each of them became a row. If one is the input, name its ending with x_col=, "
-    "and the others become columns"
-)
+_COLUMNS = {"cls": "label", "txt": "text", "gt.txt": "text"}
+_INPUTS = ("input", "image", "img", "source", "rgb")
 
 
 def _key_and_ending(path: str) -> tuple[str, str]:
@@ -42,7 +39,7 @@ def rows_of(container: Container, members: list[Member], *, is_shard: bool) -> l
     unused: list[Member] = []
     for run in _without_repeated_paths(container, members):
         inputs = [(member.path, {"filename": member.image}) for member in run if is_input(member)]
-        unused += _attach(inputs, [member for member in run if not is_input(member)])
+        unused += _attach(inputs, [member for member in run if not is_input(member)], container.options.encoding)
         rows += [row for _, row in inputs]
     used = {name for row in rows for name in row}
     for member in unused:
@@ -64,14 +61,15 @@ def _input_ending(container: Container, members: list[Member], is_shard: bool) -
         if (wanted := container.x_col.lower().lstrip(".")) not in endings:
             raise InputError(f"no image ends in {container.x_col!r}. Name one of {sorted(endings)} with x_col=")
         return wanted
-    pictures = sorted(ending for ending in endings if not ending.endswith("npy"))
-    if not is_shard or len(pictures) < 2 or not all(each.issuperset(pictures) for each in samples.values()):
+    # An ending that most samples have is a role, as `mask.png` is. One that begins with a number is a part of the name.
+    counts = collections.Counter(ending for each in samples.values() for ending in each if not ending.endswith("npy"))
+    roles = sorted(ending for ending, count in counts.items() if count * 2 > len(samples) and not ending[:1].isdigit())
+    if not is_shard or len(roles) < 2:
         return None
-    # An example is the ending jpg beside mask.png.
-    if len(plain := [ending for ending in pictures if "." not in ending]) == 1:
-        return plain[0]
-    container.notes.append((_SEVERAL, f"{container.name}: {', '.join(pictures)}"))
-    return None
+    found = [ending for ending in roles if "." not in ending] or [x for x in roles if x.split(".")[0] in _INPUTS]
+    if len(found) != 1:
+        raise InputError(f"each sample has the images {roles}. Name the ending of the input with x_col=")
+    return found[0]
 
 
 def _without_repeated_paths(container: Container, members: list[Member]) -> Iterator[list[Member]]:
@@ -98,8 +96,11 @@ def _without_repeated_paths(container: Container, members: list[Member]) -> Iter
     yield run
 
 
-def _attach(inputs: list[tuple[str, Row]], others: list[Member]) -> list[Member]:
-    """Add each sidecar to the image with its stem, or else to those with its key. Returns the members left over."""
+def _attach(inputs: list[tuple[str, Row]], others: list[Member], encoding: str | None) -> list[Member]:
+    """Add each sidecar to the image with its stem, or else to those with its key. Returns the members left over.
+
+    Of two captions, the one with the longer ending counts, so `a.gt.txt` and `a.png.txt` go before `a.txt`.
+    """
     by_stem: dict[str, list[Row]] = collections.defaultdict(list)
     by_key: dict[str, list[Row]] = collections.defaultdict(list)
     for path, row in inputs:
@@ -107,28 +108,30 @@ def _attach(inputs: list[tuple[str, Row]], others: list[Member]) -> list[Member]
         by_stem[path.rpartition(".")[0]].append(row)
         by_key[_key_and_ending(path)[0]].append(row)
     unused = []
-    for member in sorted(others, key=lambda member: member.path.lower().endswith(".json")):
+    for member in sorted(others, key=lambda member: (member.path.lower().endswith(".json"), -member.path.count("."))):
         (stem, _, suffix), (key, ending) = member.path.rpartition("."), _key_and_ending(member.path)
         rows = by_key.get(key, [])
-        if stem in by_stem:
+        if stem.lower().endswith(".gt") and suffix.lower() == "txt":
+            rows, ending = by_stem.get(stem[:-3], rows), "gt.txt"
+        elif stem in by_stem:
             rows, ending = by_stem[stem], suffix.lower()
         elif "." in ending and len(rows) > 1:
             rows = []
         if not rows or (member.image is None and f".{suffix.lower()}" not in SIDECARS):
             unused.append(member)
             continue
-        for name, value in _cells(member, ending).items():
-            for row in rows:
+        for name, value in _cells(member, ending, encoding).items():
+            for row in (row for row in rows if name not in row or ending.endswith("json") or member.image):
                 row[name if row.get(name, value) == value and name != "filename" else f"json_{name}"] = value
     return unused
 
 
-def _cells(member: Member, ending: str) -> dict[str, Any]:
+def _cells(member: Member, ending: str, encoding: str | None) -> dict[str, Any]:
     if member.image is not None:
         return {ending: member.image}
     if member.data is None:
         raise InputError(f"the member {member.path} has over {LARGEST_SIDECAR:,} bytes, the most for a sidecar")
-    text = caption(member.data, f"the member {member.path}")
+    text = caption(member.data, f"the member {member.path}", encoding)
     if not ending.endswith("json"):
         return {_COLUMNS.get(ending, ending): whole_or_text(text.strip()) if ending.endswith("cls") else text}
     try:

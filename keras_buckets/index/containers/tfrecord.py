@@ -9,11 +9,14 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
+from keras_buckets.arrays import oriented_size
+from keras_buckets.checks import check_expansion
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import START_BYTES
+from keras_buckets.index.annotations.objects import corners
 from keras_buckets.index.containers.base import Container, Row, check_size
-from keras_buckets.index.containers.objects import RELATIVE_BOXES
+from keras_buckets.index.scan import Scanned
 from keras_buckets.sources.base import read_exactly
 from keras_buckets.sources.locations import Packing
 
@@ -60,7 +63,7 @@ def _example_type() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def _records(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+def _records(file: IO[bytes], stored: int) -> Iterator[tuple[int, bytes]]:
     """Each record's offset and bytes."""
     offset = 0
     while start := file.read(_START.size):
@@ -68,6 +71,7 @@ def _records(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
             raise ImageError(f"it is cut short or damaged at byte {offset:,}")
         length = _START.unpack(start)[0]
         check_size(length, f"the record at byte {offset:,}")
+        check_expansion(offset + length, stored)
         record = read_exactly(file, length)
         if int.from_bytes(read_exactly(file, 4), "little") != _masked_crc(record):
             raise ImageError(f"the checksum of the record at byte {offset:,} is wrong")
@@ -100,7 +104,7 @@ def read_tfrecord(container: Container, file: IO[bytes], stream: Packing | None)
     """A feature becomes a column of single values, unless some record has several, or it describes objects."""
     rows: list[Row] = []
     column = None
-    for number, (offset, record) in enumerate(_records(file)):
+    for number, (offset, record) in enumerate(_records(file, container.size)):
         entries = _example_type().FromString(record).features.entries
         features = {
             entry.key: [*entry.feature.bytes.value, *entry.feature.floats.value, *entry.feature.integers.value]
@@ -122,20 +126,39 @@ def read_tfrecord(container: Container, file: IO[bytes], stream: Packing | None)
         rows.append({"filename": image, **row})
     lists = {name for row in rows for name, values in row.items() if len(values) > 1 or "/object/" in name}
     rows = [{name: each if name in lists else next(iter(each), None) for name, each in row.items()} for row in rows]
-    _name_the_targets(rows, has_boxes=lists.issuperset(_CORNERS))
-    return rows
-
-
-def _name_the_targets(rows: list[Row], *, has_boxes: bool) -> None:
-    """TensorFlow's own data sets and its Object Detection API have fixed names for classes and boxes."""
-    for row in rows:
+    for row in rows:  # TensorFlow's own data sets and its Object Detection API have fixed names for classes and boxes.
         text, number = row.get("image/class/text"), row.get("image/class/label")
         if "label" not in row and (number is not None or text):
             row["label"] = number if number is not None else text
-        if has_boxes:
-            corners = [row.pop(name, []) for name in _CORNERS]
-            if len(set(map(len, corners))) > 1:
-                raise InputError(f"the corners of the boxes of {row['filename']} differ in number")
-            row[RELATIVE_BOXES] = np.array(corners, np.float64).T
-            names = row.get("image/object/class/text") or row.get("image/object/class/label")
-            row["box_label"] = names or ["object"] * len(corners[0])
+    if lists.issuperset(_CORNERS):
+        _add_boxes(container, [row for row in rows if isinstance(container.scanned[row["filename"]], Scanned)])
+    return rows
+
+
+def _add_boxes(container: Container, rows: list[Row]) -> None:
+    """TensorFlow ignores the orientation tag, so boxes lie on the stored pixels, unless the stated size is turned."""
+    stated, frames, of_labels = [], [], "box_label" if any("label" in row for row in rows) else "label"
+    for row in rows:
+        sides, (*size, orientation) = (
+            [row.pop(name, []) for name in _CORNERS],
+            container.scanned[row["filename"]].pages[0],
+        )  # type: ignore[union-attr]
+        if len(set(map(len, sides))) > 1:
+            raise InputError(f"the corners of the boxes of {row['filename']} differ in number")
+        is_turned = [row.get("image/height"), row.get("image/width")] == size and size[0] != size[1] and orientation > 4
+        stated.append(np.array(sides, np.float64).T)
+        frames.append([*oriented_size((size[0], size[1]), orientation := 1 if is_turned else orientation), orientation])
+        row[of_labels] = (
+            row.get("image/object/class/text") or row.get("image/object/class/label") or ["object"] * len(sides[0])
+        )
+    counts, given = [len(each) for each in stated], container.options.bounding_box_format
+    of_boxes = np.repeat(np.reshape(frames, (-1, 3)), counts, axis=0)
+    sizes, turns = of_boxes[:, :2], of_boxes[:, 2:, None]
+    points = corners(np.concatenate([np.zeros((0, 4)), *stated]), sizes, "rel_xyxy", given, "its records").reshape(
+        -1, 2, 2
+    )
+    mirrored = np.concatenate([np.isin(turns, (2, 3, 7, 8)), np.isin(turns, (3, 4, 6, 7))], axis=2)
+    points = np.sort(np.where(mirrored, sizes[:, None, ::-1] - points, points), axis=1)
+    boxes = np.where(turns > 4, points[:, :, ::-1], points).reshape(-1, 4)
+    for row, own in zip(rows, np.split(boxes, np.cumsum(counts)), strict=False):
+        row |= {"boxes": own} | ({"stored_boxes": row["boxes"]} if "boxes" in row else {})

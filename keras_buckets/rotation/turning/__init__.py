@@ -50,7 +50,7 @@ def _pages(data: bytes) -> Iterator[np.ndarray]:
     for number, header in enumerate(read_headers(file := io.BytesIO(data), dpi=_COMPARED_DPI)):
         size, options = oriented_size(header.size, header.orientation), PixelOptions(color_mode="rgba", dtype="uint16")
         request = Request(number, size, 0, size, options, version)
-        pixels = kind.values(file, header) if kind.holds_numbers else kind.read(file, data, request).pixels
+        pixels = kind.values(file, header) if kind.name == "NPY" else kind.read(file, data, request).pixels
         yield orient(pixels, header.orientation)
 
 

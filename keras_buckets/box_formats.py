@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from keras_buckets.arrays import Size
 
+BOX_FORMATS = "xyxy yxyx xywh center_xywh center_yxhw rel_xyxy rel_yxyx rel_xywh rel_center_xywh".split()
+
 
 def from_xyxy(boxes: NDArray[Any], box_format: str, size: Size) -> NDArray[Any]:
     """Boxes, along the last axis, in another format. Relative ones are shares of `size`.
@@ -23,11 +25,11 @@ def from_xyxy(boxes: NDArray[Any], box_format: str, size: Size) -> NDArray[Any]:
     return result[..., [1, 0, 3, 2]] if _y_first(box_format) else result
 
 
-def to_xyxy(boxes: NDArray[Any], box_format: str, size: Size) -> NDArray[Any]:
-    """The inverse of `from_xyxy`."""
+def to_xyxy(boxes: NDArray[Any], box_format: str, size: Size | NDArray[Any]) -> NDArray[Any]:
+    """The inverse of `from_xyxy`. Each box may have its own `size`."""
     boxes = boxes[..., [1, 0, 3, 2]] if _y_first(box_format) else boxes[..., :4]
     if box_format.startswith("rel_"):
-        boxes = boxes * (size[::-1] * 2)
+        boxes = boxes * np.asarray(size)[..., [1, 0, 1, 0]]
     if not box_format.endswith(("wh", "hw")):
         return boxes
     first = boxes[..., :2] - boxes[..., 2:] / 2 if "center" in box_format else boxes[..., :2]
