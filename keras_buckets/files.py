@@ -1,11 +1,12 @@
 """Names of files, for local paths and fsspec URLs alike, and atomic writing."""
 
 import contextlib
+import io
 import os
 import posixpath
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 PathLike = str | os.PathLike[str]
@@ -87,6 +88,29 @@ def reason(error: BaseException) -> str:
     if isinstance(error, FileNotFoundError):
         return "no such file"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+class PartsFile(io.RawIOBase):
+    """A file of `size` bytes for libraries that want one. `read_part(offset, length)` gives its content."""
+
+    def __init__(self, read_part: Callable[[int, int], bytes], size: int) -> None:
+        self._read_part, self._size, self._position = read_part, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(view := memoryview(buffer).cast("B")), self._size - self._position)
+        data = self._read_part(self._position, length) if length > 0 else b""
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 @contextlib.contextmanager

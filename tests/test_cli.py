@@ -170,14 +170,18 @@ def test_annotations_text_and_sizing(run, tmp_path):
     assert [image.shape for image in load("lines.pkl", height=2, pack="lines.pack")] == [(2, 4, 3), (2, 8, 3)]
 
 
-def test_verify_sees_a_change_that_keeps_the_size_but_not_a_copy(tmp_path, capsys):
+def test_verify_sees_a_change_that_keeps_the_size_and_says_when_it_cannot_know(tmp_path, capsys):
     kb.write_index(table := painted(tmp_path, [(8, 8)] * 4), index := tmp_path / "index.csv")
     os.utime(table["filename"][2], (1e9, 1e9))
     assert main(["verify", str(index)]) == 1
-    assert re.search(r"changed: row 2, .*002\.png was written to after indexing", capsys.readouterr().out)
+    assert re.search(r"changed: row 2, .*002\.png was edited or copied after indexing", capsys.readouterr().out)
     for name in table["filename"]:
         os.utime(name, (1e9, 1e9))
-    assert main(["verify", str(index)]) == 0 and capsys.readouterr().err.count("as after a copy") == 1
+    assert main(["verify", str(index)]) == 1 and "4 changed" in capsys.readouterr().out
+    kb.write_index(table.drop(columns="file_mtime"), index)
+    for source in (index, tmp_path):
+        assert main(["verify", str(source)]) == 0
+        assert "changes cannot be seen" in (said := capsys.readouterr().out) and "0 changed" not in said
 
 
 @pytest.mark.parametrize("flags", [[], ["--update"]])

@@ -11,13 +11,7 @@ from numpy.typing import NDArray
 from keras_buckets.arrays import Array, IntArray, first_true, object_column
 from keras_buckets.errors import InputError
 from keras_buckets.index.annotations.outlines import checked_outlines
-from keras_buckets.index.classes import (
-    class_weights,
-    declared_classes,
-    encode,
-    encode_cells,
-    refuse_two_labels,
-)
+from keras_buckets.index.classes import class_weights, declared_classes, encode, encode_cells, refuse_two_labels
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.options import FieldOptions
@@ -113,13 +107,12 @@ class Columns:
         numbers, names = encode(self._table, column, class_names)
         if class_names is None and not declared_classes(self._table, column):
             values = to_numbers(pd.Series(names, dtype=object)).to_numpy(np.float64, na_value=np.nan)
-            measured = (
-                np.isfinite(values).all() and (values % 1).any() and len(names) > min(max(4, len(numbers) / 2), 50)
-            )
+            few = min(max(8 if isinstance(names[0], str) else 2, len(numbers) / 2), _ENOUGH_ROWS)  # Text may be codes.
+            measured = np.isfinite(values).all() and (values % 1).any() and len(names) > few
             if measured or len(names) >= _NEARLY_ALL * len(numbers) >= _NEARLY_ALL * _ENOUGH_ROWS:
                 raise InputError(
-                    f"The {len(numbers):,} rows have {len(names):,} different labels in {name!r}. For measurements pass "
-                    'label_mode="raw", and for transcripts label_mode="text". If they are classes, list class_names.'
+                    f"The {len(numbers):,} rows have {len(names):,} different labels in {name!r}. For measurements "
+                    'pass label_mode="raw", and for transcripts "text". If they are classes, list them as class_names.'
                 )
         return numbers, names
 
@@ -128,7 +121,7 @@ class Columns:
 
     def vectors(self, name: Any) -> Array | None:
         """The column as (rows, classes), if every cell is a list of as many zeros and ones."""
-        lists = list(itertools.takewhile(bool, map(as_list, self._cells(name))))
+        lists: list[Any] = list(itertools.takewhile(bool, map(as_list, self._cells(name))))
         alike = len(lists) == len(self._table) and len(set(map(len, lists))) == 1 and len(lists[0]) > 1
         return np.array(lists, bool) if alike and all(x in (0, 1) for each in lists for x in each) else None
 
@@ -136,9 +129,7 @@ class Columns:
         """The class numbers of all rows end to end, how many each row has, and the classes."""
         column, cells = self._one(name, "y_col"), self._cells(name)
         declared, items = declared_classes(self._table, column), noted(self._table, column, "items")
-        whole = (
-            noted(self._table, column, "classes") if class_names is None else []
-        )  # The cells of all parts of a split.
+        whole = noted(self._table, column, "classes") if class_names is None else []  # The cells before a split.
         try:
             lists = label_lists(cells + whole, separator, declared if class_names is None else class_names)
         except ValueError as error:

@@ -12,9 +12,9 @@ from keras_buckets.checks import one_of
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.fields.base import BatchContext, Columns, FieldSpec, Geometry, Weights
 from keras_buckets.fields.companions import Companion, OpenedFile
-from keras_buckets.fields.raster import PixelForm
 from keras_buckets.fields.restoring import Outputs, Restorer
 from keras_buckets.options import Options
+from keras_buckets.pixels.geometry import PixelForm
 from keras_buckets.plan.warp import Warp
 
 _MEASURED_IN_PIXELS = re.compile(r"flow|densit|dispar|displace|(?<![a-z])disp(?![a-z])", re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,21 +12,11 @@ from keras_buckets.fields.base import BatchContext, FieldSpec, TransformCall, Tr
 from keras_buckets.fields.layout import ArraySpec
 from keras_buckets.fields.restoring import Outputs, Restorer
 from keras_buckets.options import OF_EACH_PICTURE, Options
-from keras_buckets.pixels.geometry import Padding, warped
+from keras_buckets.pixels.geometry import PixelForm, warped
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.warp import Warp
 from keras_buckets.store.reader import ImageReader
-
-
-class PixelForm(NamedTuple):
-    """How a raster lies in a batch. A transform may change its `channels`, its `dtype` and the shade of its padding."""
-
-    channels: int
-    dtype: str
-    filter: str = "nearest"
-    padding: Padding = 0
-    rescale: float | None = None
 
 
 class Raster(WorkerField):
@@ -39,7 +29,6 @@ class Raster(WorkerField):
 
     form: PixelForm
     no_value: float | None = None
-    has_alpha = False
     factor, is_picture, per_pixel, pads_unasked = 1, False, True, False
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
@@ -51,19 +40,10 @@ class Raster(WorkerField):
         return {"pixels": ArraySpec(shape, self.form.dtype if self.form.rescale is None else "float32", self.planar)}
 
     def warp(self, value: Any, warp: Warp) -> Any:
-        return warped(value, warp.scaled(self.factor), self.form.filter, has_alpha=self.has_alpha)
+        return warped(value, warp.scaled(self.factor), self.form._replace(padding=0, rescale=None))
 
     def write(self, value: Any, warp: Warp, out: Mapping[str, Array]) -> None:
-        form, warp = self.form, warp if self.factor == 1 else warp.scaled(self.factor)
-        warped(
-            value,
-            warp,
-            form.filter,
-            out["pixels"],
-            pad_value=form.padding,
-            rescale=form.rescale,
-            has_alpha=self.has_alpha,
-        )
+        warped(value, warp if self.factor == 1 else warp.scaled(self.factor), self.form, out["pixels"])
 
     def to_transform(self, value: Any, call: TransformCall) -> dict[str, Any]:
         return {self.keywords[0]: np.require(value, requirements=["C", "W"])}
@@ -107,7 +87,8 @@ class Image(Raster):
         own = {name: value for name, value in self.settled.items() if name in OF_EACH_PICTURE}
         self.pixels = pixels = options_for(replace(options.pixels, **own)) if own else options.pixels
         rescale = options.sample.rescale if options.batch.batch_transform is None else None
-        self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, options.sample.padding, rescale)
+        has_alpha = pixels.color_mode == "rgba"
+        self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, has_alpha, options.sample.padding, rescale)
         kind, pad_value = np.dtype(pixels.dtype), options.sample.pad_value
         limits = np.finfo(kind) if kind.kind == "f" else np.iinfo(kind)
         if options.sample.pads_in_file_units:
@@ -117,7 +98,6 @@ class Image(Raster):
                     f"pad_value is in the files' units, {limits.min} to {limits.max}, whatever a transform or rescale "
                     f"makes of them. It cannot be {pad_value}."
                 )
-        self.has_alpha = pixels.color_mode == "rgba"
 
     def take(self, rows: IntArray) -> Any:
         return [None] * len(rows)

@@ -1,4 +1,4 @@
-"""What every image format offers, and the pieces that several of them share."""
+"""What every image format offers."""
 
 import math
 import re
@@ -8,16 +8,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from keras_buckets.arrays import Array, Size, oriented_size, with_channels
+from keras_buckets.arrays import Array, Size, oriented_size
 from keras_buckets.checks import within_limit
-from keras_buckets.errors import ImageChangedError, ImageError, counted
+from keras_buckets.errors import ImageChangedError, ImageError
 from keras_buckets.options import PixelOptions
 
 Version = Callable[[], Hashable] | None  # Gives a key that changes whenever the file does.
 METADATA_BYTES = 2**20
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
-# A table of the eight pixels of each byte, as one 64-bit number. OpenCV only copies it, so it may be a float.
-_EIGHT_GREYS = (np.unpackbits(np.arange(256, dtype=np.uint8)) * np.uint8(255)).view(np.float64)
 
 
 class Header(NamedTuple):
@@ -170,44 +168,6 @@ class Format:
         return Decoded(pixels, orientation, extent)
 
 
-class NumbersFormat(Format):
-    """A format that holds arrays, which need not be pictures. A subclass gives `samples` and `values`."""
-
-    holds_numbers = True
-
-    def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
-        values, options = self.values(file, header), request.options
-        if options.keeps_values:
-            return passed_through(values, options)
-        samples = Samples.of_array(values.shape[2], values.dtype)
-        if not (samples.is_picture or (values.dtype == options.dtype == "uint16" and samples.channels in (1, 3))):
-            raise among_pictures(samples.channels, samples.dtype)
-        values = values * np.uint8(255) if values.dtype == np.bool_ else values
-        if samples.may_have_alpha and options.channels != 4 and values[:, :, 3].min() < 255:
-            raise ImageError(
-                'its fourth band may be opacity or not. Pass color_mode=4 for bands, or "rgba" for opacity'
-            )
-        return Decoded(values)
-
-
-def among_pictures(channels: int, dtype: Any) -> ImageError:
-    return ImageError(
-        f"it holds {counted(channels, 'band')} of {dtype}, among pictures. Give all rows one kind, or keep the values "
-        f"with color_mode={channels} and dtype={str(dtype)!r}"
-    )
-
-
-def passed_through(values: Array, options: PixelOptions) -> Decoded:
-    """The values are only ever converted to a wider type, so none of them changes."""
-    found = f"it is an array of {values.dtype} with {values.shape[2]} channels"
-    if values.shape[2] != options.channels:
-        raise ImageError(f"{found}, where the batches have {options.channels}. Channels are the last axis")
-    if not np.can_cast(values.dtype, options.dtype):
-        wider = np.result_type(values.dtype, options.dtype).name
-        raise ImageError(f"{found}, whose values do not fit the batches' {options.dtype}. Pass dtype={wider!r}")
-    return Decoded(values.astype(options.dtype, copy=False))
-
-
 def no_such_page(number: int) -> ImageChangedError:
     return ImageChangedError(f"has no page {number} (pages count from 0)")
 
@@ -235,35 +195,3 @@ def xmp_orientation(data: bytes) -> int:
     """The orientation in an XMP block, or 0."""
     match = _XMP_ORIENTATION.search(data)
     return int(match[1]) if match else 0
-
-
-def from_pillow(image: Any, *, transparency: bool = True) -> Array:
-    """Decode to grey of 8 or 16 bits, RGB or RGBA."""
-    if image.mode == "F":
-        raise ImageError("its samples are floats, which have no fixed black and white. Convert it to 8 or 16 bits")
-    if image.mode.startswith("I"):
-        return np.asarray(image).astype(np.uint16)[:, :, None]
-    image.load()
-    mode = "RGBA" if transparency and image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
-    return with_channels(np.asarray(image if image.mode == mode else image.convert(mode)))
-
-
-def from_flags(flags: Array, *, set_is_white: bool) -> Array:
-    """Zeros and ones as black and white. `flags` is overwritten."""
-    values = flags.view(np.uint8)  # In uint8, -1 is 255.
-    return np.negative(values, out=values) if set_is_white else np.subtract(values, np.uint8(1), out=values)
-
-
-def from_bits(rows: Array, width: int) -> Array:
-    """Rows of packed bits, in which a set bit is white."""
-    import cv2
-
-    return cv2.LUT(rows, _EIGHT_GREYS).view(np.uint8)[:, :width, None]
-
-
-def stretched(samples: Array, bits: int) -> Array:
-    """Unsigned samples of any depth, on the full scale of uint8 if they fit there, or else of uint16."""
-    dtype, white = (np.uint8, 255) if bits <= 8 else (np.uint16, 65535)
-    if bits in (8, 16):
-        return samples.astype(dtype, copy=False)
-    return np.asarray(np.rint(samples * (white / (2**bits - 1))), dtype)

@@ -6,7 +6,8 @@ import numpy as np
 
 from keras_buckets.arrays import Array, with_channels
 from keras_buckets.checks import optional_module, within_limit
-from keras_buckets.formats.base import Header, NotAnImageError, NumbersFormat, Samples, Version, no_such_page
+from keras_buckets.formats.base import Header, NotAnImageError, Samples, Version, no_such_page
+from keras_buckets.formats.samples import NumbersFormat
 
 _SIZE = ["Rows", "Columns", "NumberOfFrames"]
 _SAMPLES = ["SamplesPerPixel", "BitsAllocated", "PixelRepresentation", "PhotometricInterpretation"]
@@ -47,6 +48,5 @@ class Dicom(NumbersFormat):
 
 def _elements(file: IO[bytes], keywords: list[str] | None, *, pixels: bool = False) -> Any:
     file.seek(0)
-    return optional_module("pydicom", extra="dicom").dcmread(
-        file, stop_before_pixels=not pixels, specific_tags=keywords
-    )
+    read = optional_module("pydicom", extra="dicom").dcmread
+    return read(file, stop_before_pixels=not pixels, specific_tags=keywords)

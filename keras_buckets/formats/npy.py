@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.base import Header, NumbersFormat, Samples, all_bytes, read_at
+from keras_buckets.formats.base import Header, Samples, all_bytes, read_at
+from keras_buckets.formats.samples import NumbersFormat
 
 _LONGEST_HEADER = 4096
 

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_buckets import files
 from keras_buckets.checks import optional_module, within_limit
 from keras_buckets.errors import ImageChangedError, ImageError
 from keras_buckets.formats.base import no_such_page
@@ -25,53 +26,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class _LentFile(io.RawIOBase):
-    """What a PDF library reads from. The `file` behind it is lent for each use, so no handle stays open.
-
-    The libraries would take a failed read for a damaged object and draw the page without it. So the first fault is
-    kept, for `Document.reading` to raise.
-    """
-
-    def __init__(self, size: int) -> None:
-        self.file: Any = None
-        self.fault: BaseException | None = None
-        self.bytes_read = 0
-        self._size, self._position = size, 0
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        wanted = max(min(len(view), self._size - self._position), 0)
-        if self.fault is not None or not wanted:
-            return 0
-        try:
-            self.file.seek(self._position)
-            data = self.file.read(wanted)
-            if len(data) < wanted:
-                raise OSError("a read gave fewer bytes than the file has")
-        except BaseException as error:
-            self.fault = error
-            return 0
-        view[:wanted] = data
-        self._position += wanted
-        self.bytes_read += wanted
-        return wanted
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-
 class Document:
     """An open PDF. `opened` gives one."""
 
     def __init__(self, size: int) -> None:
         self.pdfium = optional_module("pypdfium2", extra="pdf")
-        self._readers = _LentFile(size), _LentFile(size)
+        self._readers, self.bytes_read = [files.PartsFile(self._read_part, size) for _ in range(2)], 0
+        self._file: Any = None  # It is lent for each use, so that no handle stays open.
+        self._fault: BaseException | None = None
         self._pages: Any = None
         self._objects: Any = None
 
@@ -95,24 +57,29 @@ class Document:
                 self._objects = [None]
         return self._objects[0]
 
-    @property
-    def bytes_read(self) -> int:
-        return sum(reader.bytes_read for reader in self._readers)
+    def _read_part(self, offset: int, length: int) -> bytes:
+        """The libraries would take a failed read for a damaged object and draw the page without it, so it is kept."""
+        try:
+            self._file.seek(offset)
+            if len(data := bytes(self._file.read(length))) < length:
+                raise OSError("a read gave fewer bytes than the file has")
+        except BaseException as error:
+            self._fault, data = self._fault or error, b""
+        self.bytes_read += len(data)
+        return data
 
     @contextlib.contextmanager
     def reading(self, file: IO[bytes]) -> Iterator[None]:
         """Lend `file` to the libraries, and afterwards raise any fault that reading it met."""
-        for reader in self._readers:
-            reader.file = file
+        self._file = file
         try:
             yield
         except self.pdfium.PdfiumError as error:
             raise ImageError(f"the PDF cannot be read: {error}") from None
         finally:
-            for reader in self._readers:
-                reader.file = None
-            if fault := self._readers[0].fault or self._readers[1].fault:
-                raise fault
+            self._file = None
+            if self._fault:
+                raise self._fault
 
     def close(self) -> None:
         if self._pages is not None:

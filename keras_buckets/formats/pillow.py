@@ -2,60 +2,42 @@
 
 import contextlib
 import re
-import threading
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from keras_buckets.arrays import Array, with_channels
-from keras_buckets.checks import limit, optional_module, within_limit
+from keras_buckets.checks import optional_module, within_limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats.base import METADATA_BYTES, Format, Header, read_at, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
 
 
-class _PixelLimit:
-    """Replaces Pillow's global limit, which is too low for real scans, while any thread is in this context."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._theirs: int | None = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, limit("MAX_PIXELS")
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                Image.MAX_IMAGE_PIXELS = self._theirs
-
-
-_pixel_limit = _PixelLimit()
-
-
 @contextlib.contextmanager
 def opened(file: IO[bytes], kind: str) -> Iterator[Image.Image]:
-    """The image, not yet decoded."""
+    """The image, not yet decoded. `Image.open` would apply Pillow's own limit, which is too low for real scans."""
     file.seek(0)
-    with _pixel_limit:
-        try:
-            if kind == "HEIF":
-                image = optional_module("pillow_heif", extra="heif").HeifImageFile(file)
-            else:
-                image = Image.open(file, formats=[kind])
-        except UnidentifiedImageError:
-            raise ImageError(f"its {kind} header is not one that Pillow can read") from None
-        except Image.DecompressionBombError as error:
-            raise ImageError(f"{error} To raise the limit, set KERAS_BUCKETS_MAX_PIXELS.") from None
-        within_limit("MAX_PIXELS", image.width * image.height, "pixels")
-        yield image
+    Image.init()
+    reader = optional_module("pillow_heif", extra="heif").HeifImageFile if kind == "HEIF" else Image.OPEN[kind][0]
+    try:
+        image = reader(file, "")
+    except SyntaxError:
+        raise ImageError(f"its {kind} header is not one that Pillow can read") from None
+    within_limit("MAX_PIXELS", image.width * image.height, "pixels")
+    yield image
+
+
+def from_pillow(image: Any, *, transparency: bool = True) -> Array:
+    """Decode to grey of 8 or 16 bits, RGB or RGBA."""
+    if image.mode == "F":
+        raise ImageError("its samples are floats, which have no fixed black and white. Convert it to 8 or 16 bits")
+    if image.mode.startswith("I"):
+        return np.asarray(image).astype(np.uint16)[:, :, None]
+    image.load()
+    mode = "RGBA" if transparency and image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+    return with_channels(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
 class PillowFormat(Format):

@@ -1,7 +1,6 @@
 """TIFF files. The pages are found here, several times as fast as a library does, and tifffile decodes their samples."""
 
 import copy
-import io
 import math
 import struct
 import threading
@@ -11,25 +10,16 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 from cachetools import LRUCache, cached
 
+from keras_buckets import files
 from keras_buckets.arrays import Array
 from keras_buckets.checks import limit, within_limit
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import exif, fax
 from keras_buckets.formats import tiff_colours as colours
-from keras_buckets.formats.base import (
-    Decoded,
-    Format,
-    Header,
-    RawPhotoError,
-    Request,
-    Samples,
-    Version,
-    among_pictures,
-    no_such_page,
-    passed_through,
-)
+from keras_buckets.formats.base import Decoded, Format, Header, RawPhotoError, Request, Samples, Version, no_such_page
+from keras_buckets.formats.samples import among_pictures, passed_through
 
-_SENSOR_DATA, _LOG_LUMINANCE = (32803, 34892), (32844, 32845)  # Values of the tag Photometric.
+_SENSOR_DATA = (32803, 34892)  # Values of the tag Photometric.
 _UNCOMPRESSED, _OLD_JPEG = 1, 6
 _RAW = "a camera's raw file, which holds no picture but a preview. Export it as TIFF, PNG or JPEG"
 _THUMBNAIL_OR_MASK = 0b101
@@ -131,31 +121,13 @@ def from_page(file: IO[bytes], page: Page) -> IO[bytes]:
         return file
     file.seek(0)
     start = file.read(directories.pointer.size) + directories.pointer.pack(page.offset)
-    return cast(IO[bytes], _WithStart(file, start))
 
+    def read_part(offset: int, length: int) -> bytes:
+        patch = start[offset : offset + length]
+        file.seek(offset + len(patch))
+        return patch + file.read(length - len(patch))
 
-class _WithStart(io.RawIOBase):
-    def __init__(self, file: IO[bytes], start: bytes) -> None:
-        self._file, self._start = file, start
-
-    def readinto(self, buffer: Any) -> int:
-        buffer, position = memoryview(buffer).cast("B"), self._file.tell()
-        data = self._file.read(len(buffer))
-        patch = self._start[position : position + len(data)]
-        buffer[: len(data)] = data
-        buffer[: len(patch)] = patch
-        return len(data)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
-
-    def fileno(self) -> int:
-        return self._file.fileno()  # Pillow then reads the one page, and not the whole file.
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
+    return cast(IO[bytes], files.PartsFile(read_part, file.seek(0, 2)))
 
 
 def _opened(file: IO[bytes]) -> Any:
@@ -248,7 +220,7 @@ def _needs_libtiff(page: Any) -> bool:
     if page.photometric == colours.YCBCR and (page.compression not in colours.JPEGS or page.planarconfig == 2):
         plain = page.compression == _UNCOMPRESSED and not page.is_subsampled
         return bool(page.bitspersample == 8 and page.samplesperpixel == 3 and not plain)
-    return page.photometric in _LOG_LUMINANCE
+    return page.photometric in colours.LOG_LUMINANCE
 
 
 def _through_libtiff(page: Any) -> Array:

@@ -7,11 +7,12 @@ from PIL import Image
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.base import Samples, from_flags, stretched
+from keras_buckets.formats.base import Samples
+from keras_buckets.formats.samples import from_flags, stretched
 
 # Values of the tags Photometric, Compression and ExtraSamples.
 WHITE_IS_ZERO, _GREY, RGB, _PALETTE, _CMYK, YCBCR, LAB, ICC_LAB = 0, 1, 2, 3, 5, 6, 8, 9
-JPEGS = (6, 7, 33007, 34892)
+JPEGS, LOG_LUMINANCE = (6, 7, 33007, 34892), (32844, 32845)
 _UNSPECIFIED, _PREMULTIPLIED = 0, 1
 COLOUR_SAMPLES = {WHITE_IS_ZERO: 1, _GREY: 1, RGB: 3, _PALETTE: 1, _CMYK: 4, YCBCR: 3, LAB: 3, ICC_LAB: 3}
 
@@ -20,10 +21,8 @@ def described(page: Any) -> Samples:
     """Floats, signed numbers and several bands of grey are no picture. A band is opacity only if the file says so."""
     model, alpha = page.photometric, any(page.extrasamples)
     is_grey = model == _GREY or (model == WHITE_IS_ZERO and "PhotometricInterpretation" in page.tags)
-    bands, numbers = (
-        is_grey and page.samplesperpixel - alpha > 1,
-        page.sampleformat != 1 and model not in (32844, 32845),
-    )
+    bands = is_grey and page.samplesperpixel - alpha > 1
+    numbers = page.sampleformat != 1 and model not in LOG_LUMINANCE
     has_values = bands or numbers or (model in (_GREY, RGB) and page.dtype != bool)
     return Samples(page.samplesperpixel, page.dtype, not numbers and (alpha or not bands), has_values, bands and alpha)
 

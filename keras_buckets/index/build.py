@@ -115,22 +115,18 @@ def build(
     found = None
     if folder is not None:
         if not described or (len(images) <= gather.MOST_STRAYS and any(map(is_named_as_container, in_folder))):
-            found = gather.from_folder(gather.placed(in_folder, folder), inside, options, known or {})
+            found = gather.from_folder(list(gather.placed(in_folder, folder)), inside, options, known or {})
     elif not isinstance(source, pd.DataFrame) and not (path and gather.is_table(path, inside, options)):
         found = gather.from_source(source, inside, directory, options, known or {})
-    finder = None
-    if found is not None and found.sidecars is not None and described:
-        paths = gather.with_paths(found.table["filename"].tolist()), gather.with_paths(found.sidecars)
-        finder = ImageFinder(path or "the containers", *paths, directory is not None)
-    elif described:
-        found = None
+    found = None if described and not (found and found.containers) else found
+    finder = found.finder(path or "the containers", directory is not None) if found and described else None
 
     if annotations is not None:
         if not (folder or finder) or labels is not None or page_col is not None or text_cols:
             raise InputError("annotations go with a folder of images, and without labels, page_col or text_cols.")
         images = images or [name for name in in_folder if files.suffix(name) == ".npy"]
-        paths = (dict(zip(gather.placed(x, str(folder)), x, strict=True)) for x in (images, in_folder) if not finder)
-        finder = finder or ImageFinder(str(folder), *paths, directory is not None)
+        loose = gather.placed(images, folder or ""), gather.placed(in_folder, folder or "")
+        finder = finder or ImageFinder(str(folder), *loose, directory is not None)
         known = {name: x for name, x in found.scanned.items() if isinstance(x, Scanned)} if found else known
         return finish(annotated_table(finder, annotations, options, x_col, known or {}), batch_size)
     if sheet is not None and not (folder or finder):
@@ -155,17 +151,17 @@ def build(
     if "batch_idx" in table.columns and not is_index(table) and batch_size is not None:
         raise columns.reserved_error("batch_idx", "this table is not an index")
 
-    listed = table["filename"].tolist()
+    listed = set(table["filename"].tolist())
     table = measure(table, "filename", options, page_col=page_col, known=known, scanned=found and found.scanned)
     table = with_stated_objects(table, "filename", options)
     if rule is not None and not table.empty:
         table = with_captions(table, options) if rule == "captions" else with_inferred_labels(table, folder)
-    if found is None or sheet is not None or not (folder or found.sidecars is not None):
+    if found is None or sheet is not None or not (folder or found.containers):
         check_labels(table, text_cols=[*text_cols, *(["text"] if rule == "captions" else [])])
     if sheet is not None:
-        _report_unlisted(
-            [*finder.paths] if finder else gather.placed(images, str(folder)), {*listed, *table["filename"]}
-        )
+        names, listed = finder.paths if finder else gather.placed(images, str(folder)), {*listed, *table["filename"]}
+        if unlisted := [name for name in names if name not in listed and files.join("", name) not in listed]:
+            warn(f"Left out {counted(len(unlisted), 'image')} that the label table does not list:{listing(unlisted)}")
     return finish(table, batch_size)
 
 
@@ -174,9 +170,3 @@ def finish(table: pd.DataFrame, batch_size: int | None) -> pd.DataFrame:
     table = columns.assign_batches(table.reset_index(drop=True), batch_size=batch_size)
     ours = [column for column in columns.RESERVED if column in table.columns]
     return table[[column for column in table.columns if column not in ours] + ours]
-
-
-def _report_unlisted(images: list[str], listed: set[str]) -> None:
-    unlisted = [name for name in images if name not in listed and files.join("", name) not in listed]
-    if unlisted:
-        warn(f"Left out {counted(len(unlisted), 'image')} that the label table does not list:{listing(unlisted)}")

@@ -55,9 +55,7 @@ def class_numbers(labels: Sequence[Any], names: Sequence[Any]) -> list[int | Non
     return [None if isinstance(label, float) and label in codes else numbers.get(class_key(label)) for label in labels]
 
 
-def _factorize(
-    cells: "pd.Series[Any]", column: Any, where: Callable[[int], str], known: Any
-) -> tuple[IntArray, list[Any]]:
+def _factorize(cells: Any, column: Any, where: Callable[[int], str], known: Any) -> tuple[IntArray, list[Any]]:
     try:
         codes, distinct = pd.factorize(cells)
     except TypeError:
@@ -67,9 +65,7 @@ def _factorize(
         ) from None
     labels = [class_name(label) for label in distinct]
     missing = {"", *missing_numbers(labels).difference(map(str, known))}
-    blank = [
-        isinstance(label, str) and (label in missing or SHEET_ERROR.fullmatch(label) is not None) for label in labels
-    ]
+    blank = [label in missing or SHEET_ERROR.fullmatch(str(label)) is not None for label in labels]
     empty = np.array([*blank, True])[codes]
     if empty.any():
         rows = [where(int(row)) for row in np.flatnonzero(empty)]
@@ -113,7 +109,7 @@ def encode_cells(
         code = numbers.index(None)
         raise InputError(
             f"{where(int(np.argmax(codes == code)))}: the {column} {labels[code]!r} is not among the classes {names}. "
-            "Correct the row, add the class to class_names, or keep codes as they are written with text_cols=."
+            "Correct the row, keep codes as they are written with text_cols=, or add the class to class_names."
         )
     return np.array(numbers, np.int64)[codes], names
 
@@ -143,9 +139,7 @@ def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collec
             refuse_two_labels(table, x_col, column, classes.take)
     if pairs := [_pair(table, x_col, *each) for each in zip(*_repeats(table, x_col), strict=True)]:
         hint = _BOXES * (box_columns(table) is not None)
-        warn(
-            f"{counted(len(pairs), 'row')} repeat an image, which will come that much more often:{listing(pairs)}{hint}"
-        )
+        warn(f"{counted(len(pairs), 'row')} repeat an image, which will come more often:{listing(pairs)}{hint}")
 
 
 def refuse_two_labels(table: pd.DataFrame, x_col: Any, column: Any, take: Callable[[IntArray], Any]) -> None:
@@ -153,15 +147,11 @@ def refuse_two_labels(table: pd.DataFrame, x_col: Any, column: Any, take: Callab
     firsts, rows = _repeats(table, x_col)
     parts = (slice(start, start + 1024) for start in range(0, len(rows), 1024))
     differs = [np.any(each) for part in parts for each in take(firsts[part]) != take(rows[part])]
-    clashes = [
-        f"{_pair(table, x_col, first, row)}, as {' and '.join(map(repr, table[column].iloc[[first, row]].tolist()))}"
-        for first, row in zip(firsts[differs][:21].tolist(), rows[differs].tolist(), strict=False)
-    ]
-    if clashes:
+    if clashes := list(zip(firsts[differs].tolist(), rows[differs].tolist(), strict=True)):
+        cells = table[column].tolist()
+        pairs = [f"{_pair(table, x_col, one, other)}, as {cells[one]!r} and {cells[other]!r}" for one, other in clashes]
         hint = _BOXES if box_columns(table) else ' For several classes, list them in one row, with label_mode="multi".'
-        raise InputError(
-            f"Some files have two labels in {column!r}:{listing(clashes[:20])}\nKeep one row of each.{hint}"
-        )
+        raise InputError(f"Some files have two labels in {column!r}:{listing(pairs)}\nKeep one row of each.{hint}")
 
 
 def _repeats(table: pd.DataFrame, x_col: Any) -> tuple[IntArray, IntArray]:

@@ -33,9 +33,8 @@ def with_inferred_labels(table: pd.DataFrame, folder: str | None, way_out: str =
         classes = _first_that_differ([member_of(name) for name in names])
         containers = [files.own_path(location_of(name).container) for name in names]
         if len(set(map(tuple, classes))) == 1 < len(set(containers)):
-            classes = (
-                _first_that_differ(containers) if len({*map(os.path.dirname, containers)}) > 1 else [[]] * len(names)
-            )
+            lie_apart = len(set(map(os.path.dirname, containers))) > 1
+            classes = _first_that_differ(containers) if lie_apart else [[]] * len(names)
     elif folder is not None:
         start = len(files.own_path(files.join(folder, "_"))) - 1
         classes = [files.own_path(name)[start:].split("/")[:-1][:1] for name in names]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -15,6 +15,8 @@ from keras_buckets.formats.base import NotAnImageError, RawPhotoError
 from keras_buckets.formats.in_memory import file_parts, is_image
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns
+from keras_buckets.index.annotations.finder import ImageFinder
+from keras_buckets.index.containers.base import Container
 from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
 from keras_buckets.index.names import in_order, is_companion
 from keras_buckets.index.scan import Known, Scanned, ScanOptions, Scans, scan
@@ -31,12 +33,24 @@ MOST_STRAYS = 20  # So many loose images beside containers may be previews.
 class Gathered(NamedTuple):
     """A table with the column `filename`, and what the header of each file says.
 
-    If some images lie in containers, the table also has the columns that those hold, and `sidecars` their text files.
+    If some images lie in `containers`, the table also has the columns that those hold.
     """
 
     table: pd.DataFrame
     scanned: Scans
-    sidecars: list[str] | None = None
+    containers: Collection[Container] = ()
+
+    def finder(self, source: str, any_folder: bool) -> ImageFinder:
+        """For the images in the containers. Of several containers, each counts as a folder."""
+
+        def paths(names: Iterable[str]) -> dict[str, str]:
+            return {name: folders[location_of(name).container] + member_of(name) for name in filter(is_member, names)}
+
+        stems = {each.name: os.path.basename(files.own_path(each.name)).partition(".")[0] for each in self.containers}
+        several = len(set(stems.values())) > 1
+        folders = {name: f"{stem}/" * several for name, stem in stems.items()}
+        sidecars = (name for each in self.containers for name in each.sidecars)
+        return ImageFinder(source, paths(self.table["filename"]), paths(sidecars), any_folder)
 
 
 def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
@@ -48,19 +62,10 @@ def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
     return _expanded(path, options.storage_options) is None and not parquet_holds_images(path, x_col, options)
 
 
-def placed(names: list[str], folder: str) -> list[str]:
-    """Relative names as absolute ones in `folder`."""
+def placed(names: list[str], folder: str) -> dict[str, str]:
+    """Relative names under their absolute ones in `folder`."""
     before, after = files.affixes(folder)
-    return [before + name + after for name in names]
-
-
-def with_paths(names: list[str]) -> dict[str, str]:
-    """Each member's path within its container. Of several containers, each counts as a folder."""
-    members = [name for name in names if is_member(name)]
-    containers = {name: files.own_path(location_of(name).container) for name in members}
-    folders = {name: os.path.basename(path).partition(".")[0] for name, path in containers.items()}
-    several = len(set(folders.values())) > 1
-    return {name: f"{folders[name]}/" * several + member_of(name) for name in members}
+    return {before + name + after: name for name in names}
 
 
 def from_source(
@@ -115,27 +120,20 @@ def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known
     hold more than the loose ones, which may then be no more than strays."""
     scanned = scan(names, options, known)
     images = [name for name in names if files.suffix(name) != ".npy" and not _is_stranger(name, scanned[name])]
-    others = in_order(set(names).difference(images))
     if not images:
         return _with_containers(names, scanned, x_col, options, named=False)
-    named = (name for name in others if is_named_as_container(name))
-    containers = [name for name in named if not is_table(name, x_col, options)]
-    stored = sum(storage_for(name, options.storage_options).stat(name)[0] for name in containers)
-    loose = sum(file.size for name in images if isinstance(file := scanned[name], Scanned)) if containers else 0
-    if containers and (len(images) <= MOST_STRAYS or stored > 10 * loose):
-        found = _with_containers(containers, scanned, x_col, options, named=False)
-        if len(found.table) > len(images):
-            warn(
-                f"Passed over {counted(len(images), 'image')} beside containers. A glob names either:{listing(images)}"
-            )
-            _pass_over([name for name in others if not is_named_as_container(name)], scanned)
-            return found
-    if containers:
-        warn(
-            f"Passed over {counted(len(containers), 'container')} beside images. A glob names either:{listing(containers)}"
-        )
+    others = in_order(set(names).difference(images))
     _pass_over([name for name in others if not is_named_as_container(name)], scanned)
-    return _of_files(scanned, images)
+    found, passed = _of_files(scanned, images), list(filter(is_named_as_container, others))
+    if passed := [name for name in passed if not is_table(name, x_col, options)]:
+        stored = sum(storage_for(name, options.storage_options).stat(name)[0] for name in passed)
+        if len(images) <= MOST_STRAYS or stored > 10 * sum(getattr(scanned[name], "size", 0) for name in images):
+            inside = _with_containers(passed, scanned, x_col, options, named=False)
+            found, passed = (inside, images) if len(inside.table) > len(images) else (found, passed)
+        warn(
+            f"Passed over {counted(len(passed), 'file')}, as a folder gives its images or containers:{listing(passed)}"
+        )
+    return found
 
 
 def _with_containers(
@@ -152,7 +150,7 @@ def _with_containers(
         return _of_files(scanned, names)
     rows = [row for name in names for row in (inside[name].rows if name in inside else [{"filename": name}])]
     table = as_table(rows, scanned | members, inside.values()) if rows else _of_files({}, []).table
-    return Gathered(table, scanned | members, [name for each in inside.values() for name in each.sidecars])
+    return Gathered(table, scanned | members, list(inside.values()))
 
 
 def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:

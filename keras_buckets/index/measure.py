@@ -71,9 +71,7 @@ def measure(
     return result
 
 
-def _report_rows(
-    table: pd.DataFrame, names: list[str], results: list[Scanned | Exception], options: ScanOptions
-) -> None:
+def _report_rows(table: pd.DataFrame, names: list[str], results: list[Any], options: ScanOptions) -> None:
     faults = [
         f"{row_name(table, row)}: {names[row]}: {files.reason(error)}"
         for row, error in enumerate(results)

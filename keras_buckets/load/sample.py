@@ -11,13 +11,13 @@ from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import ImageError, InputError, WorkerError
 from keras_buckets.fields.base import WorkerField
 from keras_buckets.fields.layout import Layout
-from keras_buckets.fields.raster import PixelForm, Raster
+from keras_buckets.fields.raster import Raster
 from keras_buckets.load.patch_layout import write_patches
 from keras_buckets.load.pipelines import reseed_generators
 from keras_buckets.load.transforms import SampleTransform
 from keras_buckets.options import Options
 from keras_buckets.pixels.decode import Decoder
-from keras_buckets.pixels.geometry import write
+from keras_buckets.pixels.geometry import PixelForm, write
 from keras_buckets.pixels.image_ref import ImageRef, RefBlock
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.step import Step

@@ -79,6 +79,6 @@ class Decoder:
             channels = options.channels if pixels.shape[2] in (2, 4) else min(options.channels, pixels.shape[2])
             pixels = colour.convert(pixels, channels, options.dtype)
             how = options.filter if options.resizes else "nearest"  # A fax is stretched alike under all filters.
-            window, has_alpha = Box(0, 0, height, width), not options.keeps_values
-            pixels = resize(pixels, window, size, how, reduced=extent is not None, has_alpha=has_alpha)
+            window, alpha = Box(0, 0, height, width), not options.keeps_values
+            pixels = resize(pixels, window, size, how, reduced=extent is not None, alpha=alpha)
         return geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)

@@ -1,5 +1,7 @@
 """Applying geometry to pixels. Arrays are (height, width, channels)."""
 
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 
@@ -18,6 +20,17 @@ Padding = str | float | tuple[float, ...]
 _EDGE_SAMPLES = 64
 
 
+class PixelForm(NamedTuple):
+    """How a raster lies in a batch. A transform may change its `channels`, its `dtype` and the shade of its padding."""
+
+    channels: int
+    dtype: str
+    filter: str = "nearest"
+    has_alpha: bool = False
+    padding: Padding = 0
+    rescale: float | None = None
+
+
 def orient(pixels: Array, orientation: int) -> Array:
     """Apply an EXIF orientation."""
     if orientation == 1:
@@ -30,25 +43,15 @@ def orient(pixels: Array, orientation: int) -> Array:
     return turned.reshape(*turned.shape[:2], -1)
 
 
-def warped(
-    pixels: Array,
-    warp: Warp,
-    interpolation: str,
-    out: Array | None = None,
-    *,
-    pad_value: Padding = 0,
-    rescale: float | None = None,
-    has_alpha: bool = False,
-) -> Array:
-    """The canvas of `warp`, in `out` if that is given. `pixels` show the whole image, at `warp.size` or smaller."""
+def warped(pixels: Array, warp: Warp, how: str | PixelForm, out: Array | None = None) -> Array:
+    """The canvas of `warp`, by a filter or in a form. `pixels` show the whole image, at `warp.size` or smaller."""
+    _, _, interpolation, alpha, pad_value, rescale = PixelForm(0, "", how) if isinstance(how, str) else how
     wanted = oriented_size(warp.target.rounded_size(), warp.orientation)
     if pixels.shape[:2] != wanted or warp.window != (0, 0, *oriented_size(warp.size, warp.orientation)):
         window = warp.window if warp.orientation == 1 else warp.inverse().target  # It is turned last, when it is small.
         window = window.scaled(pixels.shape[0] / warp.size[0], pixels.shape[1] / warp.size[1])
         only_cut = window.rounded_size() == wanted and all(abs(edge - round(edge)) < 1e-6 for edge in window)
-        pixels = (
-            pixels[window.slices()] if only_cut else resize(pixels, window, wanted, interpolation, has_alpha=has_alpha)
-        )
+        pixels = pixels[window.slices()] if only_cut else resize(pixels, window, wanted, interpolation, alpha=alpha)
     pixels = orient(pixels, warp.orientation)
     if out is None:
         if pixels.shape[:2] == warp.canvas and rescale is None:

@@ -6,35 +6,27 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from keras_buckets.arrays import Array
+from keras_buckets.arrays import Array, Size
 from keras_buckets.pixels import fast_filter
 from keras_buckets.plan.warp import Box
 
 _TIE = 1e-6  # A centre on the edge between two pixels takes the later one, however it was rounded.
 
 
-def resize(
-    pixels: Array,
-    window: Box,
-    size: tuple[int, int],
-    interpolation: str,
-    *,
-    reduced: bool = False,
-    has_alpha: bool = False,
-) -> Array:
-    """The `window` of `pixels`, whose edges need not be whole numbers, at (height, width)."""
-    if pixels.shape[2] == 4 and pixels.dtype == np.uint8 and not has_alpha:  # Pillow would take the last for opacity.
-        return np.dstack([resize(part, window, size, interpolation) for part in np.dsplit(pixels, [3])])
-    if interpolation == "nearest":
+def resize(pixels: Array, window: Box, size: Size, how: str, *, reduced: bool = False, alpha: bool = False) -> Array:
+    """The `window` of `pixels`, whose edges need not be whole numbers, at `size` by the filter `how`."""
+    if pixels.shape[2] == 4 and pixels.dtype == np.uint8 and not alpha:  # Pillow would take the last for opacity.
+        return np.dstack([resize(part, window, size, how) for part in np.dsplit(pixels, [3])])
+    if how == "nearest":
         for axis, (start, length) in enumerate(zip(window[:2], window[2:], strict=True)):
             centres = start + (np.arange(size[axis]) + 0.5) * length / size[axis]
             pixels = pixels.take((centres + _TIE).astype(np.int64), axis=axis, mode="clip")
         return pixels
-    if interpolation == "area":  # For densities: the exact means of whole pixels, in any number of channels.
+    if how == "area":  # For densities: the exact means of whole pixels, in any number of channels.
         planes = pixels[window.slices()].transpose(2, 0, 1)
         return np.dstack([cv2.resize(plane, size[::-1], interpolation=cv2.INTER_AREA) for plane in planes])
-    if interpolation != "fast":
-        return _with_pillow(pixels, window, size, interpolation)
+    if how != "fast":
+        return _with_pillow(pixels, window, size, how)
     if window.height * window.width * 2 < pixels.shape[0] * pixels.shape[1]:
         pixels, window = _around(pixels, window, margin=math.ceil(2 * max(window.height / size[0], 1)) + 2)
     if fast_filter.suits(pixels, window, size):

@@ -18,8 +18,7 @@ from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for
 
 _PLAIN = {*".jpg .jpeg .pdf .gif .bmp .webp .heic .heif .avif".split()}  # These always use their range.
-_MOST_CHANNELS_FIRST = 16
-_TOP_BITS = 2**14
+_AT_FIRST, _MOST_CHANNELS_FIRST, _TOP_BITS = 4, 16, 2**14
 
 
 def options_for(options: PixelOptions, found: Sequence[Samples] = ()) -> PixelOptions:
@@ -43,18 +42,18 @@ class Survey:
     """
 
     def __init__(self, refs: list[ImageRef], storage: files.StorageOptions) -> None:
-        self._storage, by_name = storage, {ref.name: ref for ref in refs}
-        found = map_files(lambda name: self._samples(by_name[name]), list(by_name), "Looking at the samples")
-        self._found = {ref: samples for ref, samples in zip(by_name.values(), found, strict=True) if samples}
+        self._storage = storage
+        for some in (refs[:: len(refs) // _AT_FIRST + 1], refs):  # A few suffice if all are ordinary pictures.
+            by_name = {ref.name: ref for ref in some}
+            found = map_files(self._samples, list(by_name), "Looking at the samples")
+            self._found = {ref: samples for ref, samples in zip(by_name.values(), found, strict=True) if samples}
+            if all(each and each.is_picture and each.dtype.itemsize == 1 and not each.may_have_alpha for each in found):
+                break
 
-    def _samples(self, ref: ImageRef) -> Samples | None:
-        if files.suffix(ref.name) in _PLAIN:
+    def _samples(self, name: str) -> Samples | None:
+        if files.suffix(name) in _PLAIN:
             return Samples(3, np.dtype(np.uint8))
-        with (
-            contextlib.suppress(ImageError),
-            as_image_error(""),
-            source_for(ref.name, self._storage).open(ref.name) as file,
-        ):
+        with contextlib.suppress(ImageError), as_image_error(""), source_for(name, self._storage).open(name) as file:
             kind = identify(start := file.read(START_BYTES))
             return kind.samples(*kind.page(file, start, 0))
         return None
@@ -67,12 +66,10 @@ class Survey:
         """See `options_for`. What could be meant in two ways is refused, and so is what would lose most shades."""
         shapes = [(*ref.size, each.channels) for ref, each in self._found.items() if files.suffix(ref.name) == ".npy"]
         firsts, rest = {shape[0] for shape in shapes}, [side for shape in shapes for side in shape[1:]]
-        if len(firsts) == 1 and max(firsts) <= _MOST_CHANNELS_FIRST and not given.keeps_values:
-            if max(firsts) < min(rest) > 4 and max(rest[1::2]) >= _MOST_CHANNELS_FIRST:
-                raise InputError(
-                    f"Arrays must be (height, width, channels), but {shapes[0]} seems to have its channels first. Move "
-                    f"them last; data_format concerns only the batches. If it is right, pass color_mode={shapes[0][2]}."
-                )
+        is_thin = len(firsts) == 1 and (first := max(firsts)) <= _MOST_CHANNELS_FIRST and not given.keeps_values
+        if is_thin and min(rest) >= min(max(2 * first, 5), _MOST_CHANNELS_FIRST + 1):
+            way_out = f"Move them last, whatever the data_format. If they are right, pass color_mode={shapes[0][2]}."
+            raise InputError(f"Arrays are (height, width, channels), but {shapes[0]} has its channels first. {way_out}")
         options = options_for(given, list(self._found.values()))
         for ref, each in self._found.items():
             if each.may_have_alpha and not options.keeps_values:
@@ -92,8 +89,7 @@ class Survey:
                 if (highest := max(highest, int(pixels[:, :, :3].max()))) >= _TOP_BITS:
                     return True
         if highest > 0 or (highest == 0 and self._found[deep[0]].dtype.itemsize > 2):
-            raise InputError(
-                f"Files such as {deep[0].name} reach only {highest:,} of 65,535, which would leave {highest // 257 + 1} "
-                'shades in 8 bits. Pass dtype="uint16", or for a TIFF the number of its bands as color_mode, and rescale.'
-            )
+            problem = f"reach only {highest:,} of 65,535, which would leave {highest // 257 + 1} shades in 8 bits"
+            way_out = 'Pass dtype="uint16", or for a TIFF the number of its bands as color_mode, and then rescale.'
+            raise InputError(f"Files such as {deep[0].name} {problem}. {way_out}")
         return False

@@ -12,7 +12,7 @@ def split_pages(folder: Path, *, validate: bool, on_error: str = "raise") -> tup
     listed = folder / "pages.csv"
     pages = kb.build_index(folder, labels=listed if listed.exists() else None, on_error=on_error)
     if on_error == "skip":  # Damaged pixels show only when the pages are decoded.
-        pages = kb.ImageDataset(pages, label_mode=None, color_mode="grayscale", max_side=64).table
+        pages = kb.ImageDataset(pages, label_mode=None, color_mode="grayscale", max_side=64, on_error="skip").table
     if (column := {str(name).strip().lower(): name for name in pages.columns}.get("split")) is None:
         training, held_out = kb.split_index(pages, test_size=0.2)
     elif set(sides := pages[column].astype(str).str.strip().str.lower()) == {"train", "test"}:

@@ -1,5 +1,6 @@
 """Images inside containers, read from the places that their names state."""
 
+import functools
 import io
 from collections.abc import Callable
 from typing import IO, TypeVar
@@ -14,7 +15,7 @@ from keras_buckets.sources.unpacking import Holder
 _T = TypeVar("_T")
 _SMALL = 2**20  # A member below this size is not checked against the limit, which takes time to look up.
 _remote_stats: dict[tuple[str, int], tuple[int, float]] = {}
-_checked: set[tuple[str, float]] = set()
+_checked: set[tuple[Location, float]] = set()
 
 
 class MemberSource:
@@ -43,15 +44,15 @@ class MemberSource:
     def open(self, name: str) -> IO[bytes]:
         """A long file is checked once in each process. From then on, a page costs only the parts that it needs."""
         location = location_of(name)
-        if (version := (name, self._container_time(location))) in _checked:
-            return io.BufferedReader(unpacking.ContainerFile(self, name, location.length))
+        if (version := (location, self._container_time(location))) in _checked:
+            return io.BufferedReader(files.PartsFile(functools.partial(self._read_part, location), location.length))
         data = self.read(name)
         if len(data) > _SMALL and (location.packing or Packing("")).codec not in ("zip", "rows"):
             _checked.add(version)
         return io.BytesIO(data)
 
-    def read_part(self, name: str, offset: int, length: int) -> bytes:
-        part = location_of(name)._replace(length=length)
+    def _read_part(self, whole: Location, offset: int, length: int) -> bytes:
+        part = whole._replace(length=length)
         if part.packing and part.packing.codec in unpacking.BLOCK_CODECS:
             part, offset = part._replace(packing=part.packing._replace(skip=part.packing.skip + offset)), 0
         return self._bytes_at(part._replace(offset=part.offset + offset), self._container_time(part))

@@ -23,6 +23,7 @@ from typing import IO, Any, Protocol
 import cramjam
 from cachetools import LRUCache, cached
 
+from keras_buckets import files
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import ImageChangedError
 from keras_buckets.sources.base import read_exactly
@@ -74,29 +75,6 @@ BLOCK_CODECS: dict[str, Callable[[bytes, int], Any]] = {
     "lz4": _into(lambda data, out: cramjam.lz4.decompress_block_into(data, out, output_len=len(out))),
 }
 _FAULTS = (cramjam.DecompressionError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, EOFError, IndexError, KeyError)
-
-
-class ContainerFile(io.RawIOBase):
-    """A container as a file, for libraries that want one. It holds nothing open."""
-
-    def __init__(self, holder: Holder, name: str, size: int) -> None:
-        self._holder, self._name, self._size, self._position = holder, name, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._size)[whence], 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        length = min(len(buffer), self._size - self._position)
-        data = self._holder.read_part(self._name, self._position, length) if length > 0 else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def name_in_zip(entry: zipfile.ZipInfo, encoding: str | None = None) -> str:
@@ -155,7 +133,7 @@ def _read(holder: Holder, location: Location, packing: Packing, version: Hashabl
         return kept.gzip.read(version, read_part, location.offset, location.length)
 
     def file() -> IO[bytes]:
-        return io.BufferedReader(ContainerFile(holder, *location[:2]), 2**18)
+        return io.BufferedReader(files.PartsFile(read_part, location.container_size), 2**18)
 
     def piece(start: int) -> Any:
         with kept.reading:

@@ -63,12 +63,8 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
         entries = directory.entries[found]
         alike = ~_differs_from_index(entries, table_rows) & (found >= 0)
         same_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) <= SAME_TIME
-        return (
-            (found >= 0).sum(),
-            alike.sum(),
-            folder_digests(folder, pack.path)[0] == directory.folder,
-            same_time.sum(),
-        )
+        is_own = folder_digests(folder, pack.path)[0] == directory.folder
+        return (found >= 0).sum(), alike.sum(), is_own, same_time.sum()
 
     folder, found = candidates[0] if len(candidates) == 1 else max(candidates, key=agreement)
     _refuse(pack, "lacks", [names[image] for image in np.flatnonzero(found < 0)])
@@ -86,11 +82,9 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
 
 
 def _require_proof(pack: Pack, folder: str, entries: NDArray[np.void], times: NDArray[np.float64]) -> None:
-    """Files from one archive can agree in name, size and time. Finer times tell them apart, and so do varied lengths."""
-    lengths, shapes = (
-        len(np.unique(entries[keys])) for keys in (["height", "width", "file_size"], ["height", "width"])
-    )
-    if np.isnan(times).any() or not ((times % 1).any() or lengths - shapes >= _VARIED_LENGTHS):
+    """Files from one archive can agree in name, size and time. Finer times or varied lengths tell them apart."""
+    varied = len(np.unique(entries[["height", "width", "file_size"]])) - len(np.unique(entries[["height", "width"]]))
+    if np.isnan(times).any() or not ((times % 1).any() or varied >= _VARIED_LENGTHS):
         raise PackError(
             f"The pack {pack.path} was built from another folder than {folder}, whose files are not here to compare. "
             "If it is their pack, let it lie where it lay among them, or pass their earlier folder as directory=."

@@ -68,15 +68,17 @@ def label_lists(cells: list[Any], separator: str | None, classes: Collection[Any
     marks = [separator] if separator else [mark for mark in ",;|" if any(mark in text for text in others)]
     if len(marks := marks or [","] * bool(brackets)) > 1:
         raise ValueError(f"its cells hold both {marks[0]!r} and {marks[1]!r}. Name one with label_separator=")
-    if not marks and (
-        joined := sorted(x for x in others if x not in (parts := re.split("[ +/]", x)) and {*parts} <= others)
-    ):
+    if joined := sorted(text for text in others if not marks and _joins(text, others)):
         raise ValueError(f"{joined[0]!r} may be several classes. Pass label_separator=, or list it in class_names")
     for row, cell in enumerate(cells):
         if lists[row] is None and marks and (separator or str(cell).strip() in others):
             parts = str(class_name(cell)).strip(brackets).split(marks[0].strip() or marks[0])
             lists[row] = [part for part in parts if part.strip()]
     return [[cell] if labels is None else labels for cell, labels in zip(cells, lists, strict=True)]
+
+
+def _joins(text: str, classes: set[str]) -> bool:
+    return len(parts := re.split("[ +/]", text)) > 1 and classes.issuperset(parts)
 
 
 def class_name(label: Any) -> Any:

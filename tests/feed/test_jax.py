@@ -119,8 +119,11 @@ def test_image_dataset_labels_filtering_and_grouping(tmp_path):
         *painted(tmp_path / "cats", [(8, 12), (5, 5)])["filename"],
     ]
     os.truncate(names[0], os.path.getsize(names[0]) - 300)
+    for source, fault in ((names, "000.jpg"), ([*names, tmp_path / "dogs" / "none.jpg"], "none.jpg")):
+        with pytest.raises(kb.ImageError, match=f'(?s){fault}.*on_error="skip"'):
+            kb.ImageDataset(source)
     with pytest.warns(kb.BucketsWarning) as caught:
-        dataset = kb.ImageDataset([*names, tmp_path / "dogs" / "none.jpg"])
+        dataset = kb.ImageDataset(source, on_error="skip")
     assert "none.jpg" in str(caught[0].message) and "000.jpg" in str(caught[1].message)
     assert dataset.class_names == ["cats", "dogs"] and [label for _, label in dataset] == [1, 1, 0, 0]
     loader = JaxDataLoader(dataset, KEY, batch_size=4, shuffle=True, group_by_shape=True)

@@ -97,16 +97,15 @@ def test_sampler_and_dataset_agree_when_a_file_is_unreadable(tmp_path):
     os.truncate(table["filename"][0], 45)
     table = kb.build_index(table[["filename", "label"]])
     with pytest.warns(kb.BucketsWarning, match="000.png"):
-        data = kb.ImageDataset(table, label_mode="raw")
-    for index in (table, data):
-        batches = list(DataLoader(data, batch_sampler=kb.BucketBatchSampler(index, batch_size=3)))
-        assert sorted(sorted(y.tolist()) for _, y in batches) == [[1, 2], [3, 4, 5]]
-        assert all((x[:, 0, 0, 0] == y).all() for x, y in batches)
-    with pytest.raises(kb.ImageError, match=r"000\.png\n.*BucketBatchSampler\(dataset\)"):
+        data = kb.ImageDataset(table, label_mode="raw", on_error="skip")
+    batches = list(DataLoader(data, batch_sampler=kb.BucketBatchSampler(data, batch_size=3)))
+    assert sorted(sorted(y.tolist()) for _, y in batches) == [[1, 2], [3, 4, 5]]
+    assert all((x[:, 0, 0, 0] == y).all() for x, y in batches)
+    with pytest.raises(kb.ImageError, match=r"BucketBatchSampler\(dataset\)"):
         list(DataLoader(data, batch_sampler=kb.BucketBatchSampler(table, batch_size=1)))
 
 
 @pytest.mark.parametrize("column", ["rotation", "kind"])
 def test_a_folder_is_not_taken_for_the_label_in_silence(tmp_path, column):
-    with pytest.warns(kb.BucketsWarning, match=f"pass y_col='{column}'"):
+    with pytest.raises(kb.InputError, match=f"'{column}'.*y_col="):
         kb.ImageDataset(painted(tmp_path).rename(columns={"label": column}))

@@ -95,9 +95,11 @@ def test_transparency_palettes_and_cmyk_stack_as_black_on_white(tmp_path):
     assert [image[0, 1, 3] for image in load(tmp_path, color_mode="rgba")] == [255, 0, 0, 0, 0]
 
 
-def test_samples_without_a_fixed_white_are_refused(tmp_path):
+def test_floats_among_pictures_are_refused(tmp_path):
+    for name in ("a.png", "b.png"):
+        Image.new("L", (2, 2)).save(tmp_path / name)
     Image.fromarray(np.ones((2, 2), np.float32)).save(tmp_path / "floats.tif")
-    with pytest.raises(kb.ImageError, match=r"floats\.tif.*Convert it"):
+    with pytest.raises(kb.ImageError, match=r"floats\.tif.*float32, among pictures"):
         load(tmp_path)
 
 

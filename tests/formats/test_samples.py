@@ -40,10 +40,7 @@ def reference(name, page):
 
 @pytest.fixture(scope="module")
 def samples(data):
-    with (
-        pytest.warns(kb.BucketsWarning, match=r"2 files are not square.*\n.*cdfn2c08.png\n.*cdhn2c08.png"),
-        pytest.warns(kb.BucketsWarning, match=rf"Left out 1 file.*\n.*{REFUSED}: Unsupported BMP"),
-    ):
+    with pytest.warns(kb.BucketsWarning, match=rf"Left out 1 file.*\n.*{REFUSED}: Unsupported BMP"):
         table = kb.build_index(data / "formats", on_error="skip", dpi=50)
     assert table["filename"].nunique() == sum(bool(path.suffix) for path in (data / "formats").rglob("*")) - 1
     return table, [reference(*row) for row in zip(table["filename"], table["page"], strict=True)]

@@ -116,8 +116,7 @@ def test_log_luminance_goes_through_libtiff(tmp_path):
 @pytest.mark.parametrize(
     ("samples", "options", "tag", "words"),
     [
-        (np.ones((4, 4, 1), np.int16), {}, None, "signed"),
-        (noise(4, 4, 5), {}, None, "5 bands"),
+        (np.ones((4, 4, 1), np.complex64), {}, None, "complex"),
         (noise(4, 4, 1), {}, (259, 60001), "compression, number 60001"),
         (noise(4, 4, 1), {}, (262, 10), "colour model, ITULAB"),
     ],

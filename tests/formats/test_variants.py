@@ -112,12 +112,11 @@ def test_deep_colour_keeps_every_bit(tmp_path, bits, encode):
 
 
 @pytest.mark.parametrize("suffix", [".tif", ".png", ".jpg", ".bmp"])
-def test_oblong_pixels_are_kept_with_a_warning(tmp_path, suffix):
+def test_only_a_tiff_is_stretched_by_its_resolution_as_in_a_viewer(tmp_path, suffix):
     page = Image.fromarray(print_like(55, 86)).convert("L")
     page.save(tmp_path / f"fine{suffix}", dpi=(204, 196))
     page.save(tmp_path / f"fax{suffix}", dpi=(204, 98))
-    with pytest.warns(kb.BucketsWarning, match=rf"1 file are not square.*\n.*fax{suffix}"):
-        assert kb.build_index(tmp_path)["wxh"].tolist() == ["86x55"] * 2
+    assert kb.build_index(tmp_path)["wxh"].tolist() == ["86x114" if suffix == ".tif" else "86x55", "86x55"]
 
 
 @pytest.mark.parametrize("pool", POOLS)

@@ -98,7 +98,8 @@ def objects(table):
 def test_all_formats_give_one_table(images, export):
     table = kb.build_index(images, annotations=export(images.parent))
     assert objects(table) == OBJECTS
-    assert kb.BucketLoader(table, label_mode="boxes").class_names == ["cat", "dog"]
+    declared = {coco: ["animals", "cat", "dog"], yolo: ["dog", "cat"], yolo_yaml: ["dog", "cat"]}
+    assert kb.BucketLoader(table, label_mode="boxes").class_names == declared.get(export, ["cat", "dog"])
 
 
 @pytest.mark.parametrize("suffix", ["pkl", "parquet", "csv", "json", "jsonl"])
@@ -120,9 +121,9 @@ def test_the_index_stores_them(images, suffix):
 
 
 def test_classes_under_an_unknown_name_are_not_merged_in_silence(images):
-    with pytest.warns(kb.BucketsWarning, match=r"class 'object'.*\['species'\]"):
-        table = kb.build_index(images, annotations=frame().rename(columns={"class": "species"}))
-    assert kb.BucketLoader(table, label_mode="boxes", y_col="species").class_names == ["cat", "dog"]
+    with pytest.raises(kb.InputError, match=r"\['species'\].*name it 'label'"):
+        kb.build_index(images, annotations=frame().rename(columns={"class": "species"}))
+    assert kb.build_index(images, annotations=frame().drop(columns="class"))["label"][1] == ["object"]
 
 
 def test_a_crowd_is_no_box(images):
@@ -166,7 +167,7 @@ def test_a_box_with_no_image_is_an_error(images, export):
     (images / "a.jpg").unlink()
     with pytest.raises(kb.InputError, match=r'(?s)cannot be found.*with 2 objects.*on_error="skip"'):
         kb.build_index(images, annotations=export(images.parent))
-    with pytest.warns(kb.BucketsWarning, match="Left out 1 annotated image"):
+    with pytest.warns(kb.BucketsWarning, match="Left out 1 file that cannot be found"):
         assert list(objects(kb.build_index(images, annotations=export(images.parent), on_error="skip"))) == [
             "b.jpg",
             "c.jpg",
@@ -195,7 +196,7 @@ def test_bad_coco(images, change, message):
     ("export", "name", "text", "message"),
     [
         (yolo, "labels/a.txt", "0 .5 .5 1 1\n2 .5 .5 1 1", r"a\.txt, line 2.*names 2 classes"),
-        (yolo, "labels/a.txt", "0 20 10 8 8", r"a\.txt, line 1.*between 0 and 1"),
+        (yolo, "labels/a.txt", "0 20 10 8 8", r"a\.txt.*between 0 and 1.*bounding_box_format"),
         (yolo, "labels/a.txt", "0 .5 .5 1 1 .9", r"a\.txt, line 1.*5 numbers"),
         (voc, "voc/a.xml", "<annotation><object>", r"a\.xml is not valid XML"),
         (voc, "voc/a.xml", "<annotation><object><name>x</name></object></annotation>", r"a\.xml, object 1.*xmin"),

@@ -89,8 +89,8 @@ def test_no_image_or_label_of_an_archive_is_lost_in_silence(tmp_path):
     assert kb.build_index(write_zip(tmp_path / "a.zip", dotted), labels="captions")["text"].tolist() == ["one", "two"]
     with pytest.warns(kb.BucketsWarning, match=r"Passed over members.*\n.*9\.cls\n.*film\.mp4"):
         kb.build_index(write_tar(tmp_path / "a.tar", {**samples(GREYS), "9.cls": b"9", "film.mp4": b"film"}))
-    with pytest.warns(kb.BucketsWarning, match="each of them became a row"):
-        assert len(kb.build_index(write_tar(tmp_path / "a.tar", {"k.a.png": GREYS[0], "k.b.png": GREYS[1]}))) == 2
+    with pytest.raises(kb.InputError, match=r"\['a\.png', 'b\.png'\].*x_col="):
+        kb.build_index(write_tar(tmp_path / "a.tar", {"k.a.png": GREYS[0], "k.b.png": GREYS[1]}))
     with pytest.raises(kb.ImageError, match=r"bad\.png: not an image"):
         kb.build_index(write_tar(tmp_path / "a.tar", {**samples(GREYS), "bad.png": b"text"}))
     parts = [write_tar(tmp_path / "a.tar", {"k.png": GREYS[n], "k.cls": b"%d" % n}).read_bytes() for n in (1, 2)]
@@ -136,10 +136,13 @@ def test_containers_and_arrays_count_only_where_they_are_meant(tmp_path):
         2
     ]
     assert greys(folder) == greys(folder / "*") == [2, 0, 1]
-    np.save(folder / "b.npy", np.zeros((4, 4)))
     (folder / "c.bmp").write_bytes(GREYS[3])
-    with pytest.warns(kb.BucketsWarning, match="Passed over 3 files"):
-        assert greys(folder) == [3]
+    with pytest.warns(kb.BucketsWarning, match=r"Passed over 1 file.*\n.*c\.bmp"):
+        assert greys(folder) == [2, 0, 1]
+    (folder / "d.bmp").write_bytes(GREYS[3])
+    (folder / "e.bmp").write_bytes(GREYS[3])
+    with pytest.warns(kb.BucketsWarning, match=r"Passed over 2 files.*\n.*a0\.tar"):
+        assert greys(folder) == [3, 3, 3]
     with pytest.raises(kb.InputError, match="no file matches"):
         kb.build_index(folder / "*.zip")
     with pytest.raises(kb.InputError, match=r"no folder or file .*a1\.tar"):
@@ -161,17 +164,18 @@ def test_hugging_face_classes_keep_their_numbers(tmp_path, suffix):
     for source in (tmp_path / "train.parquet", index):
         assert loader(source).class_names == ["zebra", "crane (1)", "ant", "crane (3)"]
         assert loader(source)[0][1].tolist() == columns["label"] and greys(source) == [0, 1, 2, 3]
-        assert loader(source, y_col="tags", label_mode="multi")[0][1].tolist() == [[1, 1], [0, 0], [1, 0], [0, 1]]
+        assert loader(source, y_col="tags", label_mode="multi")[0][1].tolist() == [[1, 1], [0, 0], [0, 1], [1, 0]]
     write_parquet(tmp_path / "test.parquet", {**columns, "label": [-1] * 4}, features)
     assert loader(index).like(tmp_path / "test.parquet")[0].shape == (4, 20, 40, 1)
 
 
 def test_hugging_face_objects(tmp_path):
-    def boxes(bbox, **more):
+    def boxes(bbox, box_format=None, **more):
         objects = [[{"bbox": bbox, "category": 1, "area": 2}], []]
         features = {"objects": [{"category": class_label("cat", "dog")}]}
         return kb.build_index(
-            write_parquet(tmp_path / "a.parquet", {"image": GREYS[:2], "objects": objects, **more}, features)
+            write_parquet(tmp_path / "a.parquet", {"image": GREYS[:2], "objects": objects, **more}, features),
+            bounding_box_format=box_format,
         )
 
     table = boxes([5.0, 2, 10, 8])
@@ -180,12 +184,12 @@ def test_hugging_face_objects(tmp_path):
     kb.write_index(boxes([5.0, 2, 10, 8], label=["day", "night"]), tmp_path / "index.csv")
     assert [loader(tmp_path / "index.csv", label_mode=mode).class_names for mode in ("int", "boxes")] == [
         ["day", "night"],
-        ["dog"],
+        ["cat", "dog"],
     ]
-    with pytest.warns(kb.BucketsWarning, match="taken for corners"):
-        assert boxes([25.0, 12, 35, 18])["boxes"][0].tolist() == [[25, 12, 35, 18]]
-    with pytest.warns(kb.BucketsWarning, match="between 0 and 1"):
-        assert "boxes" not in boxes([0.5, 0.5, 0.2, 0.2])
+    for bbox, box_format in (([25.0, 12, 35, 18], "xyxy"), ([0.75, 0.75, 0.25, 0.3], "rel_center_xywh")):
+        with pytest.raises(kb.InputError, match=f'"{box_format}".*bounding_box_format'):
+            boxes(bbox)
+        assert boxes(bbox, box_format)["boxes"][0].tolist() == [[25, 12, 35, 18]]
 
 
 def test_parquet_with_masks_repeats_and_gaps(tmp_path):

@@ -67,16 +67,44 @@ def test_forms_of_one_table(index, tmp_path, content, suffix):
     assert table["label"].tolist() == LABELS and list(table.columns[:3]) == ["filename", "label", "width"]
 
 
-def test_a_windows_encoding_is_read_with_a_warning(index):
-    with pytest.warns(kb.BucketsWarning, match="Windows-1252"):
-        assert index(PLAIN.encode("cp1252"))["label"].tolist() == LABELS
+WORDS = {
+    "cp1251": ["Привет мир", "счёт-фактура", "накладная"],
+    "cp932": ["請求書", "こんにちは", "見積もり"],
+    "gbk": ["增值税发票", "劳动合同", "收据"],
+    "cp1250": ["žluťoučký kůň", "příliš", "účet"],
+    "cp1252": ["Müller", "café crème", "Straße"],
+}
+
+
+@pytest.mark.parametrize("encoding", WORDS)
+def test_the_encoding_of_a_region_is_detected(tmp_path, encoding):
+    for number in range(30):
+        Image.new("L", (4, 4)).save(tmp_path / f"{number}.png")
+    rows = "".join(f"{number}.png,{word}\n" for number, word in enumerate(WORDS[encoding] * 10))
+    (path := tmp_path / "labels.csv").write_bytes(f"filename,label\n{rows}".encode(encoding))
+    assert kb.build_index(path)["label"].tolist() == WORDS[encoding] * 10
+
+
+def test_encoding_overrides_the_detection(index, tmp_path):
+    (path := tmp_path / "labels.csv").write_bytes("filename,label\n007,ő\n".encode("cp1250"))
+    for read in (kb.build_index, kb.read_index):
+        assert [read(path, encoding=name)["label"][0] for name in ("cp1250", "cp1252")] == ["ő", "õ"]
+    for name, message in (("utf-8", "labels.csv is not utf-8.*encoding="), ("ANSI-", "encoding must be")):
+        with pytest.raises(kb.InputError, match=message):
+            kb.build_index(path, encoding=name)
+
+
+def test_utf8_is_recognised_however_late_its_first_letter_comes(index):
+    assert index(f"filename,label,note\n007,a,{'x' * 3_000_000}\nNA,€5,\n")["label"].tolist() == ["a", "€5"]
 
 
 @pytest.mark.parametrize(
     ("separator", "cells", "values"),
     [
         (";", ["1,5", "-2", "1,234"], [1.5, -2, 1.234]),
-        (",", ['"1,5"', "2", '"0,25"'], [1.5, 2, 0.25]),
+        (",", ['"1,5"', "2", '"0,25"'], ["1,5", "2", "0,25"]),
+        (",", ['"1,5"', "-2", '"0,25"'], [1.5, -2, 0.25]),
+        (",", ["12 105", "3", "3 240"], ["12 105", "3", "3 240"]),
         (",", ['"1,234.5"', "(2)", "0.5-"], [1234.5, -2, -0.5]),
         (";", ["1.234,5", "1\xa0000", "\uff10,\uff15"], [1234.5, 1000, 0.5]),
         (",", ["1.234", "2", ".5"], [1.234, 2, 0.5]),
@@ -108,7 +136,7 @@ def test_numbers(index, separator, cells, values):
         ('[{"filename": "007", "label": 1}, {"filename": "NA"}]', ".json", "labels.json, record 2"),
         ("filename,label\n007,1,5\n", ".csv", "line 2 has more cells"),
         ('filename,label\n007,"a\nNA,b\n', ".csv", "line 2.*quotation mark"),
-        ('filename,label\n007,"1,234"\n', ".csv", "line 2.*decimals or thousands"),
+        ('filename,label,size\n007,a,"1,234"\n', ".csv", "line 2.*decimals or thousands"),
         ("filename;label\n007;1.234\n", ".csv", "line 2.*decimals or thousands"),
         ('[{"filename": "007", "label": NaN}]', ".json", "empty in 1 row"),
         ("filename,label\n00\x007,a\n", ".csv", "line 2: "),
@@ -125,8 +153,12 @@ def test_numbers(index, separator, cells, values):
         ('filename,label,note\na.png,"\nb.png,",x\n', ".csv", "line 2: a quotation mark joins 2 lines"),
         ('label,filename\na,007\n",a.png\n",b.png\n', ".csv", "line 3: a quotation mark joins 2 lines"),
         ('filename,label,by\r1.png,",me\r2.png,",me\r3.png,",me\r4.png,",me', ".csv", "line 2: a quotation mark joins"),
-        ("filename,label\n007,請求書\nNA,領収書\n".encode("cp932"), ".csv", "save it as UTF-8"),
-        ("filename,label\n007,、請求書x\n".encode("cp932"), ".csv", "save it as UTF-8"),
+        *(
+            (f"filename,label\n007,2\nNA,{word}\n", ".csv", "empty in 1 row:\n.*line 3")
+            for word in ("NA", "n/a", "NULL")
+        ),
+        ('{"007": 2, "NA": "NA"}', ".json", "empty in 1 row"),
+        ("filename,text\n007,Yes\nNA,however,\n", ".csv", "line 3 ends in ','"),
         (workbook(["filename", "label"], ["NA", "#N/A"]), ".xlsx", "labels.xlsx, row 2"),
     ],
     ids=lambda value: "",
@@ -141,7 +173,7 @@ def test_a_repeated_row_is_reported(index):
         assert len(index("filename,label\n007,90\n007, 90\n")) == 2
 
 
-@pytest.mark.parametrize("word", ["€5", "Ã©", "~^~^", "½ ¾"])
+@pytest.mark.parametrize("word", ["€5", "Ã©", "~^~^", "½ ¾", "~{abcd~}", "C+AGEAYg-", "a\x1b$B"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_valid_unicode_is_never_taken_for_something_else(index, word, encoding):
     assert index(f"filename,label\n007,{word}\n".encode(encoding))["label"].tolist() == [word]

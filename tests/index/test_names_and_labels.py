@@ -79,9 +79,9 @@ def test_a_list_of_paths_alone_or_with_transcripts(tmp_path):
     assert kb.build_index(tmp_path / "list.txt", text_cols="text")["text"].tolist() == ['"007 b.png', "007"]
 
 
-def test_splits_that_are_taken_for_classes(tmp_path):
+def test_splits_are_no_classes(tmp_path):
     paint(tmp_path, "data/Train/cat/a.png", "data/test/dog/a.png", "vehicles/train/a.png", "vehicles/car/a.png")
-    with pytest.warns(kb.BucketsWarning, match=r"\['Train', 'test'\] are taken for classes"):
+    with pytest.raises(kb.InputError, match=r"\['Train', 'test'\] are splits"):
         kb.build_index(tmp_path / "data", labels="inferred")
     assert kb.build_index(tmp_path / "vehicles", labels="inferred")["label"].tolist() == ["car", "train"]
 
@@ -90,7 +90,7 @@ def test_captions(tmp_path):
     paint(tmp_path, "a.png", "b.c.png", "d.png", "e.png")
     for name, text in {"a.txt": "\ufeff007\r\n", "b.c.TXT": " two\nlines", "d.png.txt": ""}.items():
         (tmp_path / name).write_bytes(text.encode())
-    with pytest.raises(kb.InputError, match=r"1 of 4 images have no \.txt.*\n.*e\.png"):
+    with pytest.raises(kb.InputError, match=r"1 of 4 files have no \.txt.*\n.*e\.png"):
         kb.build_index(tmp_path, labels="captions")
     with pytest.warns(kb.BucketsWarning, match="Left out 1 image"):
         table = kb.build_index(tmp_path, labels="captions", on_error="skip")
@@ -124,7 +124,7 @@ def test_numbers_that_might_be_codes_still_serve_as_numbers(tmp_path):
     paint(tmp_path, "a.png", "b.png")
     (tmp_path / "t.csv").write_text("filename;size;weight\na.png;1,5;0,5\nb.png;1,50;0,50\n")
     x, y, weights = loader(tmp_path / "t.csv", y_col="size", label_mode="raw", weight_col="weight", inputs="size")[0]
-    assert x["size"].tolist() == y.tolist() == [1.5, 1.5] and weights.tolist() == [0.5, 0.5]
+    assert x["size"].tolist() == ["1,5", "1,50"] and y.tolist() == [1.5, 1.5] and weights.tolist() == [0.5, 0.5]
 
 
 def test_codes_given_as_text_stay_text_as_inputs(tmp_path):
@@ -132,22 +132,22 @@ def test_codes_given_as_text_stay_text_as_inputs(tmp_path):
     assert loader(table, inputs="section", shuffle=False)[0][0]["section"].tolist() == ["3.2", "3.10"]
 
 
-def test_two_spellings_of_a_whole_number_agree_with_a_warning(tmp_path):
+def test_two_spellings_of_a_whole_number_agree(tmp_path):
     table = painted(tmp_path, [(8, 8)] * 3).assign(label=["90", "90.0", "0"])
     table[["filename", "label"]].to_csv(tmp_path / "t.csv", index=False)
     for source in (table, tmp_path / "t.csv"):
-        with pytest.warns(kb.BucketsWarning, match="'90' and '90.0'"):
-            assert loader(source)[0][1].tolist() == [1, 1, 0]
+        assert loader(source)[0][1].tolist() == [1, 1, 0]
     assert loader(table[1:], class_names=[0, 90])[0][1].tolist() == [1, 0]
 
 
 def test_a_validation_label_is_not_merged_in_silence(tmp_path):
     table = painted(tmp_path, [(8, 8)] * 2)
     train = loader(table.assign(label=["3.1", "4"]))
-    with pytest.warns(kb.BucketsWarning, match="'3.10' for '3.1'"):
-        train.like(table.assign(label=["3.10", "4"]))
-    with pytest.raises(kb.InputError, match=r"'3\.10' is not among"):
-        train.like(table.assign(label=["3.10", "3.1"]))
+    for labels in (["3.10", "4"], ["3.10", "3.1"]):
+        with pytest.raises(kb.InputError, match=r"'3\.10' is not among"):
+            train.like(table.assign(label=labels))
+    with pytest.raises(kb.InputError, match=r"3\.1 is not among.*text_cols"):  # It may have been written as 3.10.
+        loader(table.assign(label=["3.1", "3.10"])).like(table.assign(label=3.1))
 
 
 def test_the_keys_of_class_weight(tmp_path):
@@ -158,8 +158,8 @@ def test_the_keys_of_class_weight(tmp_path):
 
     assert weights(table, {1: 5, 2: 1, 3: 1}) == weights(table, {"1": 5}) == weights(table, {0: 5}) == [5, 1, 1]
     assert weights(table.assign(label=np.arange(3)), {1: 5}) == [1, 5, 1]
-    with pytest.warns(kb.BucketsWarning, match=r"\[1\] mean the labels \[2\]"):
-        assert weights(table, {1: 5}) == [1, 5, 1]
+    with pytest.raises(kb.InputError, match=r"\[1\] of class_weight may be those labels.*\[2\].*'1'"):
+        weights(table, {1: 5})
     with pytest.raises(kb.InputError, match=r"class_weight\[0\] is -5"):
         weights(table, {0: -5})
 

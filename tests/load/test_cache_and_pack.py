@@ -179,7 +179,7 @@ def test_packing_never_overwrites_another_kind_of_file(tmp_path):
         kb.build_pack(table, table["filename"][0])
 
 
-def test_a_pack_of_a_twin_folder_is_refused_or_doubted(tmp_path):
+def test_a_pack_of_a_twin_folder_is_refused(tmp_path):
     for part, first in (("train", 0), ("test", 100)):
         (tmp_path / part).mkdir()
         for number in range(4):
@@ -191,8 +191,14 @@ def test_a_pack_of_a_twin_folder_is_refused_or_doubted(tmp_path):
         load(test, pack=tmp_path / "a.pack")
     assert len(load(shutil.copytree(tmp_path / "train", tmp_path / "copy"), pack=tmp_path / "a.pack")) == 4
     shutil.rmtree(tmp_path / "test")
-    with pytest.warns(kb.BucketsWarning, match="built from another folder"):
-        load(test, pack=tmp_path / "a.pack")
+    for table in (test, test.drop(columns="file_mtime")):
+        with pytest.raises(kb.PackError, match="built from another folder"):
+            load(table, pack=tmp_path / "a.pack")
+    kb.write_index(kb.build_index(tmp_path / "train"), tmp_path / "index.pkl")
+    (moved := tmp_path / "moved").mkdir()
+    for name in ("a.pack", "index.pkl"):
+        shutil.move(tmp_path / name, moved)
+    assert [each.max() for each in load(moved / "index.pkl", pack=moved / "a.pack")] == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("moved", [False, True])

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from containers import encoded, write_tar
 from helpers import noise, workers
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import keras_buckets as kb
 
@@ -66,10 +66,13 @@ def test_arrays_in_shards_and_in_a_stack(tmp_path):
 @pytest.mark.parametrize(
     ("images", "message"),
     [
-        ([np.zeros((4, 4), "f2"), np.zeros((4, 4), "f4")], "row 1.*Pass dtype='float32'"),
+        ([np.zeros((4, 4), "f4" if row == 1 else "f2") for row in range(99)], "row 1.*Pass dtype='float32'"),
+        ([np.zeros((4, 4), "u2" if row == 1 else "u1") for row in range(99)], "row 1.*dtype='uint16'"),
+        ([np.zeros((4, 64, 64), "f4")] * 2, "channels first.*color_mode=64"),
+        ([noise(3, 30, 40), noise(3, 50, 20)], "channels first"),
         ([np.zeros((4, 4, 2)), np.zeros((4, 4, 3))], "row 1.*3 channels, where the batches have 2"),
         ([np.zeros((4, 4, 3)), encoded(noise(4, 4, 3))], "row 1.*PNG picture, among arrays"),
-        ([noise(4, 4, 3), np.zeros((4, 4, 3))], "row 1.*float64.*among pictures"),
+        ([noise(4, 4, 3), np.zeros((4, 4, 3)), noise(4, 4, 3)], "row 1.*float64.*among pictures"),
         ([np.zeros((2, 4, 4, 3))], "row 0.*shape \\(2, 4, 4, 3\\)"),
         ([noise(4, 4), np.array([["a"]])], "row 1.*is no image"),
         ([noise(4, 4), b"text" * 30000], "row 1.*not an image"),
@@ -91,9 +94,23 @@ def test_a_dataset_of_arrays():
 
 def test_four_bands_of_uint8_are_kept_when_asked_for():
     bands = noise(6, 6, 4)
-    assert same(rows([bands], color_mode=4), [bands]) and rows([bands])[0].size == 6 * 6 * 3
-    with pytest.raises(kb.InputError, match="opacity"):
-        rows([bands], color_mode=4, max_side=3)
+    assert same(rows([bands], color_mode=4), [bands]) and same(rows([bands], color_mode="rgba"), [bands])
+    with pytest.raises(kb.InputError, match="opacity or not.*color_mode=4"):
+        kb.BucketLoader([bands], label_mode=None)
+    clear, opaque = (np.full((6, 6, 4), (50, 60, 70, last), np.uint8) for last in (0, 255))
+    for how in ({"max_side": 3}, {"shapes": [(3, 3)], "shape_mode": "resize"}):
+        assert same(rows([clear], color_mode=4, **how), [clear[:3, :3]])
+    assert same(rows([opaque]), [opaque[:, :, :3]]) and (rows([Image.fromarray(clear)])[0] == 255).all()
+
+
+def test_each_array_keeps_its_own_values():
+    assert [each.max() for each in rows([np.full((8, 8), 200, "u1"), np.full((8, 8), 300, "u2")])] == [200, 300]
+    buffer, frames = np.zeros((8, 8), np.uint8), [Image.new("L", (8, 8), value) for value in (10, 20, 30)]
+    frames[0].save(file := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:])
+    for source in (ImageSequence.Iterator(Image.open(file)), (np.add(buffer, 10, out=buffer) for _ in range(3))):
+        assert [each.max() for each in rows(source)] == [10, 20, 30]
+    latents = np.arange(4 * 64 * 64, dtype="f4").reshape(4, 64, 64)
+    assert same(rows([latents], color_mode=64), [latents])
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "I;16", "CMYK"])

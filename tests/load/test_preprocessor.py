@@ -118,7 +118,7 @@ def test_bad_uploads_and_limits(table, monkeypatch):
         kb.Preprocessor(config)(table["filename"][0])
     with pytest.raises(kb.InputError, match="not NoneType"):
         kb.Preprocessor(config)(None)
-    with pytest.raises(kb.ImageError, match="MAX_BATCH_BYTES"):
+    with pytest.raises(kb.ImageError, match="MAX_UPLOAD_PIXELS"):
         kb.Preprocessor(config, height=9000)(np.ones((1, 60000), np.uint8))
     monkeypatch.setenv("KERAS_BUCKETS_MAX_PIXELS", "5000")
     for upload in (data, Image.open(io.BytesIO(data)), noise(100, 100)):

@@ -121,9 +121,9 @@ def test_real_transcripts_come_back_whole(data, name):
     assert read_back(path, height=4, max_shapes=1) == expected
 
 
-def test_transcripts_as_classes_get_a_warning(tmp_path):
+def test_transcripts_as_classes_are_refused(tmp_path):
     table = painted(tmp_path, [(4, 4)] * 60).assign(label=[f"line {row % 55}" for row in range(60)])
-    with pytest.warns(kb.BucketsWarning, match=r'60 rows have 55 different classes.*label_mode="text"'):
+    with pytest.raises(kb.InputError, match=r'60 rows have 55 different labels.*transcripts "text"'):
         kb.BucketLoader(table)
 
 
@@ -151,10 +151,9 @@ def test_numbered_classes_in_a_file_are_not_read_as_decimals(sheet):
     assert loader.class_names == ["1", "2", "10"]
 
 
-@pytest.mark.parametrize("mode", ["int", "multi"])
-def test_classes_that_look_like_combinations_get_a_warning(tmp_path, mode):
-    table = painted(tmp_path, [(4, 4)] * 3)
-    with pytest.warns(kb.BucketsWarning, match=r"'rust scab'.*label_separator=' '"):
+def test_a_space_is_no_separator_unless_the_user_says_so(tmp_path):
+    table, mode = painted(tmp_path, [(4, 4)] * 3), "multi"
+    with pytest.raises(kb.InputError, match=r"'rust scab'.*label_separator"):
         kb.BucketLoader(table.assign(label=["rust", "scab", "rust scab"]), label_mode=mode)
     assert len(kb.BucketLoader(table.assign(label=["dog", "hot dog", "cat"]), label_mode=mode).class_names) == 3
 

@@ -23,7 +23,8 @@ def pool(tmp_path_factory):
 def sizes_only(counts):
     """An index that needs no files, with so many rows of each of some sizes."""
     sides = np.repeat(np.arange(10, 10 + len(counts)), counts)
-    return kb.assign_batches(pd.DataFrame({"filename": "none.png", "label": 0, "width": sides, "height": sides}))
+    names = [f"none/{row}.png" for row in range(len(sides))]
+    return kb.assign_batches(pd.DataFrame({"filename": names, "label": 0, "width": sides, "height": sides}))
 
 
 OPTIONS = st.fixed_dictionaries(

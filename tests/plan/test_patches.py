@@ -21,7 +21,8 @@ PACKED = {"patch_size": 4, "tokens_per_row": 32, "batch_size": 2, "label_mode": 
 
 def sizes_only(sizes):
     heights, widths = np.asarray(sizes).T
-    return pd.DataFrame({"filename": "/none.png", "width": widths, "height": heights, "wxh": "", "label": heights % 3})
+    names = [f"/none/{row}.png" for row in range(len(heights))]
+    return pd.DataFrame({"filename": names, "width": widths, "height": heights, "wxh": "", "label": heights % 3})
 
 
 def image_in(x, row, slot, patch=4):

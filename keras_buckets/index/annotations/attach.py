@@ -13,22 +13,20 @@ from keras_buckets.index.annotations.finder import SPLIT, ImageFinder
 from keras_buckets.index.annotations.objects import with_objects
 from keras_buckets.index.annotations.read import read_annotations
 from keras_buckets.index.measure import measure, report_unreadable
-from keras_buckets.index.scan import Scanned, ScanOptions, scan
+from keras_buckets.index.scan import Known, Scanned, ScanOptions, scan
 from keras_buckets.sources import exists
 
 _ANY_FOLDER = "If the names state another folder and these images are right, pass their folder as directory= too."
 
 
-def annotated_table(
-    finder: ImageFinder, annotations: Any, options: ScanOptions, x_col: str, known: Any
-) -> pd.DataFrame:
-    """A measured table with a row for each annotated image, and its objects. `known` files may not need opening."""
+def annotated_table(finder: ImageFinder, source: Any, options: ScanOptions, x_col: str, known: Known) -> pd.DataFrame:
+    """A measured table with a row for each image that `source` annotates. `known` files may not need opening."""
     if not finder.paths:
         raise InputError(f"There is no image in {finder.folder}.")
-    found = read_annotations(annotations, finder, x_col, options)
+    found = read_annotations(source, finder, x_col, options)
     matched = _matched(found.images, finder, options)
-    if not finder.any_folder and not isinstance(annotations, pd.DataFrame):
-        _refuse_another_split(files.absolute(annotations), next(iter(matched)), options)
+    if not finder.any_folder and not isinstance(source, pd.DataFrame):
+        _refuse_another_split(files.absolute(source), next(iter(matched)), options)
     if found.omits_empty:
         folders = {posixpath.dirname(finder.paths[name]) for name in matched}
         described = [name for name, path in finder.paths.items() if posixpath.dirname(path) in folders]
@@ -68,28 +66,24 @@ def _matched(entries: list[Annotated], finder: ImageFinder, options: ScanOptions
 
 
 def _refuse_another_split(annotations: str, image: str, options: ScanOptions) -> None:
-    """The annotations may be named after one split and the image's folder after another, with the same names in both."""
+    """The annotations may be named after one split and the image's folder after another, with the same images."""
     words = [match[0] for match in SPLIT.finditer("/".join(files.own_path(annotations).split("/")[-2:]))]
     for own in list(SPLIT.finditer(image, 0, len(files.parent(image))))[-1:] if words else ():
-        if own[0] != words[-1] and exists(
-            other := image[: own.start()] + words[-1] + image[own.end() :], options.storage_options
-        ):
+        other = image[: own.start()] + words[-1] + image[own.end() :]
+        if other != image and exists(other, options.storage_options):
             raise InputError(f"{annotations} seems to describe the folder of {other}, and not {image}. {_ANY_FOLDER}")
 
 
 def _with_stated_sizes(table: pd.DataFrame, matched: Any, stretched: set[str], options: ScanOptions) -> pd.DataFrame:
     """The rows whose files have the size that their annotations state. Tools may not stretch a fax as viewers do."""
     faults, way_out = {}, "The boxes would lie in the wrong places. Use the images that were annotated."
-    other, hint = "ignore" if options.exif == "apply" else "apply", ""
+    other, causes = "ignore" if options.exif == "apply" else "apply", ""
     for row, (name, height, width) in enumerate(table[["filename", "height", "width"]].to_numpy().tolist()):
         if (size := matched[name].size) != (height, width) and (size or name in stretched):
             cause = ", a quarter turn apart" * (size == (width, height)) or ", a stretched fax" * (name in stretched)
             stated = "{1:g}x{0:g}".format(*size) if size else "no size"
             faults[row] = f"{matched[name].where} says {stated}, but {name} is {width}x{height}{cause}"
-            hint = (
-                f' If the labelling tool showed them otherwise, pass exif="{other}" (--exif {other}).'
-                if cause
-                else hint
-            )
+            causes += cause
+    hint = f' If the labelling tool showed them otherwise, pass exif="{other}" (--exif {other}).' if causes else ""
     report_unreadable([*faults.values()], len(table), options, "differ in size from their annotations", way_out + hint)
     return table.drop(index=list(faults)).reset_index(drop=True)

@@ -61,6 +61,7 @@ class Annotations:
         unused: The shapes that are no objects, as messages name them.
         flip_pairs: Each way in which a mirror swaps the keypoints of some object.
         omits_empty: Whether the format has no entry for an image without objects.
+        on_stored_pixels: Whether its tools ignore the orientation tag.
     """
 
     images: list[Annotated]
@@ -69,6 +70,7 @@ class Annotations:
     unused: list[str] = field(default_factory=list)
     flip_pairs: set[tuple[tuple[int, int], ...]] = field(default_factory=set)
     omits_empty: bool = False
+    on_stored_pixels: bool = False
 
 
 @contextlib.contextmanager
@@ -102,11 +104,6 @@ def read_bytes(name: str, options: ScanOptions) -> bytes:
 def names_of_image(stem: str, stated: str | None) -> list[str]:
     """The stem of an image's own file of annotations comes first, since the name that it states may be out of date."""
     return [stem, stem[: stem.rfind("/") + 1] + plain_name(stated).rpartition("/")[2]] if stated else [stem]
-
-
-def swapped_pairs(order: list[int]) -> tuple[tuple[int, int], ...]:
-    """The pairs of keypoints that change places, given the one that takes each one's place."""
-    return tuple((number, other) for number, other in enumerate(order) if number < other)
 
 
 def stated_size(height: Any, width: Any) -> tuple[float, float] | None:

@@ -5,16 +5,8 @@ import re
 from typing import Any
 
 from keras_buckets.errors import InputError
-from keras_buckets.index.annotations.base import (
-    NO_BOX,
-    Annotated,
-    Annotations,
-    Shape,
-    reading,
-    stated_size,
-    swapped_pairs,
-)
-from keras_buckets.index.annotations.outlines import as_outline
+from keras_buckets.index.annotations.base import NO_BOX, Annotated, Annotations, Shape, reading, stated_size
+from keras_buckets.index.annotations.outlines import as_outline, swapped_pairs
 from keras_buckets.index.classes import distinct_names
 from keras_buckets.tables.lists import class_name
 

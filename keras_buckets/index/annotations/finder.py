@@ -62,7 +62,7 @@ class ImageFinder:
         for form in (str, _outside_trees):
             pairs = zip(_upwards(form(path)), _upwards(form(self._whole_path(image))), strict=False)
             level, *names = next(((at, one, other) for at, (one, other) in enumerate(pairs) if one != other), (None,))
-            if level is None or (level > self.paths[image].count("/") and not all(map(SPLIT.match, names))):  # type: ignore[arg-type]
+            if level is None or (level > self.paths[image].count("/") and not all(map(SPLIT.match, names))):
                 return True
         return False
 

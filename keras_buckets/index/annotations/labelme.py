@@ -29,14 +29,11 @@ def read_labelme(document: dict[str, Any], name: str, stem: str) -> Annotations:
             group = None if entry.get("group_id") is None else (entry["label"], entry["group_id"])
             if not (shape := entry["label"].strip() and _shape(entry, kind, size)):
                 found.unused.append(f"{where}: {kind} {entry['label']!r}")
-            elif (
-                group
-                and isinstance(shape.outline, list)
-                and groups.setdefault(group, shape.outline) is not shape.outline
-            ):
+            elif group in groups and isinstance(shape.outline, list):
                 groups[group] += shape.outline
             else:
                 image.shapes.append(shape)
+                groups |= {group: shape.outline} if group and isinstance(shape.outline, list) else {}
     return found
 
 
@@ -44,7 +41,7 @@ def _shape(entry: dict[str, Any], kind: str, size: Any) -> Shape | None:
     """Lines and points are no objects. The corners of a rectangle come in the order in which they were drawn."""
     label, points = entry["label"], np.array(entry["points"], np.float64).reshape(-1, 2)
     if kind == "rectangle":
-        return Shape(label, box_around([points]), None)
+        return Shape(label, box_around([points]).tolist(), None)
     if kind == "circle":
         return Shape(label, outline=within_box(points[0] + np.array([[-1], [1]]) * math.dist(*points), ellipse=True))
     if kind == "mask":

@@ -19,6 +19,8 @@ def as_outline(stated: Any) -> Any:
     if not isinstance(stated, dict):
         is_one = len(stated) and (isinstance(stated[0], numbers.Real) or len(stated[0]) == 2 == len(stated[-1]))
         polygons = [np.array(polygon, np.float64) for polygon in ([stated] if is_one else stated) if len(polygon)]
+        if any(each.size % 2 for each in polygons):
+            raise ValueError("a polygon must be x, y, x, y and so on")
         # To pycocotools, four numbers would be a box.
         return [each if each.ndim == 1 and each.size > 4 else np.resize(each, max(each.size, 6)) for each in polygons]
     (height, width), counts = map(int, stated["size"]), stated["counts"]
@@ -36,8 +38,8 @@ def checked_outlines(cell: Any) -> list[Any]:
     except (TypeError, KeyError, OverflowError):
         raise ValueError("each outline must be a list of polygons, or run lengths with 'size' and 'counts'") from None
     polygons = (polygon for outline in outlines if isinstance(outline, list) for polygon in outline)
-    if not all(len(each) % 2 == 0 and np.abs(each).max() < _FARTHEST for each in polygons):
-        raise ValueError("a polygon must be x, y, x, y and so on, in pixels")
+    if not all(np.abs(each).max() < _FARTHEST for each in polygons):
+        raise ValueError("the corners of a polygon must be pixels")
     return outlines
 
 
@@ -82,3 +84,8 @@ def with_annotations_restored(table: pd.DataFrame) -> pd.DataFrame:
     except (ValueError, TypeError):  # They are columns of the user's own.
         return table
     return table.assign(**{name: object_column(cells) for name, cells in restored.items()})
+
+
+def swapped_pairs(order: list[int]) -> tuple[tuple[int, int], ...]:
+    """The pairs of keypoints that change places in a mirror, given the one that takes each one's place."""
+    return tuple((number, other) for number, other in enumerate(order) if number < other)

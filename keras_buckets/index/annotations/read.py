@@ -11,9 +11,9 @@ from lxml import etree
 from keras_buckets import files
 from keras_buckets.errors import InputError
 from keras_buckets.index.annotations import coco, cvat, labelme, sheet, voc, yolo
-from keras_buckets.index.annotations.base import Annotated, Annotations, read_bytes, reading
+from keras_buckets.index.annotations.base import Annotations, read_bytes, reading
 from keras_buckets.index.annotations.finder import ImageFinder
-from keras_buckets.index.names import walk
+from keras_buckets.index.names import walk, without_suffix
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.progress import map_files
 from keras_buckets.sources import storage_for
@@ -38,8 +38,7 @@ def read_annotations(annotations: Any, finder: ImageFinder, x_col: str, options:
         before, found, after = (finder.folder.replace(os.sep, "/") + "/").rpartition("/images/")
         labels = f"{before}/labels/{after}".rstrip("/")
         apart = found and storage_for(labels, storage).is_folder(labels)
-        paths = _files_in(labels, options) if apart else finder.others
-        return _read_yolo(labels if apart else finder.folder, _stems(paths, ".txt"), classes, finder, options)
+        return _read_yolo(_files_in(labels, options) if apart else finder.others, classes, finder, options)
     document = _read_document(name, os.path.splitext(os.path.basename(name))[0], options, alone=True)
     return document or sheet.read_sheet(read_table(name, x_col, storage, options.encoding), x_col, finder)
 
@@ -71,43 +70,33 @@ def _stems(paths: Mapping[str, str], suffix: str) -> dict[str, str]:
 def _read_folder(folder: str, finder: ImageFinder, options: ScanOptions) -> Annotations:
     """The files of the kind that describes the most images."""
     paths = _files_in(folder, options)
-    kinds = [found for suffix in (".xml", ".json", ".txt") if (found := _stems(paths, suffix))]
-    stems = max(
-        kinds, key=lambda found: len(kinds) > 1 and sum(map(bool, map(finder.matches, found.values()))), default={}
-    )
-    if _stems({name: name for name in stems}, ".txt"):
-        return _read_yolo(folder, stems, yolo.find_classes(folder, list(finder.paths), options), finder, options)
-    parts = list(filter(None, map_files(lambda name: _read_document(name, stems[name], options), list(stems), _BAR)))
-    if not parts:
+    kinds = {suffix: stems for suffix in (".xml", ".txt", ".json") if (stems := _stems(paths, suffix))}
+    counts = {suffix: sum(bool(finder.matches(stem)) for stem in stems.values()) for suffix, stems in kinds.items()}
+    if (suffix := max(counts, key=counts.__getitem__, default="")) == ".txt":
+        return _read_yolo(paths, yolo.find_classes(folder, list(finder.paths), options), finder, options)
+    stems, found = kinds.get(suffix, {}), Annotations([])
+    for part in filter(None, map_files(lambda name: _read_document(name, stems[name], options), list(stems), _BAR)):
+        found.images += part.images
+        found.unused += part.unused
+        found.classes = list(dict.fromkeys(found.classes + part.classes))
+    if not found.images:
         way_out = f" For COCO, name the file itself, such as {next(iter(stems))}." if stems else ""
         raise InputError(f"There are no files of Pascal VOC, CVAT, LabelMe or YOLO in {folder}.{way_out}")
-    images, classes, unused = (
-        [x for part in parts for x in getattr(part, name)] for name in ("images", "classes", "unused")
-    )
-    return Annotations(images, "xyxy", list(dict.fromkeys(classes)), unused)
+    return found
 
 
-def _read_yolo(
-    folder: str, stems: dict[str, str], classes: Any, finder: ImageFinder, options: ScanOptions
-) -> Annotations:
-    """An image without a file among the `stems` takes the one beside it. Only that one counts if there are both."""
-
-    def read(name: str) -> Annotated:
-        text = decode_text(read_bytes(name, options), name, None, is_short=True)
-        return yolo.read_yolo(text, name, stems[name], classes)
-
-    beside, described, stems = _stems(finder.others, ".txt"), set(), dict(stems)
-    for name, stem in sorted(
-        (beside | stems).items(), key=lambda item: (item[0] not in stems, "/labels/" not in item[0])
-    ):
-        images = finder.matches(stem)[:2]
-        stray = not images and (name not in stems or os.path.basename(stem).lower().startswith(yolo.NOT_LABELS))
-        if stray or (name in beside and described.intersection(images)):
-            stems.pop(name, None)
-        else:
-            stems[name], _ = stem, described.update(images)
-    if not stems:
-        raise InputError(f"There are no files of YOLO (.txt) in {folder}. Pass the folder that holds the labels.")
-    yolo.check_lines(images := map_files(read, list(stems), _BAR), folder, options.bounding_box_format)
+def _read_yolo(paths: Mapping[str, str], classes: Any, finder: ImageFinder, options: ScanOptions) -> Annotations:
+    """A file that lies beside its image counts only if no other describes that image, as it may be a caption."""
+    beside = set(map(without_suffix, finder.paths.values()))
+    near = {name: stem for name, stem in _stems(finder.others, ".txt").items() if stem in beside}
+    stems = {name: stem for name, stem in _stems(paths, ".txt").items() if name not in near}
+    stems = {name: stem for name, stem in stems.items() if finder.matches(stem) or not yolo.NOT_LABELS.search(stem)}
+    described = {without_suffix(finder.paths[image]) for stem in stems.values() for image in finder.matches(stem)[:1]}
+    folders = set(map(os.path.dirname, described))
+    near = {name: stem for name, stem in near.items() if name in paths or os.path.dirname(stem) in folders}
+    if not (stems := stems | {name: stem for name, stem in near.items() if stem not in described}):
+        raise InputError(f"There are no YOLO files for {finder.folder}. Pass the folder that holds them.")
+    images = map_files(lambda name: yolo.read_yolo(name, stems[name], classes, options), list(stems), _BAR)
+    yolo.check_lines(images, options.bounding_box_format)
     names, swaps = (list(classes.names.values()), {classes.flip_pairs}) if classes else ([], set())
     return Annotations(images, "rel_center_xywh", names, flip_pairs=swaps, omits_empty=True)

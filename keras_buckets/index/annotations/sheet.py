@@ -49,7 +49,11 @@ def _as_lists(cell: Any) -> dict[str, Any]:
 
 def with_stated_objects(table: pd.DataFrame, x_col: Any, options: ScanOptions) -> pd.DataFrame:
     """A measured table with `objects` turned into boxes, unless it has boxes already."""
-    found = None if "boxes" in table.columns else read_cells(table, x_col)
+    cells = table["objects"].tolist() if "objects" in table.columns and "boxes" not in table.columns else []
+    found = read_cells(table, x_col) if cells else None
+    if any(isinstance(cell, Annotated) for cell in cells):  # They are those of TFRecord files.
+        images = [cell if isinstance(cell, Annotated) else Annotated([], "") for cell in cells]
+        found = Annotations(images, "rel_xyxy", on_stored_pixels=True)
     return table if found is None else with_objects(table.drop(columns="objects"), found, options)
 
 
@@ -59,8 +63,8 @@ def read_sheet(table: pd.DataFrame, x_col: str, finder: ImageFinder) -> Annotati
     of_names = require_column(table, x_col, "x_col")
     if found := read_cells(table, of_names):
         rest = table.drop(columns=[of_names, "objects", "width", "height"], errors="ignore")
-        for image, row in zip(found.images, rest.assign(_=0).to_dict("records"), strict=True):
-            image.more = {name: row[name] for name in rest.columns} | dict(image.more)
+        for image, cells in zip(found.images, rest.to_numpy(object).tolist(), strict=True):
+            image.more = dict(zip(rest.columns, cells, strict=True)) | dict(image.more)
         return found
     if (of_boxes := columns.box_columns(table)) is None:
         raise InputError(
@@ -74,7 +78,7 @@ def read_sheet(table: pd.DataFrame, x_col: str, finder: ImageFinder) -> Annotati
     of_sizes = [_first_of(rest, f"image_{side}", f"img_{side}", side) for side in ("height", "width")]
     sizes = np.zeros((len(table), 2)) if None in of_sizes else np.nan_to_num(_numbers(table, of_sizes))
     rest = rest.drop(columns=[name for name in (of_labels, *of_sizes) if name is not None])
-    if of_labels is None and (others := [name for name in rest.columns if rest[name].nunique() > 1]):
+    if of_labels is None and (others := [name for name in rest.columns if rest[name].astype(str).nunique() > 1]):
         raise InputError(
             f"If one of {others} holds the classes of the boxes, name it 'label'. If not, add that column."
         )
@@ -88,14 +92,13 @@ def read_sheet(table: pd.DataFrame, x_col: str, finder: ImageFinder) -> Annotati
     images = {name: tuple(finder.matches(name)[:2]) or name for name in set(names)}
     for row, (name, size) in enumerate(zip(names, sizes.tolist(), strict=True)):
         rows_of.setdefault((images[name], *size), []).append(row)
-    cells = {name: [None if is_empty(cell) else cell for cell in rest[name].tolist()] for name in rest.columns}
-    varying = {
-        name for name, x in cells.items() if any(x[rows[0]] != x[at] for rows in rows_of.values() for at in rows)
-    }
+    values = {name: [None if is_empty(cell) else cell for cell in rest[name].tolist()] for name in rest.columns}
+    pairs = [(rows[0], row) for rows in rows_of.values() for row in rows]
+    varying = {name for name, each in values.items() if any(each[first] != each[row] for first, row in pairs)}
     found = Annotations([], of_boxes[1])
     for (_, *size), rows in rows_of.items():
         filled = [row for row in rows if not math.isnan(stated[row][0])]
-        more = {key: [each[row] for row in filled] if key in varying else each[rows[0]] for key, each in cells.items()}
+        more = {key: [each[row] for row in filled] if key in varying else each[rows[0]] for key, each in values.items()}
         shapes = [Shape(labels[row], stated[row]) for row in filled]
         found.images.append(Annotated([names[rows[0]]], row_name(table, rows[0]), stated_size(*size), shapes, more))
     return found

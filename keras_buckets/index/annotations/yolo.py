@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ import yaml
 from keras_buckets import files
 from keras_buckets.checks import check_expansion
 from keras_buckets.errors import InputError
-from keras_buckets.index.annotations.base import Annotated, Shape, read_bytes, reading, swapped_pairs
+from keras_buckets.index.annotations.base import Annotated, Shape, read_bytes, reading
+from keras_buckets.index.annotations.outlines import swapped_pairs
 from keras_buckets.index.classes import distinct_names
 from keras_buckets.index.names import NameFinder, plain_name
 from keras_buckets.index.scan import ScanOptions
@@ -20,7 +22,7 @@ YAML_SUFFIXES = (".yaml", ".yml")
 _LISTS = ("classes.txt", "_darknet.labels", "obj.names", "classes.names")
 _FOLDERS_UP = 3
 # These text files often lie among the label files, but hold no labels.
-NOT_LABELS = ("readme", "license", "class", "label", "train", "val", "test", "notes")
+NOT_LABELS = re.compile(r"(?i)(^|/)(readme|license|class|label|train|val|test|notes)[^/]*$")
 
 
 class Classes(NamedTuple):
@@ -71,20 +73,18 @@ def find_classes(labels: str, images: list[str], options: ScanOptions) -> Classe
 
 
 def _is_about(classes: Classes, labels: str, images: list[str]) -> bool:
-    """A YAML file is the set's own if it lies at the set's root, or if the end of one of its splits leads to an image."""
+    """A YAML file is the set's own if it lies at the set's root, or if the end of a split's path leads to an image."""
     folder = files.own_path(files.parent(classes.file)).rstrip("/")
     root = (files.own_path(labels) + "/").rpartition("/labels/")[0] or files.own_path(labels)
-    if folder.startswith(root.rstrip("/")) and not any("/" in plain_name(split) for split in classes.splits):
-        return True
     parts = [plain_name(split).removesuffix(".txt").split("/")[-8:] for split in classes.splits]
     starts = tuple(f"{folder}/{'/'.join(each[cut:])}/" for each in parts for cut in range(len(each)))
-    is_named_so = os.path.basename(classes.file) in ("data.yaml", "dataset.yaml") and folder.startswith(root)
-    return is_named_so or any(files.own_path(image).startswith(starts) for image in images)
+    is_usual = os.path.basename(classes.file) in ("data.yaml", "dataset.yaml") or all(len(x) == 1 for x in parts)
+    return (is_usual and folder.startswith(root)) or any(files.own_path(each).startswith(starts) for each in images)
 
 
-def read_yolo(text: str, name: str, stem: str, classes: Classes | None) -> Annotated:
+def read_yolo(name: str, stem: str, classes: Classes | None, options: ScanOptions) -> Annotated:
     """A line is a class, and then a box, a box and its keypoints, or an outline."""
-    image, number = Annotated([stem], name), 0
+    image, text = Annotated([stem], name), decode_text(read_bytes(name, options), name, None, is_short=True)
     with reading("YOLO", lambda: f"{name}, line {number}"):
         for number, line in enumerate(text.splitlines(), 1):  # noqa: B007
             image.shapes += [_shape(*map(float, line.split()), classes=classes)] if line.strip() else []
@@ -96,10 +96,8 @@ def _shape(kind: float, *values: float, classes: Classes | None) -> Shape:
         raise ValueError("it must be the number of a class, and then coordinates")
     if classes is not None and int(kind) not in classes.names:
         raise ValueError(f"{classes.file} names {len(classes.names)} classes, and not {int(kind)}")
-    label, (count, each) = (
-        classes.names[int(kind)] if classes else int(kind),
-        (classes and classes.point_shape) or (0, 3),
-    )
+    count, each = (classes and classes.point_shape) or (0, 3)
+    label = classes.names[int(kind)] if classes else int(kind)
     if len(values) == 4 + count * each:
         points = (values[start : start + each] for start in range(4, len(values), each))
         return Shape(label, values[:4], points=[value for point in points for value in (*point, 2.0 * any(point))[:3]])
@@ -111,20 +109,16 @@ def _shape(kind: float, *values: float, classes: Classes | None) -> Shape:
     return Shape(label, outline=[np.array(values)])
 
 
-def check_lines(images: list[Annotated], folder: str, given_format: str | None) -> None:
+def check_lines(images: list[Annotated], given_format: str | None) -> None:
     """Refuse pixels in place of shares, and lines that are a box with more numbers, which look like an outline."""
+    way_out = "Remove any scores and track numbers. Keypoints need kpt_shape in data.yaml"
     for image in images if (given_format or "rel_").startswith("rel_") else ():
         if any(max(shape.outline[0] if shape.outline else shape.box) > 1.5 for shape in image.shapes):
-            raise InputError(
-                f"{image.where}: YOLO's coordinates lie between 0 and 1. Remove any scores and track numbers. For "
-                'pixels, pass bounding_box_format="center_xywh".'
-            )
+            way_out += ', and pixels need bounding_box_format="center_xywh".'
+            raise InputError(f"{image.where}: YOLO's coordinates lie between 0 and 1. {way_out}")
     lines = [shape.outline[0] if shape.outline else () for image in images for shape in image.shapes]
-    if len(set(map(len, lines))) == 1 and len(lines[0]) not in (0, 8) and len(lines) > 2:
+    if len(set(map(len, lines))) == 1 and len(lines[0]) not in (0, 8) and len(lines) > 2:  # 8 are a turned box.
         pairs = np.reshape(lines, (len(lines), -1, 2))
         inside = (np.abs(pairs[:, 2:] - pairs[:, :1]) <= pairs[:, 1:2] / 2 + 0.01) | (pairs[:, 2:] == 0)
         if inside.all() or (pairs.shape[1] == 3 and (pairs[:, 2, 1] == 1).all()):
-            raise InputError(
-                f"Each line in {folder} looks like a box with more numbers, and not like an outline. Remove any scores "
-                "and track numbers. Keypoints need kpt_shape in data.yaml."
-            )
+            raise InputError(f"The lines in {images[0].where} and the rest look like boxes and more. {way_out}.")

@@ -14,7 +14,7 @@ from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES
 from keras_buckets.index.containers.base import Container, check_size, plain_path
 from keras_buckets.sources.base import is_hidden_or_system_file, read_exactly
-from keras_buckets.sources.locations import Location, Packing, checksum, location_of
+from keras_buckets.sources.locations import Packing, location_of
 from keras_buckets.sources.unpacking import ZIP_STEP, name_in_zip
 
 SIDECARS = (".cls", ".txt", ".json")
@@ -43,9 +43,7 @@ def _member(
     data = start + read_exactly(file, size - len(start), ZIP_STEP if packing == Packing("zip") else 2**24)
     if suffix not in SIDECARS:
         return Member(path, image=container.add(path, data, offset, packing))
-    container.sidecars.append(
-        Location(container.name, container.size, offset, size, checksum(data), packing).name(path)
-    )
+    container.sidecars.append(container.name_for(path, data, offset, packing))
     return Member(path, data=data)
 
 
@@ -133,7 +131,6 @@ def zip_members(container: Container, file: IO[bytes]) -> list[Member]:
             elif entry.compress_type != zipfile.ZIP_STORED:
                 offset, packing = number, Packing("zip")
             file.seek(start)  # `zipfile` would unpack all of the bzip2 that it reads, which can be gigabytes.
-            opened: Any = bz2.open(file) if entry.compress_type == zipfile.ZIP_BZIP2 else archive.open(entry)
-            with opened:
+            with cast(Any, bz2.open(file) if packing and packing.codec == "bzip2" else archive.open(entry)) as opened:
                 members.append(_member(container, path, opened, entry.file_size, offset, packing))
     return members

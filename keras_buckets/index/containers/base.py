@@ -11,7 +11,6 @@ from keras_buckets.formats.registry import START_BYTES
 from keras_buckets.index.scan import Scanner, ScanOptions, Scans
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import Location, Packing, checksum
-from keras_buckets.sources.unpacking import ContainerFile
 
 Row = dict[str, Any]  # An image's name under `filename`, and what the container says about it.
 _BUFFER, _REMOTE_BUFFER = 2**16, 2**22
@@ -40,18 +39,21 @@ class Container:
         """The file, for reading from start to end."""
         self.size, self._mtime = self._storage.stat(self.name)
         buffer = _REMOTE_BUFFER if files.is_url(self.name) else _BUFFER
-        return io.BufferedReader(ContainerFile(self._storage, self.name, self.size), buffer)
+        return io.BufferedReader(files.PartsFile(self.read_part, self.size), buffer)
 
     def read_part(self, offset: int, length: int) -> bytes:
         length = min(length, self.size - offset)
         return self._storage.read_part(self.name, offset, length) if offset < self.size else b""
+
+    def name_for(self, member: str, data: bytes, offset: int, packing: Packing | None) -> str:
+        return Location(self.name, self.size, offset, len(data), checksum(data), packing).name(member)
 
     def add(self, member: str, data: bytes, offset: int, packing: Packing | None = None) -> str:
         """Read the header of an image that lies at this place, and give it its name."""
         member = plain_path(member)
         if (usual := suffix_for(data[:START_BYTES])) == ".npy" or not files.suffix(member):
             member = member.removesuffix(usual) + usual
-        name = Location(self.name, self.size, offset, len(data), checksum(data), packing).name(member)
+        name = self.name_for(member, data, offset, packing)
         self.scanned[name] = self._scanner.scan_bytes(name, data, self._mtime)
         return name
 

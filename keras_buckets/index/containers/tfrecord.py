@@ -7,16 +7,13 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import google_crc32c
-import numpy as np
 
-from keras_buckets.arrays import oriented_size
 from keras_buckets.checks import check_expansion
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import START_BYTES
-from keras_buckets.index.annotations.objects import corners
+from keras_buckets.index.annotations.base import Annotated, Shape, stated_size
 from keras_buckets.index.containers.base import Container, Row, check_size
-from keras_buckets.index.scan import Scanned
 from keras_buckets.sources.base import read_exactly
 from keras_buckets.sources.locations import Packing
 
@@ -127,38 +124,16 @@ def read_tfrecord(container: Container, file: IO[bytes], stream: Packing | None)
     lists = {name for row in rows for name, values in row.items() if len(values) > 1 or "/object/" in name}
     rows = [{name: each if name in lists else next(iter(each), None) for name, each in row.items()} for row in rows]
     for row in rows:  # TensorFlow's own data sets and its Object Detection API have fixed names for classes and boxes.
-        text, number = row.get("image/class/text"), row.get("image/class/label")
-        if "label" not in row and (number is not None or text):
-            row["label"] = number if number is not None else text
-    if lists.issuperset(_CORNERS):
-        _add_boxes(container, [row for row in rows if isinstance(container.scanned[row["filename"]], Scanned)])
+        labels = [row[name] for name in ("image/class/label", "image/class/text") if row.get(name) not in (None, "")]
+        row |= {"label": labels[0]} if labels and "label" not in row else {}
+        if lists.issuperset(_CORNERS):
+            row["objects"] = _objects(row)
     return rows
 
 
-def _add_boxes(container: Container, rows: list[Row]) -> None:
-    """TensorFlow ignores the orientation tag, so boxes lie on the stored pixels, unless the stated size is turned."""
-    stated, frames, of_labels = [], [], "box_label" if any("label" in row for row in rows) else "label"
-    for row in rows:
-        sides, (*size, orientation) = (
-            [row.pop(name, []) for name in _CORNERS],
-            container.scanned[row["filename"]].pages[0],
-        )  # type: ignore[union-attr]
-        if len(set(map(len, sides))) > 1:
-            raise InputError(f"the corners of the boxes of {row['filename']} differ in number")
-        is_turned = [row.get("image/height"), row.get("image/width")] == size and size[0] != size[1] and orientation > 4
-        stated.append(np.array(sides, np.float64).T)
-        frames.append([*oriented_size((size[0], size[1]), orientation := 1 if is_turned else orientation), orientation])
-        row[of_labels] = (
-            row.get("image/object/class/text") or row.get("image/object/class/label") or ["object"] * len(sides[0])
-        )
-    counts, given = [len(each) for each in stated], container.options.bounding_box_format
-    of_boxes = np.repeat(np.reshape(frames, (-1, 3)), counts, axis=0)
-    sizes, turns = of_boxes[:, :2], of_boxes[:, 2:, None]
-    points = corners(np.concatenate([np.zeros((0, 4)), *stated]), sizes, "rel_xyxy", given, "its records").reshape(
-        -1, 2, 2
-    )
-    mirrored = np.concatenate([np.isin(turns, (2, 3, 7, 8)), np.isin(turns, (3, 4, 6, 7))], axis=2)
-    points = np.sort(np.where(mirrored, sizes[:, None, ::-1] - points, points), axis=1)
-    boxes = np.where(turns > 4, points[:, :, ::-1], points).reshape(-1, 4)
-    for row, own in zip(rows, np.split(boxes, np.cumsum(counts)), strict=False):
-        row |= {"boxes": own} | ({"stored_boxes": row["boxes"]} if "boxes" in row else {})
+def _objects(row: Row) -> Annotated:
+    sides, size = [row.pop(name, []) for name in _CORNERS], stated_size(row.get("image/height"), row.get("image/width"))
+    labels = row.get("image/object/class/text") or row.get("image/object/class/label") or ["object"] * len(sides[0])
+    if len(set(map(len, (labels, *sides)))) > 1:
+        raise InputError(f"the classes and corners of the boxes of {row['filename']} differ in number")
+    return Annotated([], row["filename"], size, [Shape(label, box) for label, *box in zip(labels, *sides, strict=True)])
