@@ -122,8 +122,9 @@ def test_each_image_of_a_remote_shard_costs_one_request(s3, tmp_path):
     s3.files.pipe("scans/shards/1.parquet", (tmp_path / "a.parquet").read_bytes())
     kb.write_index(kb.build_index("s3://scans/shards/*", **remote), "s3://scans/shards.pkl", **remote)
     table = kb.read_index("s3://scans/shards.pkl", **remote)
+    batches = kb.BucketLoader(table, label_mode=None, color_mode="grayscale", shuffle=False, workers=0, **remote)
     s3.requests = []
-    assert [png(image[:, :, 0]) for image in load(table, color_mode="grayscale", **remote)] == images * 2
+    assert [png(image[:, :, 0]) for image in batches[0]] == images * 2
     assert [method for method, _ in s3.requests].count("GET") == 12 and len(s3.requests) <= 16
 
 

@@ -47,7 +47,7 @@ class Directories:
                 fractions[tag] = self._fraction(value)
         across, down = ((tags | fractions).get(tag, 0) for tag in (_X_RESOLUTION, _Y_RESOLUTION))
         next_offset = self.pointer.unpack(following)[0] if len(following) == self.pointer.size else 0
-        is_fax = tags.get(_COMPRESSION) in (2, 3, 4) or 195 < across < 210
+        is_fax = tags.get(_COMPRESSION) in (2, 3, 4) or any(195 < each < 210 for each in (across, down))
         ratio = across / down if min(across, down) > 0 else 1
         return tags, ratio if is_fax and 1.1 < max(ratio, 1 / ratio) <= 8 else 1, next_offset
 

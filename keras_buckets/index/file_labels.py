@@ -82,5 +82,5 @@ def with_captions(table: pd.DataFrame, options: ScanOptions) -> pd.DataFrame:
     stored = table["text"].tolist() if "text" in table.columns else [None] * len(table)
     texts = [found.get(name, text) for name, text in zip(names, stored, strict=True)]
     missing = [name for name, text in zip(names, texts, strict=True) if not isinstance(text, str)]
-    report_unreadable(missing, len(names), options, "have no .txt file beside them", "Add one, even if it is empty.")
+    report_unreadable(missing, len(names), options, "cannot be paired with a .txt file", "Add one, even an empty one.")
     return table.assign(text=columns.text_column(texts, table))[[isinstance(text, str) for text in texts]]

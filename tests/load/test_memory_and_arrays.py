@@ -95,7 +95,7 @@ def test_a_dataset_of_arrays():
 def test_four_bands_of_uint8_are_kept_when_asked_for():
     bands = noise(6, 6, 4)
     assert same(rows([bands], color_mode=4), [bands]) and same(rows([bands], color_mode="rgba"), [bands])
-    with pytest.raises(kb.InputError, match="opacity or not.*color_mode=4"):
+    with pytest.raises(kb.InputError, match=r"opacity or not.*color_mode=4"):
         kb.BucketLoader([bands], label_mode=None)
     clear, opaque = (np.full((6, 6, 4), (50, 60, 70, last), np.uint8) for last in (0, 255))
     for how in ({"max_side": 3}, {"shapes": [(3, 3)], "shape_mode": "resize"}):

@@ -159,7 +159,7 @@ def test_the_commentary_lines_need_little_padding(data):
         ({"height": 8, "area": 64}, "one of"),
         ({"min_side": 0}, "min_side"),
         ({"area": 2.5}, "area"),
-        ({"height": 10**9}, "bytes in one batch|height"),
+        ({"height": 10**9}, "MAX_ENLARGED_PIXELS"),
         ({"scales": 0.5}, "list of factors"),
         ({"scales": (0, 1)}, "scales"),
         ({"scales": (512, 640)}, "scales"),

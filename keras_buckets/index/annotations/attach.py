@@ -85,5 +85,5 @@ def _with_stated_sizes(table: pd.DataFrame, matched: Any, stretched: set[str], o
             faults[row] = f"{matched[name].where} says {stated}, but {name} is {width}x{height}{cause}"
             causes += cause
     hint = f' If the labelling tool showed them otherwise, pass exif="{other}" (--exif {other}).' if causes else ""
-    report_unreadable([*faults.values()], len(table), options, "differ in size from their annotations", way_out + hint)
+    report_unreadable([*faults.values()], len(table), options, "cannot be matched in size", way_out + hint)
     return table.drop(index=list(faults)).reset_index(drop=True)
