@@ -74,8 +74,7 @@ def stable_order(ids: IntArray) -> IntArray:
 
 def starts_of(counts: IntArray) -> IntArray:
     """Where each run begins, when runs of these lengths are laid end to end."""
-    starts: IntArray = np.cumsum(counts) - counts
-    return starts
+    return np.asarray(np.cumsum(counts) - counts)
 
 
 def places_in_runs(counts: IntArray) -> IntArray:

@@ -88,10 +88,8 @@ def optional_module(module: str, *, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(
-            f"This needs {module.partition('.')[0]}, which comes with the extra '{extra}'. "
-            f'In the keras_buckets checkout, run: pip install ".[{extra}]"'
-        ) from error
+        problem = f"This needs {module.partition('.')[0]}, which comes with the extra '{extra}'."
+        raise ImportError(f'{problem} In the keras_buckets checkout, run: pip install ".[{extra}]"') from error
 
 
 def limit(name: str) -> int:
@@ -110,10 +108,8 @@ def within_limit(name: str, value: int, what: str) -> None:
     if name == "MAX_PIXELS" and SERVING.get():
         within_limit("MAX_UPLOAD_PIXELS", value, what)
     if value > limit(name):
-        raise InputError(
-            f"{value:,} {what} is over the limit of {limit(name):,}. "
-            f"To raise it, set the environment variable KERAS_BUCKETS_{name}."
-        )
+        way_out = f"To raise it, set the environment variable KERAS_BUCKETS_{name}."
+        raise InputError(f"{value:,} {what} is over the limit of {limit(name):,}. {way_out}")
 
 
 def check_expansion(unpacked: int, stored: int) -> None:

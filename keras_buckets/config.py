@@ -31,17 +31,12 @@ def make_config(options: Options, subclasses: Collection[str]) -> dict[str, Any]
 
 
 def keywords_from(config: ConfigLike, overrides: dict[str, Any], subclasses: Collection[str] = ()) -> dict[str, Any]:
-    """The constructor's keywords that a config stands for, unshuffled, with the caller's changes.
-
-    `subclasses` are the user's classes that will change the batches now.
-    """
+    """The constructor's keywords for a config, unshuffled. The user's `subclasses` will now change the batches."""
     config = _read(config, overrides.get("storage_options"))
     for transform in config["transforms"]:
         if transform not in overrides:
-            raise InputError(
-                f"The model was trained with a {transform}, which may hold normalisation as well as augmentation. "
-                f"Say which one to use here: {transform}=..., or {transform}=None."
-            )
+            problem = f"The model was trained with a {transform}, which may hold normalisation as well as augmentation."
+            raise InputError(f"{problem} Say which one to use here: {transform}=..., or {transform}=None.")
     if (lost := [name for name in config["subclasses"] if name not in subclasses]) and "map_batch" not in overrides:
         raise InputError(
             f"The model was trained on the subclass {lost[0]}, whose __getitem__ may change the pixels. Use "

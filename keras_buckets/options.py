@@ -57,9 +57,7 @@ class TableOptions:
 @dataclass(frozen=True, kw_only=True)
 class FieldOptions:
     """Which columns are targets, weights and further inputs. If `y_col` is a dict of outputs, others may be too.
-
-    `settled` holds a dict for each field, with its own pixel options and with what training's table has shown of it.
-    """
+    `settled` holds a dict for each field, with its own pixel options and with what training's table has shown of it."""
 
     y_col: Any = option("label", saved=True, hashed=False)
     weight_col: str | None = option(None, hashed=False)
@@ -104,9 +102,7 @@ class FieldOptions:
 @dataclass(frozen=True, kw_only=True)
 class PixelOptions:
     """All that a cache or pack depends on. An `interpolation` of `None` has not been chosen.
-
-    A number as `color_mode` stands for arrays with that many channels, whose values pass through as `dtype`.
-    """
+    A number as `color_mode` stands for arrays with that many channels, whose values pass through as `dtype`."""
 
     color_mode: str | int = option("rgb", saved=True)
     max_side: int | None = option(None, saved=True)
@@ -177,10 +173,8 @@ class SampleOptions:
         if self.output_size is not None:
             object.__setattr__(self, "output_size", height_and_width("output_size", self.output_size))
             if self.transform is None:
-                raise InputError(
-                    "output_size declares the size that a transform gives, but there is no transform. "
-                    'To resize, pass shapes=[(height, width)] and shape_mode="resize".'
-                )
+                problem = "output_size declares the size that a transform gives, but there is no transform."
+                raise InputError(f'{problem} To resize, pass shapes=[(height, width)] and shape_mode="resize".')
 
     @property
     def padding(self) -> Any:

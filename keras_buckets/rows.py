@@ -18,7 +18,7 @@ from keras_buckets.options import PixelOptions, PlanOptions
 from keras_buckets.pixels.image_ref import ImageRef, RefBlock
 from keras_buckets.pixels.survey import Survey
 from keras_buckets.plan.base import Plan, PlanInput
-from keras_buckets.plan.choice import kind_of_plan
+from keras_buckets.plan.patches import kind_of_plan
 from keras_buckets.plan.sizing import scaled, sized
 from keras_buckets.plan.step import ALONE, Ranks
 from keras_buckets.sources.locations import is_member, location_of
@@ -32,9 +32,7 @@ _WORTH_PROCESSES = 100_000_000
 
 class Rows:
     """The rows of an index. `sizes` holds each row's (height, width) after the sizing rule and `turn`.
-
-    `resampled_again` says that some row's planned size differs from the one at which it is decoded and stored.
-    """
+    `resampled_again` says that some row's planned size differs from the one at which it is decoded and stored."""
 
     def __init__(self, table: pd.DataFrame, x_col: Any = "filename", pixels: PixelOptions = _OWN_SIZE) -> None:
         self._table, self._x_col = table, x_col
@@ -120,8 +118,7 @@ class Rows:
     def planned(self, rows: IntArray, scale: float = 1.0) -> list[list[int]]:
         """The (height, width) of these rows after the sizing rule, `turn` and a step's scale."""
         sizes = self.sizes.take(rows, axis=0)
-        planned: list[list[int]] = (sizes if scale == 1 else scaled(sizes, scale)).tolist()
-        return planned
+        return list((sizes if scale == 1 else scaled(sizes, scale)).tolist())
 
     def make_plan(
         self, options: PlanOptions, ranks: Ranks = ALONE, rows: PlanInput | None = None, *, fill_rare: bool = True

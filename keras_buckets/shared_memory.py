@@ -11,7 +11,7 @@ import os
 import sys
 import weakref
 from multiprocessing import shared_memory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from keras_buckets.errors import WorkerError
 
@@ -83,7 +83,7 @@ class Arena:
             block = _Named(create=True, size=size)
             handle = Handle(block.name, 0, size)
             self._named[handle] = block
-            return handle, _view(block, size)
+            return handle, cast(memoryview, block.buf)[:size]
         handle = Handle(self.descriptors[0], self._end, size)
         self._end += -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         os.ftruncate(self.descriptors[0], self._end)
@@ -107,9 +107,4 @@ def attach(handle: Handle) -> memoryview:
     """A block, from a worker."""
     if isinstance(handle.place, int):
         return memoryview(mmap.mmap(handle.place, handle.size, offset=handle.offset))
-    return _view(_Named(handle.place), handle.size)
-
-
-def _view(block: Any, size: int) -> memoryview:
-    view: memoryview = block.buf[:size]
-    return view
+    return cast(memoryview, _Named(handle.place).buf)[: handle.size]

@@ -64,10 +64,8 @@ class Cursor:
             whole_number(f"The state's {key}", state.get(key), minimum=0)
         state = migrated(state) if state["version"] == 1 else state
         if state.get("fingerprint") != fingerprint or state["batch"] > batches:
-            raise InputError(
-                "The state was saved with another table, seed, world size or options, so its position means nothing "
-                f"here. Use the same ones, or start that epoch afresh with set_epoch({state['epoch']})."
-            )
+            way_out = f"Use the same ones, or start that epoch afresh with set_epoch({state['epoch']})."
+            raise InputError(f"The state was saved with another table, seed, world size or options. {way_out}")
         self._jump(int(state["epoch"]), int(state["batch"]), resuming=True)
 
     def finish(self, batches: int) -> None:

@@ -63,20 +63,12 @@ def plan(options: Namespace) -> Result:
         figures = summarise(planned, codes, (PixelOptions(color_mode=options.color_mode).channels, 0))
         chosen = None if planned.chosen is None else planned.chosen.tolist()
         plans.append({"max_shapes": count, **asdict(figures), "chosen_shapes": chosen})
-        shown.append(
-            {
-                "max_shapes": count or ("exact" if options.patch_size is None else "packed"),
-                "shapes": f"{figures.shapes:,}",
-                "batches": f"{figures.batches:,}",
-                "fill": f"{figures.fill:.0%}",
-                "padding": f"{figures.padding:.1%}",
-                "cropped": f"{figures.cropped:.1%}",
-                "dropped": f"{figures.dropped_rows:,}",
-                "compiled": f"{figures.compiled_shapes:,}",
-                "largest batch": f"{figures.largest_batch_bytes / 1e6:,.1f} MB",
-                "shape tells label": "-" if codes is None else f"{figures.shape_accuracy:.0%}",
-            }
-        )
+        row = {"max_shapes": count or ("exact" if options.patch_size is None else "packed")}
+        row |= {"shapes": f"{figures.shapes:,}", "batches": f"{figures.batches:,}", "fill": f"{figures.fill:.0%}"}
+        row |= {"padding": f"{figures.padding:.1%}", "cropped": f"{figures.cropped:.1%}"}
+        row |= {"dropped": f"{figures.dropped_rows:,}", "compiled": f"{figures.compiled_shapes:,}"}
+        row |= {"largest batch": f"{figures.largest_batch_bytes / 1e6:,.1f} MB"}
+        shown.append(row | {"shape tells label": "-" if codes is None else f"{figures.shape_accuracy:.0%}"})
     text = pd.DataFrame(shown).to_string(index=False)
     if codes is not None:
         text += f"\nAlways giving the commonest label scores {figures.majority_accuracy:.0%}."

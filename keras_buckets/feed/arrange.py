@@ -63,10 +63,8 @@ def _mapped_by_user(function: Callable[..., Any], x: Any, y: Any, info: BatchInf
     def checked(value: Any) -> Any:
         array = to_numpy(value)
         if array.shape[:1] != info.rows.shape[:1]:
-            raise InputError(
-                f"map_batch returned an array of shape {array.shape} for a batch of {len(info.rows)} rows. "
-                "Each array must keep one entry for each row."
-            )
+            problem = f"map_batch returned an array of shape {array.shape} for a batch of {len(info.rows)} rows."
+            raise InputError(f"{problem} Each array must keep one entry for each row.")
         return array
 
     def converted(part: Any) -> Any:

@@ -14,6 +14,7 @@ from keras_buckets.checks import one_of, whole_number
 from keras_buckets.config import ConfigLike, keywords_from, make_config
 from keras_buckets.errors import InputError
 from keras_buckets.feed import predict
+from keras_buckets.feed.arrange import Framework
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.feed.results import predicted_table
 from keras_buckets.fields import text
@@ -34,14 +35,12 @@ _OURS = ("_chosen", "_config_only", "_left_behind", "_table_copy")  # Collection
 
 
 class BaseLoader:
-    """Presents a `Loader` in the form that one framework needs.
-
-    `_options` holds the options as the user gave them. The loader holds them with all defaults filled in.
-    """
+    """Presents a `Loader` to one framework. `_options` are the user's own, before any default is filled in."""
 
     _options: Options
     _bucket_loader: Loader
     _engine: Engine
+    _framework: Framework
     _table_copy: pd.DataFrame | None = None
     # One that is made from a config may have a table without labels, and then it serves new images.
     _from_config = _labels_optional = False
@@ -52,23 +51,12 @@ class BaseLoader:
 
         def __getattr__(self, name: str) -> Any:
             if name in self._left_behind:
-                raise InputError(
-                    f"like() did not copy {type(self).__name__}'s attribute {name!r}, because it seems to hold a value "
-                    f"for each row of the old table. Set {name} on the result of like, or derive it in on_new_table."
-                )
+                problem = f"like() did not copy {type(self).__name__}'s attribute {name!r}, which describes old rows."
+                raise InputError(f"{problem} Set {name} on the result of like, or derive it in on_new_table.")
             return object.__getattribute__(self, name)
-
-    def _find_engine(self) -> Engine:
-        raise NotImplementedError
-
-    def _default_data_format(self) -> str:
-        raise NotImplementedError
 
     def _begin_at_epoch(self, epoch: int) -> None:
         """Start the position at `epoch`, for a new loader."""
-        raise NotImplementedError
-
-    def _advise(self) -> None:
         raise NotImplementedError
 
     def predict(self, model: Any, *, original_size: bool = False) -> Any:
@@ -80,8 +68,8 @@ class BaseLoader:
 
     def _start_with_table(self, table: pd.DataFrame, folder: str, options: Options, *, epoch: int) -> None:
         self._options = options
-        self._build_loader(table, folder, self._own_engine(self._find_engine()), epoch)
-        self._advise()
+        self._build_loader(table, folder, self._own_engine(self._framework.engine()), epoch)
+        self._plan.advise(compiling=self._framework.compiles_each_shape)
 
     def _own_engine(self, found: Engine) -> Engine:
         return found.overridden(self._options.processes)
@@ -104,16 +92,13 @@ class BaseLoader:
 
     def _options_for(self, table: pd.DataFrame) -> Options:
         """The options that apply to this table."""
-        return self._options.override(data_format=self._options.batch.data_format or self._default_data_format())
+        return self._options.override(data_format=self._options.batch.data_format or self._framework.data_format)
 
     def _current_epoch(self) -> int:
         raise NotImplementedError
 
     def _predicting(self, engine: Engine, model: Any) -> Self:
-        """Return a copy that gives each row once, in this process alone.
-
-        It is a copy of `self`, so that a subclass's `__getitem__` also prepares the batches for predicting.
-        """
+        """A copy of `self`, with a subclass's `__getitem__`, that gives each row once, in this process alone."""
         engine, other = engine.alone(), copy.copy(self)
         other._use(self._loader_for_predicting(engine, model), engine, self._current_epoch())
         return other

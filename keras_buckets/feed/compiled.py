@@ -24,10 +24,7 @@ def _room() -> int | None:
 
 
 def refuse_too_many_programs(training: int, validation: int = 0, *, where: str = "") -> None:
-    """Refuse more programs than fit. Each epoch needs them all again, so freeing them is no way out.
-
-    `where` names the class that has the option `max_shapes`, if it is not the caller.
-    """
+    """Refuse more than fit, since each epoch needs them all again. `where` is the class that has `max_shapes`."""
     if (room := _room()) is not None and training + validation > (most := (room - _OF_THE_REST) // _OF_A_PROGRAM):
         raise InputError(
             f"JAX would compile {training:,} programs for the shapes of the batches"
@@ -40,9 +37,8 @@ def refuse_too_many_programs(training: int, validation: int = 0, *, where: str =
 def _compiled() -> threading.Event:
     """An event that JAX sets whenever it compiles."""
     event = threading.Event()
-    sys.modules["jax"].monitoring.register_event_duration_secs_listener(
-        lambda name, *_, **__: event.set() if "backend_compile" in name else None
-    )
+    listen = sys.modules["jax"].monitoring.register_event_duration_secs_listener
+    listen(lambda name, *_, **__: event.set() if "backend_compile" in name else None)
     return event
 
 

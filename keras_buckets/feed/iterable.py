@@ -12,7 +12,6 @@ from keras_buckets.errors import InputError
 from keras_buckets.feed.arrange import Framework, arrange
 from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
-from keras_buckets.feed.ranks import Engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.load.old_states import migrated
 from keras_buckets.options import Options
@@ -61,17 +60,8 @@ class BucketLoader(BaseLoader):
     def _choose(self, framework: str, sharding: Any) -> None:
         self._chosen, self._framework = (framework, sharding), _framework(framework, sharding)
 
-    def _find_engine(self) -> Engine:
-        return self._framework.engine()
-
-    def _default_data_format(self) -> str:
-        return self._framework.data_format
-
     def _begin_at_epoch(self, epoch: int) -> None:
         self._cursor, self._agreed = Cursor(epoch), False
-
-    def _advise(self) -> None:
-        self._plan.advise(compiling=self._framework.compiles_each_shape)
 
     def _current_epoch(self) -> int:
         return self._cursor.epoch
@@ -143,10 +133,7 @@ class BucketLoader(BaseLoader):
         return view._outputs(run, model, original_size)
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
-        """Return a loader for `index`, as `BucketSequence.like` does.
-
-        It also keeps `framework` and `sharding`, unless `overrides` gives them again.
-        """
+        """Return a loader for `index`, as `BucketSequence.like` does. It keeps `framework` and `sharding` too."""
         name, sharding = self._chosen
         other = copy.copy(self)
         framework = overrides.pop("framework", name)

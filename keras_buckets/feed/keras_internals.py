@@ -38,10 +38,7 @@ def _adapter_in(frame: FrameType) -> Any:
 
 
 def calling_adapter() -> Any:
-    """Return the adapter of the calling `fit`, validation, `evaluate` or `predict`, if one is the caller.
-
-    An adapter is the object through which Keras reads the data for one such call.
-    """
+    """The object through which the calling `fit`, validation, `evaluate` or `predict` reads, if one is calling."""
     for frame in _outwards(sys._getframe(1)):
         if frame.f_globals.get("__name__") == _ADAPTER_MODULE and "self" in frame.f_code.co_varnames:
             return frame.f_locals["self"]
@@ -262,10 +259,7 @@ def synchronises_torch_ranks(model: Any, *, training: bool) -> bool:
 
 
 def made_by(output: Any) -> Iterator[Any]:
-    """The operation that made a symbolic tensor, then the one that made its input, and so on while there is one input.
-
-    A nested model stands for its own operations.
-    """
+    """The chain of operations with one input that led to a symbolic tensor, last first, in nested models too."""
     while (history := getattr(output, "_keras_history", None)) is not None:
         operation, node, index = history
         if isinstance(operation, keras.Model) and (inner := symbolic_outputs(operation)):

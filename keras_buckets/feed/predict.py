@@ -1,12 +1,11 @@
 """A model's outputs, back in the table's order."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError, counted
 from keras_buckets.feed.arrange import arrange
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
@@ -43,10 +42,8 @@ def refuse_chance(loader: Loader) -> None:
     for name, function in loader.options.transforms().items():
         trials = loader.sample_trials if name == "transform" else functools.partial(batches, name)
         if is_random(function, trials, gets_info=name == "map_batch"):
-            raise InputError(
-                f"The {name} is random, so the predictions would be too. Predict with like(table, {name}=...), and "
-                f"give only the steps that prepare the images, such as a normalisation; or {name}=None."
-            )
+            way_out = f"Predict with like(table, {name}=...), and give only steps such as normalising, or {name}=None."
+            raise InputError(f"The {name} is random, so the predictions would be too. {way_out}")
 
 
 def output_names(keys: Sequence[Any], fields: Collection[str], model: Any) -> dict[Any, str]:
@@ -57,15 +54,11 @@ def output_names(keys: Sequence[Any], fields: Collection[str], model: Any) -> di
     return dict(enumerate(own if own and set(own) == set(fields) else fields))
 
 
-def in_table_order(
-    view: Any, loader: Loader, epoch: int, run: Callable[[Any], Any], model: Any, original_size: bool
-) -> Any:
+def in_table_order(view: Any, loader: Loader, epoch: int, run: Any, model: Any, original_size: bool) -> Any:
     """Call `run(x)` on each batch of `view`, which gives each row once. Sort the results by row, and restore them."""
     if original_size and (loader.options.sample.output_size is not None or loader.transform_moves()):
-        raise InputError(
-            "original_size cannot undo a transform that moves pixels or changes sizes. Predict with like(table, "
-            "transform=None, batch_transform=None), and size the images with min_side, max_side or shapes."
-        )
+        way_out = "Predict with like(table, transform=None, batch_transform=None), and size with max_side or shapes."
+        raise InputError(f"original_size cannot undo a transform that moves pixels or changes sizes. {way_out}")
     count, results = len(loader.table), []
     with progress_bar(count, "Predicting", unit="image") as bar:
         for index in range(len(view)):
@@ -105,9 +98,7 @@ def _lists_images(batches: list[tuple[Any, int]]) -> bool:
     return any(getattr(each, "shape", ())[:1] != (rows,) for outputs, rows in batches for each in outputs)
 
 
-def _by_image(
-    outputs: dict[Any, Array], images: int, slots: Slots | None, options: PlanOptions, is_keras: bool
-) -> Iterator[dict[Any, Array]]:
+def _by_image(outputs: Any, images: int, slots: Slots | None, options: PlanOptions, is_keras: bool) -> Iterator[Any]:
     parts: dict[Any, Any] = dict(outputs)
     for path, output in outputs.items():
         if slots is not None:
@@ -129,10 +120,8 @@ def _restored(columns: Outputs, loader: Loader, model: Any, restorer: Restorer) 
     if restorer.original_size and not restorer.changed:  # Then the user means one that has no channels.
         columns = restorer.unmatched(columns, channels=False)
     if restorer.original_size and not restorer.changed:
-        raise InputError(
-            'original_size=True needs an output that lies on the pixels at a whole scale, or one that holds "boxes" or '
-            f'"keypoints". The model gave shapes such as {list(map(first_shape, columns.values()))} for an image.'
-        )
+        problem = 'original_size=True needs an output on the pixels at a whole scale, or "boxes" or "keypoints".'
+        raise InputError(f"{problem} An image gave shapes such as {list(map(first_shape, columns.values()))}.")
     return columns
 
 

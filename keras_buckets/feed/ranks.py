@@ -43,10 +43,8 @@ class Engine:
         everyone = np.asarray(self.gather(own)).reshape(-1, len(own))
         odd = sorted(set(everyone[(everyone[:, 1:] != everyone[0, 1:]).any(axis=1), 0].tolist()))
         if odd:
-            raise InputError(
-                f"Ranks {odd} differ from rank {everyone[0, 0]} in their table, seed, options or epoch. Give every "
-                "rank the whole table and the same arguments; the loader does the sharding."
-            )
+            problem = f"Ranks {odd} differ from rank {everyone[0, 0]} in their table, seed, options or epoch."
+            raise InputError(f"{problem} Give every rank the whole table and the same arguments.")
         if len(set(everyone[:, 0].tolist())) != self.ranks.world_size:
             raise InputError("Two processes were given the same rank. Leave out rank and world_size.")
 

@@ -31,7 +31,7 @@ from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import RefBlock
 from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.base import PlanInput
-from keras_buckets.plan.choice import kind_of_plan
+from keras_buckets.plan.patches import kind_of_plan
 from keras_buckets.plan.placement import Placement
 from keras_buckets.plan.sizing import sized
 from keras_buckets.plan.step import Step
@@ -134,10 +134,8 @@ class Preprocessor:
 def _keep(image: Any, name: str, given: dict[str, bytes]) -> str:
     """Add the bytes of a client's image to `given`, and return the name under which they are."""
     if isinstance(image, str):
-        raise ImageError(
-            f"{name} is a str, which is never opened, since a client could name any file with it. "
-            "Pass the image's bytes, or a pathlib.Path for a file of your own."
-        )
+        problem = f"{name} is a str, which is never opened, since a client could name any file with it."
+        raise ImageError(f"{problem} Pass the image's bytes, or a pathlib.Path for a file of your own.")
     if not (is_path := isinstance(image, os.PathLike)) and not in_memory.is_image(image):
         raise InputError(f"{name} must be bytes, a Path, a PIL image or an array, not {type(image).__name__}.")
     with as_image_error(name := os.path.abspath(os.path.expanduser(image)) if is_path else name):

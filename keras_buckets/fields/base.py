@@ -32,10 +32,7 @@ class FieldSpec(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The weights of a batch's rows, slots or pixels.
-
-    `real` is false for those that only fill up the batch, and `ignored` is true for real pixels that have no target.
-    """
+    """The weights of rows, slots or pixels. Filler is not `real`, and real pixels without a target are `ignored`."""
 
     values: NDArray[np.float32]
     real: NDArray[np.bool_]
@@ -167,10 +164,7 @@ class TransformError(Exception):
 
 
 class WorkerField(Field):
-    """A field that the workers load, because it is a file or must follow the image's geometry.
-
-    `keywords` are the arguments of a transform that it takes.
-    """
+    """A field that the workers load, as a file or to follow the geometry. It takes a transform's `keywords`."""
 
     keywords: tuple[str, ...] = ()
 

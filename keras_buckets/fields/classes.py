@@ -57,10 +57,8 @@ class Binary(OneHot):
     def read_table(self, columns: Columns) -> None:
         super().read_table(columns)
         if len(self.class_names) != 2:
-            raise InputError(
-                f'label_mode="binary" needs two classes, but there are {self.class_names}. '
-                "If this table lacks one, give both as class_names."
-            )
+            way_out = "If this table lacks one, give both as class_names."
+            raise InputError(f'label_mode="binary" needs two classes, but there are {self.class_names}. {way_out}')
 
     def take(self, rows: IntArray) -> Any:
         return self.cells[rows].astype(np.float32)[:, None]
@@ -81,9 +79,7 @@ class MultiHot(Field):
             self.cells, self._counts = vectors.nonzero()[1], vectors.sum(axis=1)
             self.class_names = given or list(range(vectors.shape[1]))
         else:
-            raise InputError(
-                f"The vectors in {self.column!r} have {vectors.shape[1]} places, but class_names {len(given)}."
-            )
+            raise InputError(f"{self.column!r} has vectors of {vectors.shape[1]} places, but class_names {len(given)}.")
         if not self.class_names:
             raise InputError(f"The column {self.column!r} holds no class at all. To predict, pass label_mode=None.")
         self._starts = starts_of(self._counts)
@@ -103,10 +99,8 @@ class MultiHot(Field):
         scores = as_matrix(outputs, (count,), f"one score for each of the {count} classes")
         chances = scoring.chances(scores, exclusive=False, needed=top_k == 1)
         best, chances = _ranked(scores, chances, self.class_names, count if top_k == 1 else top_k)
-        return {
-            name: [row[keep].tolist() for row, keep in zip(values, (chances >= 0.5) | (top_k > 1), strict=True)]
-            for name, values in (("predicted", best), ("confidence", chances))
-        }
+        kept, both = (chances >= 0.5) | (top_k > 1), {"predicted": best, "confidence": chances}
+        return {name: [row[keep].tolist() for row, keep in zip(both[name], kept, strict=True)] for name in both}
 
     def titles(self, values: Any) -> list[str]:
         return [", ".join(str(self.class_names[number]) for number in np.flatnonzero(row >= 0.05)) for row in values]

@@ -22,10 +22,8 @@ def output_specs(options: FieldOptions) -> list[FieldSpec]:
         return []
     specs = [FieldSpec(SINGLE, options.label_mode, options.y_col, options.class_names)]
     if options.several:
-        modes, names = (
-            each if isinstance(each, Mapping) else dict.fromkeys(options.y_col, each)
-            for each in (options.label_mode, options.class_names)
-        )
+        given = options.label_mode, options.class_names
+        modes, names = (each if isinstance(each, Mapping) else dict.fromkeys(options.y_col, each) for each in given)
         specs = [FieldSpec(name, modes[name], column, names.get(name)) for name, column in options.y_col.items()]
     for spec in specs:
         one_of("label_mode", spec.mode, LABEL_MODES if options.several else (*LABEL_MODES, None))

@@ -90,10 +90,8 @@ class Columns:
         if of_rows is not None and (row := first_true(of_rows < 0)) is not None:
             raise InputError(f"row {row}: the weight {of_rows[row]} is negative.")
         if options.class_weight is not None and names is None:
-            raise InputError(
-                "class_weight needs classes, one for each row or pixel: a label_mode that has them, or class_names "
-                "for masks. Otherwise put the weights in a column, as weight_col."
-            )
+            problem = "class_weight needs classes: a label_mode that has them, or class_names for masks."
+            raise InputError(f"{problem} Otherwise put the weights in a column, as weight_col.")
         of_classes = None if options.class_weight is None else class_weights(options.class_weight, names or [])
         return None if of_rows is None else of_rows.astype(np.float32), of_classes
 
@@ -110,10 +108,8 @@ class Columns:
             few = min(max(8 if isinstance(names[0], str) else 2, len(numbers) / 2), _ENOUGH_ROWS)  # Text may be codes.
             measured = np.isfinite(values).all() and (values % 1).any() and len(names) > few
             if measured or len(names) >= _NEARLY_ALL * len(numbers) >= _NEARLY_ALL * _ENOUGH_ROWS:
-                raise InputError(
-                    f"The {len(numbers):,} rows have {len(names):,} different labels in {name!r}. For measurements "
-                    'pass label_mode="raw", and for transcripts "text". If they are classes, list them as class_names.'
-                )
+                problem = f"The {len(numbers):,} rows have {len(names):,} different labels in {name!r}."
+                raise InputError(f'{problem} Pass label_mode="raw" or "text", or list classes as class_names.')
         return numbers, names
 
     def refuse_two_labels(self, name: Any, take: Callable[[IntArray], Any]) -> None:
@@ -152,10 +148,8 @@ class Columns:
             return np.zeros(counts.sum(), np.int64), given or ["object"]
         labels, found, names = self.class_lists(name, given, "\0")  # A cell that is no list is one class.
         if (row := first_true(found != counts)) is not None:
-            raise InputError(
-                f"{self.row_name(row)} has {counts[row]} boxes but {found[row]} classes in {name!r}. "
-                "Give a list with one class for each box."
-            )
+            problem = f"{self.row_name(row)} has {counts[row]} boxes but {found[row]} classes in {name!r}."
+            raise InputError(f"{problem} Give a list with one class for each box.")
         return labels, names
 
     def alphabet(self, name: Any) -> list[str]:
@@ -184,10 +178,8 @@ class Columns:
             except (ValueError, TypeError):
                 fits = False
             if not fits or not np.isfinite(items).all():
-                raise InputError(
-                    f"{self.row_name(row)}: the column {name!r} holds {cell!r:.200}. It must hold a list of {what}, "
-                    "of finite numbers and all of one length; or [] for an image with none."
-                )
+                way_out = f"It must hold a list of {what}, of finite numbers and all of one length; or [] for none."
+                raise InputError(f"{self.row_name(row)}: the column {name!r} holds {cell!r:.200}. {way_out}")
             shape = items.shape[1:] if items.size else shape
             found.append(items)
         filled = [items for items in found if items.size] or [np.zeros((0, *(side or 0 for side in shape)))]
@@ -242,8 +234,6 @@ class Columns:
             return values
         values = np.where(pd.isna(values), np.nan, values).astype(np.float32)
         if (bad := first_true(~np.isfinite(values).reshape(len(values), -1).all(axis=1))) is not None:
-            raise InputError(
-                f"{self.row_name(bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number. "
-                "Correct or remove the row."
-            )
+            problem = f"{self.row_name(bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number."
+            raise InputError(f"{problem} Correct or remove the row.")
         return values

@@ -43,9 +43,7 @@ class OpenedFile(NamedTuple):
 
 class Companion(Raster):
     """Its cells are the names of the files. `noun` is what messages call one.
-
-    A worker gets each name with a flag that says whether the file serves several pages of one image.
-    """
+    A worker gets each name with a flag that says whether the file serves several pages of one image."""
 
     noun = "target"
 

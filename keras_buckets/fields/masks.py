@@ -69,10 +69,8 @@ class Mask(Companion):
     def from_transform(self, result: Mapping[str, Any], value: Any, call: TransformCall) -> Any:
         mask = super().from_transform(result, value, call)
         if (blend := _blended_value(value, mask)) is not None:
-            raise TransformError(
-                f"blended the classes of the mask into the value {blend:g}. Pass the mask as a mask, not as an "
-                "image, and resample it with nearest interpolation."
-            )
+            way_out = "Pass the mask as a mask, not as an image, and resample it with nearest interpolation."
+            raise TransformError(f"blended the classes of the mask into the value {blend:g}. {way_out}")
         return mask
 
     def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
@@ -81,10 +79,8 @@ class Mask(Companion):
         y, weights = y if ignored is None else y * ~ignored, self.pixel_weights(batch, ignored)
         if self.class_names is not None and y.max() >= len(self.class_names):
             row = batch.rows[np.argmax(y.max(axis=(1, 2)))]
-            raise InputError(
-                f"row {row}: the mask {self.cells[row]} holds the value {y.max()}, "
-                f"but class_names has {len(self.class_names)} classes. {_ADVICE}"
-            )
+            problem = f"row {row}: the mask {self.cells[row]} holds the value {y.max()},"
+            raise InputError(f"{problem} but class_names has {len(self.class_names)} classes. {_ADVICE}")
         if weights is not None and self.class_weights is not None:
             weights = weights._replace(values=weights.values * self.class_weights[y])
         return y, weights

@@ -139,9 +139,7 @@ class Objects(WorkerField):
 
     def _points_to_transform(self, points: Array, call: TransformCall) -> dict[str, Any]:
         """The visible points as pixel numbers. A last column numbers them, because a transform drops some.
-
-        If a mirror swaps points, each is followed by helpers beside it, which show whether there was a mirror.
-        """
+        If a mirror swaps points, each is followed by helpers beside it, which show whether there was a mirror."""
         letters, flat = call.point_format, self._with_helpers(points, call).reshape(-1, 3)
         numbers = np.flatnonzero(flat[:, 2] > 0)
         given = np.zeros((len(numbers), len(letters) + 1))

@@ -94,10 +94,8 @@ class Image(Raster):
         if options.sample.pads_in_file_units:
             scaled = isinstance(pad_value, float) and 0 < pad_value <= 1 and options.sample.transform is not None
             if not float(limits.min) <= pad_value <= float(limits.max) or (scaled and kind.kind != "f"):
-                raise InputError(
-                    f"pad_value is in the files' units, {limits.min} to {limits.max}, whatever a transform or rescale "
-                    f"makes of them. It cannot be {pad_value}."
-                )
+                problem = f"pad_value is in the files' units, {limits.min} to {limits.max}, before any transform"
+                raise InputError(f"{problem} or rescale. It cannot be {pad_value}.")
 
     def take(self, rows: IntArray) -> Any:
         return [None] * len(rows)

@@ -130,20 +130,16 @@ class Scoring(NamedTuple):
     def chances(self, scores: Array, *, exclusive: bool, needed: bool = False) -> Array:
         """The probabilities of classes that are `exclusive` or not. They are NaN if unknown and not `needed`."""
         if self.from_logits is None and needed:
-            raise InputError(
-                "The answer depends on whether the scores are logits or probabilities, and the model does not say. "
-                "Pass from_logits=True or from_logits=False (--from-logits or --no-from-logits)."
-            )
+            problem = "The answer depends on whether the scores are logits or probabilities, which is unknown."
+            raise InputError(f"{problem} Pass from_logits=True or False (--from-logits or --no-from-logits).")
         if self.from_logits is None:
             return np.full_like(scores, np.nan)
         if self.from_logits and exclusive:
             powers = np.exp(scores - scores.max(axis=1, keepdims=True))
             return np.asarray(powers / powers.sum(axis=1, keepdims=True))
         if not self.from_logits and ((scores < -1e-3) | (scores > 1 + 1e-3)).any():
-            raise InputError(
-                f"The scores should be probabilities, but range from {scores.min():.3g} to {scores.max():.3g}. "
-                "If they are logits, pass from_logits=True."
-            )
+            problem = f"The scores should be probabilities, but range from {scores.min():.3g} to {scores.max():.3g}."
+            raise InputError(f"{problem} If they are logits, pass from_logits=True.")
         return 0.5 * (1 + np.tanh(scores / 2)) if self.from_logits else scores
 
 

@@ -143,9 +143,7 @@ def decode(outputs: Any, class_names: Sequence[str], order: str = "visual") -> l
             best = line.argmax(axis=1)
             line = best[np.diff(best, prepend=0) != 0]
         elif line.ndim != 1 or line.dtype.kind not in "iu" or line.max(initial=0) >= len(class_names):
-            raise InputError(
-                f"Each line must be a row of codes, or have {len(class_names)} scores for each step, the blank first. "
-                f"This one is {line.dtype} of shape {line.shape}."
-            )
+            problem = f"Each line must be a row of codes, or have {len(class_names)} scores for each step,"
+            raise InputError(f"{problem} the blank first. This one is {line.dtype} of shape {line.shape}.")
         texts.append("".join(class_names[code] for code in line.tolist() if code > 0))
     return list(map(_as_read, texts)) if order == "visual" else texts

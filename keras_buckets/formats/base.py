@@ -102,10 +102,7 @@ class Request(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """What a decoder gives, and the EXIF orientation that is still to be applied.
-
-    A decoder that shrinks an image rounds its size up. `extent` is then the picture's exact (height, width).
-    """
+    """Pixels, the EXIF orientation that they still need, and their exact `extent` if the decoder rounded it up."""
 
     pixels: Array
     orientation: int = 1

@@ -31,9 +31,7 @@ class Directories:
 
     def read(self, offset: int) -> tuple[dict[int, int], float, int]:
         """The integer tags that matter here, the aspect of a pixel, and the offset of the next directory.
-
-        Resolutions are often wrong, so they count only in a fax, and only if they differ by a factor of 1.1 to 8.
-        """
+        Resolutions are often wrong, so they count only in a fax, and only if they differ by a factor of 1.1 to 8."""
         self._file.seek(min(offset, self._size))
         (count,) = self._count.unpack(self._file.read(self._count.size))
         entries = self._file.read(min(count, 0xFFFF) * self._entry.size)

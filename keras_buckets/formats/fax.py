@@ -31,9 +31,7 @@ _logger.warning = _note_or_log  # type: ignore[assignment]
 
 def decode(parts: Sequence[bytes], size: tuple[int, int], compression: int, layout: Mapping[int, int]) -> Array:
     """A page's strips or tiles as a boolean (height, width, 1), true in the runs that the coding calls black.
-
-    libtiff takes only whole files, so the parts are put into a small one.
-    """
+    libtiff takes only whole files, so the parts are put into a small one."""
     import imagecodecs
 
     height, width = size

@@ -154,8 +154,7 @@ def _plain(data: bytes, header: Header, grey: bool, reduction: int, rough_colour
     if out is not None and out.dtype == np.uint8 and out.shape[2] == (1 if grey else 3):
         simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", buffer=out)
         return out
-    pixels: Array = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", fastupsample=rough_colour, **size)
-    return pixels
+    return np.asarray(simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", fastupsample=rough_colour, **size))
 
 
 def _through_pillow(data: bytes, header: Header, grey: bool, reduction: int) -> Array:

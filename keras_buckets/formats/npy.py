@@ -49,10 +49,8 @@ def _parsed(start: bytes) -> Stored:
     if dtype.kind not in "buif":
         raise ImageError(f"the array holds {dtype}, but only whole numbers and floats are read")
     if len(shape) not in (2, 3) or min(shape) < 1:
-        raise ImageError(
-            f"the array has the shape {shape}, but an image is (height, width) or (height, width, channels). "
-            'To use each entry of a stack as an image, pass list(numpy.load(path, mmap_mode="r"))'
-        )
+        problem = f"the array has the shape {shape}, but an image is (height, width) or (height, width, channels)."
+        raise ImageError(f'{problem} For a stack of images, pass list(numpy.load(path, mmap_mode="r"))')
     return Stored((shape[0], shape[1], (*shape, 1)[2]), dtype, fortran_order, len(start))
 
 

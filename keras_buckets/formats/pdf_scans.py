@@ -24,9 +24,7 @@ _DEEPEST_TREE = 64
 
 class Scan(NamedTuple):
     """An image that fills its page. `data` is in the `coding` "group 4", "jpeg" or "bare".
-
-    `inverted` means that a set bit, or a run that Group 4 calls black, is the opposite of what it is by default.
-    """
+    `inverted` means that a set bit, or a run that Group 4 calls black, is the opposite of what it is by default."""
 
     data: bytes
     coding: str

@@ -123,8 +123,7 @@ def _plain(data: bytes, header: Header, may_hold_gil: bool) -> Array | None:
 
         with contextlib.suppress(Exception):  # It raises a bare Exception.
             mode = "mono" if header.channels == 1 else "rgb"
-            pixels: Array = kornia_rs.io.decode_image_png_u8(data, header.size, mode)
-            return pixels
+            return np.asarray(kornia_rs.io.decode_image_png_u8(data, header.size, mode))
         return None
     import cv2
 

@@ -27,17 +27,14 @@ class NumbersFormat(Format):
             raise among_pictures(samples.channels, samples.dtype)
         values = values * np.uint8(255) if values.dtype == np.bool_ else values
         if samples.may_have_alpha and options.channels != 4 and values[:, :, 3].min() < 255:
-            raise ImageError(
-                'its fourth band may be opacity or not. Pass color_mode=4 for bands, or "rgba" for opacity'
-            )
+            way_out = 'Pass color_mode=4 for bands, or "rgba" for opacity'
+            raise ImageError(f"its fourth band may be opacity or not. {way_out}")
         return Decoded(values)
 
 
 def among_pictures(channels: int, dtype: Any) -> ImageError:
-    return ImageError(
-        f"it holds {counted(channels, 'band')} of {dtype}, among pictures. Give all rows one kind, or keep the values "
-        f"with color_mode={channels} and dtype={str(dtype)!r}"
-    )
+    way_out = f"Give all rows one kind, or keep the values with color_mode={channels} and dtype={str(dtype)!r}"
+    return ImageError(f"it holds {counted(channels, 'band')} of {dtype}, among pictures. {way_out}")
 
 
 def passed_through(values: Array, options: PixelOptions) -> Decoded:

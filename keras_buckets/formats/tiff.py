@@ -167,17 +167,15 @@ def samples_of(page: Any) -> Array:
         try:
             planes = imagecodecs.tiff_decode(_all(page)).reshape(page.shaped)[:, 0]
         except (imagecodecs.TiffError, IndexError, ValueError) as error:
-            raise ImageError(
-                f"its compression, {colours.name_of(page.compression)}, is not read. Save it with LZW or Deflate"
-            ) from error
+            way_out = "Save it with LZW or Deflate"
+            raise ImageError(f"its compression, {colours.name_of(page.compression)}, is not read. {way_out}") from error
     elif page.bitspersample == 24:
         planes = _three_byte_samples(page)
     else:
         if page.compression in colours.JPEGS and page.photometric in (colours.LAB, colours.ICC_LAB):
             page = _changed(page, photometric=colours.RGB)  # tifffile would convert them as if they were YCbCr.
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-    samples: Array = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
-    return samples
+    return np.asarray(planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2))
 
 
 def _three_byte_samples(page: Any) -> Array:

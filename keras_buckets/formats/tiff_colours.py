@@ -80,8 +80,7 @@ def _looked_up(indices: Array, colour_map: Any) -> Array:
         entries = entries.astype(np.uint8)
     elif not (entries & 255).any():
         entries = (entries >> 8).astype(np.uint8)
-    colours: Array = entries.take(indices, axis=0)
-    return colours
+    return np.asarray(entries.take(indices, axis=0))
 
 
 def _divided(colours: Array, alpha: Array) -> Array:

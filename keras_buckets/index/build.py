@@ -130,10 +130,8 @@ def build(
         known = {name: x for name, x in found.scanned.items() if isinstance(x, Scanned)} if found else known
         return finish(annotated_table(finder, annotations, options, x_col, known or {}), batch_size)
     if sheet is not None and not (folder or finder):
-        raise InputError(
-            f"A label table goes with a folder of images, but {source if isinstance(source, str) else 'source'} "
-            "is not a folder. To index the files that a table lists, pass that table as the source."
-        )
+        problem = f"A label table goes with a folder of images, but {path or 'the source'} is not a folder."
+        raise InputError(f"{problem} To index the files that a table lists, pass that table as the source.")
 
     if found is None:
         table = Listed(source if sheet is None else sheet, x_col, options, text_cols).of_files(directory, folder)

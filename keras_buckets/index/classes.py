@@ -59,10 +59,8 @@ def _factorize(cells: Any, column: Any, where: Callable[[int], str], known: Any)
     try:
         codes, distinct = pd.factorize(cells)
     except TypeError:
-        raise InputError(
-            f'The column {column!r} holds lists or arrays, not classes. Pass label_mode="multi" to get a one for '
-            'each class of a row, "boxes" if they are the classes of boxes, or "raw" if they are numbers.'
-        ) from None
+        way_out = 'Pass label_mode="multi" for several classes, "boxes" for those of boxes, or "raw" for numbers.'
+        raise InputError(f"The column {column!r} holds lists or arrays, not classes. {way_out}") from None
     labels = [class_name(label) for label in distinct]
     missing = {"", *missing_numbers(labels).difference(map(str, known))}
     blank = [label in missing or SHEET_ERROR.fullmatch(str(label)) is not None for label in labels]
@@ -95,9 +93,7 @@ def encode_cells(
     cells: "pd.Series[Any]", column: Any, class_names: Any, where: Callable[[int], str], known: Sequence[list[Any]] = ()
 ) -> tuple[IntArray, list[Any]]:
     """As `encode`, for any cells. `where` names the place of one in a message.
-
-    Without `class_names`, the first of the `known` lists that has all labels gives the classes.
-    """
+    Without `class_names`, the first of the `known` lists that has all labels gives the classes."""
     codes, labels = _factorize(cells, column, where, next(iter(known), ()) if class_names is None else class_names)
     if class_names is None:
         names = list({class_key(label): label for label in reversed(labels)}.values())
@@ -126,9 +122,7 @@ def label_column(table: pd.DataFrame, x_col: Any = "filename") -> Any:
 
 def check_labels(table: pd.DataFrame, x_col: Any = "filename", text_cols: Collection[Any] = ()) -> None:
     """Refuse empty labels and an image with two labels while their lines are known; warn of an image listed twice.
-
-    A column may have empty cells if it has another name than `label` or `rotation`, or if a cell may list several.
-    """
+    A column may have empty cells if it has another name than `label` or `rotation`, or if a cell may list several."""
     column = label_column(table, x_col)
     if column is not None and column not in [find_column(table, name) for name in text_cols]:
         cells, named = table[column], column in (find_column(table, "label"), find_column(table, "rotation"))

@@ -19,11 +19,7 @@ from keras_buckets.sources.memory import HeldName, hold
 from keras_buckets.tables.columns import find_column, row_name
 from keras_buckets.tables.lists import is_empty
 
-RESERVED = (
-    *("width", "height", "wxh", "batch_idx", "file_size", "file_mtime", "orientation", "turn", "page"),
-    *reading.COLUMNS.values(),
-)
-
+RESERVED = (*"width height wxh batch_idx file_size file_mtime orientation turn page".split(), *reading.COLUMNS.values())
 # For each integer column: the least and greatest value, and what an empty cell or absent column means.
 # Empty cells arise when tables are concatenated. Orientation 0 is "as the file says".
 _INTEGERS: dict[str, tuple[int, int, int | None]] = {
@@ -51,10 +47,8 @@ def box_columns(table: pd.DataFrame) -> tuple[list[Any], str] | None:
 
 def reserved_error(column: str, found: str) -> InputError:
     """The error for a user's own column that bears one of the index's names."""
-    return InputError(
-        f"The column {column!r} has a fixed meaning in an index, but {found}. "
-        f"If it is your own column, rename it, for example to 'my_{column}'."
-    )
+    way_out = f"If it is your own column, rename it, for example to 'my_{column}'."
+    return InputError(f"The column {column!r} has a fixed meaning in an index, but {found}. {way_out}")
 
 
 def integers(table: pd.DataFrame, column: str) -> IntArray:
@@ -160,10 +154,8 @@ def file_name(table: pd.DataFrame, column: Any, position: int, cell: object) -> 
         return str(cell)
     if isinstance(cell, str | os.PathLike) and cell != "":
         return str(os.fspath(cell))
-    raise InputError(
-        f"{row_name(table, position)}: the column {column!r} holds {cell!r:.200}, not a file name. "
-        "Fill it in or remove the row."
-    )
+    problem = f"{row_name(table, position)}: the column {column!r} holds {cell!r:.200}, not a file name."
+    raise InputError(f"{problem} Fill it in or remove the row.")
 
 
 def image_ids(table: pd.DataFrame, column: Any, *also: str) -> IntArray:

@@ -53,9 +53,8 @@ def _answer(question: Callable[[str], int], name: str) -> int | None:
         with contextlib.suppress(FileNotFoundError):
             return question(name)
     except OSError as error:
-        raise InputError(
-            f"{name} cannot be compared with the other files: {files.reason(error)}. A URL may need storage_options."
-        ) from error
+        problem = f"{name} cannot be compared with the other files: {files.reason(error)}."
+        raise InputError(f"{problem} A URL may need storage_options.") from error
     return None
 
 

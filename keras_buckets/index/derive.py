@@ -24,10 +24,8 @@ def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
         if column not in table.columns:
             continue
         if (row := first_true(pd.to_numeric(table[column], errors="coerce").to_numpy() != 0)) is not None:
-            raise InputError(
-                f"add_rotations takes upright pages, but row {row} has {column} {table[column].iloc[row]}. "
-                f"Keep the rows where it is 0, or rename the column if it means something else."
-            )
+            problem = f"add_rotations takes upright pages, but row {row} has {column} {table[column].iloc[row]}."
+            raise InputError(f"{problem} Keep the rows where it is 0, or rename the column if it means something else.")
     result = table.take(np.repeat(np.arange(len(table)), len(ANGLES))).reset_index(drop=True)
     turns = np.tile(ANGLES, len(table))
     heights, widths = columns.integers(result, "height"), columns.integers(result, "width")

@@ -31,10 +31,7 @@ MOST_STRAYS = 20  # So many loose images beside containers may be previews.
 
 
 class Gathered(NamedTuple):
-    """A table with the column `filename`, and what the header of each file says.
-
-    If some images lie in `containers`, the table also has the columns that those hold.
-    """
+    """A table with `filename` and any columns of the `containers`, and what the header of each file says."""
 
     table: pd.DataFrame
     scanned: Scans
@@ -68,9 +65,7 @@ def placed(names: list[str], folder: str) -> dict[str, str]:
     return {before + name + after: name for name in names}
 
 
-def from_source(
-    source: Any, x_col: str | None, directory: files.PathLike | None, options: ScanOptions, known: Known
-) -> Gathered:
+def from_source(source: Any, x_col: str | None, directory: Any, options: ScanOptions, known: Known) -> Gathered:
     """From one path, a glob, one image, or a list of any of those."""
     if isinstance(source, str | os.PathLike):
         name = files.absolute(source)
@@ -130,15 +125,11 @@ def from_folder(names: list[str], x_col: str | None, options: ScanOptions, known
         if len(images) <= MOST_STRAYS or stored > 10 * sum(getattr(scanned[name], "size", 0) for name in images):
             inside = _with_containers(passed, scanned, x_col, options, named=False)
             found, passed = (inside, images) if len(inside.table) > len(images) else (found, passed)
-        warn(
-            f"Passed over {counted(len(passed), 'file')}, as a folder gives its images or containers:{listing(passed)}"
-        )
+        warn(f"Passed over {counted(len(passed), 'file')}, as a folder gives images or containers:{listing(passed)}")
     return found
 
 
-def _with_containers(
-    names: list[str], scanned: Scans, x_col: str | None, options: ScanOptions, *, named: bool
-) -> Gathered:
+def _with_containers(names: list[str], scanned: Scans, x_col: Any, options: ScanOptions, *, named: bool) -> Gathered:
     """Images and containers. A file of another kind is a fault if it was `named`, and is otherwise passed over."""
     strangers = {name: None for name in names if _is_stranger(name, scanned[name]) and not is_member(name)}
     candidates = [name for name in strangers if named or is_named_as_container(name) or not is_companion(name)]
@@ -154,8 +145,7 @@ def _with_containers(
 
 
 def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
-    """The files that `name` stands for, if it is a glob or has a range such as `{000..099}`. An existing file is
-    neither, whatever its name."""
+    """The files of a glob or of a range such as `{000..099}`. An existing file is neither, whatever its name."""
     if not any(mark in name for mark in "*?[{") or exists(name, storage):
         return None
     if (found := _RANGE.search(name)) is not None:

@@ -25,9 +25,7 @@ def measure(
     table: pd.DataFrame, x_col: Any, options: ScanOptions, page_col: Any = None, known: Any = None, scanned: Any = None
 ) -> pd.DataFrame:
     """Add what the headers say to a table with absolute names, and a row for each further page.
-
-    Headers are read here unless they are `scanned` already; `known` files only if they have changed.
-    """
+    Headers are read here unless they are `scanned` already; `known` files only if they have changed."""
     names = table[x_col].tolist()
     if scanned is None:
         scanned = scan(names, options, known or {})
@@ -100,17 +98,13 @@ def _rows_and_pages(table: pd.DataFrame, counts: IntArray, page_col: Any) -> tup
         page_col = "page"
     if page_col is None:
         if "page" in table.columns:
-            raise InputError(
-                "The column 'page' has a fixed meaning in an index. If it gives pages of multi-page files, "
-                'counted from 0, pass page_col="page" (--page-col page). If it is your own column, rename it.'
-            )
+            way_out = 'If it gives pages, counted from 0, pass page_col="page" (--page-col page). If not, rename it.'
+            raise InputError(f"The column 'page' has a fixed meaning in an index. {way_out}")
         return np.repeat(rows, counts), places_in_runs(counts)
     pages = integers(table[[page_col]].set_axis(["page"], axis=1), "page")
     if (row := first_true((pages >= counts) | (table[page_col].isna().to_numpy() & (counts > 1)))) is not None:
-        raise InputError(
-            f"{row_name(table, int(row))}: the column {page_col!r} holds {table[page_col].iloc[row]}, but the file "
-            f"has {counted(int(counts[row]), 'page')}. Pages count from 0."
-        )
+        problem = f"{row_name(table, int(row))}: the column {page_col!r} holds {table[page_col].iloc[row]},"
+        raise InputError(f"{problem} but the file has {counted(int(counts[row]), 'page')}. Pages count from 0.")
     return rows, pages
 
 

@@ -60,10 +60,8 @@ def check_reading(table: "pd.DataFrame", x_col: Any, *, exif: Any, dpi: Any) -> 
     turned = "orientation" in table.columns and bool((table["orientation"] > 1).any())
     for name, wanted in (("exif", exif), ("dpi", dpi)):
         if wanted not in (None, MIXED, recorded[name]) and (turned if name == "exif" else any(_are_pdf(table, x_col))):
-            raise InputError(
-                f"The index was not built with {name}={wanted!r}, so its images differ from those that are expected. "
-                f"Build it with that {name}, or pass {name}={recorded[name]!r} here to take it as it is."
-            )
+            problem = f"The index was not built with {name}={wanted!r}, so its images differ from those expected."
+            raise InputError(f"{problem} Build it with that {name}, or pass {name}={recorded[name]!r} here.")
 
 
 def _are_pdf(table: "pd.DataFrame", x_col: Any) -> list[bool]:

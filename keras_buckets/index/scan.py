@@ -21,11 +21,8 @@ SAME_TIME = 1e-5  # Times that differ by fewer seconds are equal, since a CSV or
 
 @dataclass(frozen=True)
 class ScanOptions:
-    """How files become rows.
-
-    An unreadable file is left out without a word if `ignore_error` says that the caller will report it. With
-    `keep_rows`, one that is skipped keeps its row, so that positions stay those of the user's table.
-    """
+    """How files become rows. An unreadable file is left out without a word if `ignore_error` says that the caller will
+    report it. With `keep_rows`, one that is skipped keeps its row, so that positions stay those of the user's table."""
 
     on_error: str = "raise"
     exif: str = "apply"
@@ -50,10 +47,7 @@ class ScanOptions:
 
 
 class Scanned(NamedTuple):
-    """A file, with (height, width, orientation) as displayed for each of its pages.
-
-    `stretched` says that some page is displayed in other proportions than it is stored in, as a fax is.
-    """
+    """A file, with each page's displayed (height, width, orientation). A fax may be displayed `stretched`."""
 
     name: str
     size: int

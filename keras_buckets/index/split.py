@@ -77,8 +77,7 @@ def _codes(table: pd.DataFrame, name: Any, argument: str) -> tuple[IntArray, lis
 def _first_by(units: IntArray, *keys: IntArray) -> list[int]:
     """For each unit, its row with the lowest keys. The last key counts most."""
     order = np.lexsort((*keys, units))
-    rows: list[int] = order[np.diff(units[order], prepend=-1) > 0].tolist()
-    return rows
+    return list(order[np.diff(units[order], prepend=-1) > 0].tolist())
 
 
 def _lots_of_files(table: pd.DataFrame, x_col: Any, units: IntArray, seed: int) -> IntArray:

@@ -58,10 +58,8 @@ def _relative(names: list[Any], folder: str) -> list[Any]:
         if not isinstance(name, str) or not name:
             return name
         if name.startswith(files.HELD):
-            raise InputError(
-                "The table lists images that are held in memory, which an index cannot name for another program. "
-                "Save them as files and index those, or keep the table together with its images by table.to_pickle."
-            )
+            problem = "The table lists images that are held in memory, which an index cannot name for another program."
+            raise InputError(f"{problem} Save them as files, or keep them with the table by table.to_pickle.")
         if name.startswith(before) and name.endswith(after) and not files.is_url(name[len(before) :]):
             return name[len(before) : len(name) - len(after)].replace(os.sep, "/")
         if files.is_url(name) or files.is_url(folder):

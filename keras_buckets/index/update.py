@@ -27,10 +27,8 @@ def update_index(old: pd.DataFrame, source: IndexLike, options: ScanOptions, **h
         raise InputError("Every file of the index has vanished. If that is right, write a new index without --update.")
     lost = [column for column in old.columns if column not in (*table.columns, "page", *COLUMNS.values())]
     if lost:
-        raise InputError(
-            f"Updating would lose the columns {', '.join(map(repr, lost))}. "
-            "Give the labels that the index was made with, or write a new index without --update."
-        )
+        way_out = "Give the labels that the index was made with, or write a new index without --update."
+        raise InputError(f"Updating would lose the columns {', '.join(map(repr, lost))}. {way_out}")
     now, sizes_before, sizes_now = _stamps(table), _first_sizes(old), _first_sizes(table)
     new, vanished = [name for name in now if name not in before], [name for name in before if name not in now]
     kept = (name for name in now if name in before)
@@ -50,8 +48,7 @@ def _first_sizes(table: pd.DataFrame) -> dict[str, str]:
 
 
 def _known(old: pd.DataFrame) -> dict[str, Scanned]:
-    """The files that the index describes in full. It may hold only some pages of a TIFF or PDF, so in an
-    index with pages those are read again."""
+    """The files that the index describes in full. It may lack pages of a TIFF or PDF, so those are read again."""
     if "turn" in old.columns or "orientation" not in old.columns:
         return {}
     stamps = _stamps(old)

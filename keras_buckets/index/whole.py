@@ -17,9 +17,7 @@ _FEW_CLASSES, _MOST_CLASSES = 100, 100_000
 
 def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels: Collection[Any]) -> None:
     """Give the `parts` what some of them lack of the table's columns. `labels` are known to hold classes.
-
-    Another column counts if its values repeat or are few. One of identifiers or captions does not.
-    """
+    Another column counts if its values repeat or are few. One of identifiers or captions does not."""
     parts, labels = list(parts), [*labels, label_column(table)]
     for column in table.columns.drop_duplicates(keep=False):
         if column in ("filename", *RESERVED) or table[column].dtype.kind not in "Oiufb":

@@ -24,10 +24,7 @@ from keras_buckets.plan.streams import Stream, generator
 
 
 class Loaded(NamedTuple):
-    """A step, the arrays that the workers filled for each field, and the positions that failed, each with the reason.
-
-    `warps` tells where the step's rows lie.
-    """
+    """A step, each field's filled arrays, the positions that failed with their reasons, and where the rows lie."""
 
     step: Step
     arrays: list[dict[str, Array]]

@@ -74,17 +74,13 @@ class BatchTransform:
         for field in fields.all[1:]:
             follows = isinstance(field, Raster) and field.factor == 1
             if isinstance(field, WorkerField) and field.keywords and not follows:
-                raise InputError(
-                    "batch_transform would move the pixels, but not boxes, keypoints or a target of another size. "
-                    "Augment with transform=, or change images and targets together with map_batch=."
-                )
+                problem = "batch_transform would move the pixels, but not boxes, keypoints or a target of another size."
+                raise InputError(f"{problem} Augment with transform=, or change both with map_batch=.")
             if field.per_pixel and "MixUp" in mixing:
                 raise InputError("MixUp blends whole images, which would blend the classes of masks. Use CutMix.")
             if mixing and not (field.per_pixel or field.mixable or field.is_input):
-                raise InputError(
-                    f"{mixing[0]} mixes the labels of several images, which class numbers cannot express. "
-                    'Pass label_mode="categorical", with a loss such as categorical_crossentropy.'
-                )
+                problem = f"{mixing[0]} mixes the labels of several images, which class numbers cannot express."
+                raise InputError(f'{problem} Pass label_mode="categorical", with a loss that suits it.')
 
     def _moving_trials(self, canvas: Size, rows: int) -> Iterator[list[bool]]:
         """For each trial in which a mark on the image moved, whether each further raster stayed as it was."""
@@ -134,10 +130,8 @@ class BatchTransform:
                 moved = to_numpy(step(images, **extra))
             size = slice(2, 4) if axis == 1 else slice(1, 3)
             if moved.shape[:1] != images.shape[:1] or (inside is not None and moved.shape[size] != images.shape[size]):
-                raise InputError(
-                    f"batch_transform turned a batch of shape {images.shape} into {moved.shape}. It must keep the "
-                    "rows, and with return_mask or weighted masks the height and width too."
-                )
+                problem = f"batch_transform turned a batch of shape {images.shape} into {moved.shape}."
+                raise InputError(f"{problem} It must keep the rows, and with masks the height and width too.")
             contents.inside = None if inside is None else inside.squeeze(axis)
             for (field, before), after in zip(contents.rasters.items(), (moved, *others), strict=True):
                 after = after if axis == self._axis else np.ascontiguousarray(np.moveaxis(after, axis, self._axis))
@@ -155,9 +149,7 @@ def _through_layer(
     layer: Any, contents: Contents, images: Array, others: list[Array], inside: Array | None
 ) -> tuple[Array, list[Array], Array | None]:
     """Apply one draw of a Keras image layer to the images, the `others` and the padding, and mix the labels.
-
-    The layer's own call would resample masks as it does images, and before Keras 3.16 it overwrites its draw.
-    """
+    The layer's own call would resample masks as it does images, and before Keras 3.16 it overwrites its draw."""
     keras, mixing = sys.modules["keras"], bool(_keras_kinds(layer) & _MIXING)
     drawn = layer.get_random_transformation(keras.ops.convert_to_tensor(images), training=True)
 
@@ -194,8 +186,6 @@ def _like(before: Array, after: Array, field: Raster) -> Array:
     """`after` in the dtype of `before`."""
     whole = np.rint(after) if after.dtype.kind == "f" and before.dtype.kind != "f" else after
     if field.holds_class_numbers and (np.abs(after - whole) > 1e-3).any():
-        raise InputError(
-            "batch_transform blended the classes of the masks into fractions. It must resample masks with nearest "
-            "interpolation. Or augment with transform=."
-        )
+        problem = "batch_transform blended the classes of the masks into fractions."
+        raise InputError(f"{problem} It must resample masks with nearest interpolation. Or augment with transform=.")
     return whole.astype(before.dtype, order="C")

@@ -20,9 +20,7 @@ from keras_buckets.nested import leaves, to_numpy
 
 def is_random(function: Any, trials: Callable[[Any], Iterator[Any]], *, gets_info: bool = False) -> bool:
     """Whether `function` is random. `trials(function)` yields its results on one input, each time with another seed.
-
-    With `gets_info`, its last argument has the attribute `rng`.
-    """
+    With `gets_info`, its last argument has the attribute `rng`."""
     held = reachable(function)
     if any(_has_a_probability(each) for each in held if is_pipeline(each)):
         return True

@@ -104,10 +104,8 @@ class Loader:
         raised = self.table_rows.store_at_least(np.concatenate([each.placed()[0] for each in plans]).max(axis=0))
         if self._pack is not None and len(raised):
             self._pack.stored[raised] = FILE
-            warn(
-                f"The pack holds {counted(len(raised), 'image')} smaller than a batch needs them, so those are read "
-                "from their files, which is slower. Pack at a larger size, and let shapes or scales up to 1 shrink it."
-            )
+            problem = f"The pack holds {counted(len(raised), 'image')} smaller than a batch needs them."
+            warn(f"{problem} Those are read from their files, which is slower. Pack at a larger size.")
 
     def _geometry(self) -> Geometry:
         rows, (placed, canvases) = self.table_rows, self.plan.placed()
@@ -161,10 +159,7 @@ class Loader:
         return self.assembler(self._prefetcher.load(self.plan, self._placement, epoch, index, upcoming), index)
 
     def rows(self, epoch: int, index: int) -> IntArray:
-        """The table positions of a batch, with -1 for filler and for rows that could not be read.
-
-        Under patch packing they are (rows of tokens, slots).
-        """
+        """The table positions of a batch, or of its rows and slots of tokens. Filler and unread rows have -1."""
         step = self.plan.step(epoch, index)
         rows = step.rows.copy()
         rows[step.real :] = -1
@@ -188,12 +183,9 @@ class Loader:
         """The plan's figures, and what has been skipped and cached so far."""
         only, cache = self.fields.targets.get(SINGLE), self._prefetcher.cache
         classes = None if only is None or only.classes is None else only.classes.astype(np.int64)
-        return replace(
-            summarise(self.plan, classes, self._prefetcher.row_bytes(), epoch),
-            skipped_rows=tuple(sorted(self._skipped)),
-            cache_bytes=None if cache is None else cache.used,
-            cache_share=None if cache is None else cache.held / len(cache.stored),
-        )
+        figures = summarise(self.plan, classes, self._prefetcher.row_bytes(), epoch)
+        used, share = (None, None) if cache is None else (cache.used, cache.held / len(cache.stored))
+        return replace(figures, skipped_rows=tuple(sorted(self._skipped)), cache_bytes=used, cache_share=share)
 
     def set_workers(self, **changes: int | bool | None) -> None:
         """Change the options of the pool. The next batch starts new workers."""

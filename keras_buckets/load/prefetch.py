@@ -148,10 +148,7 @@ class Prefetcher:
         return self._options.pixels.channels * np.dtype(self._options.pixels.dtype).itemsize
 
     def _worth_processes(self) -> bool:
-        """Decide whether to use processes.
-
-        Threads start sooner, and they are as fast where all the work for an image is one call into a library.
-        """
+        """Threads start sooner, and they are as fast where all the work for an image is one call into a library."""
         rows, options = self._rows, self._options
         if options.sample.transform is not None or any("masks" in field.keywords for field in self._fields):
             # Moving and drawing objects takes many small steps, each of which holds the interpreter.

@@ -32,10 +32,8 @@ Report = tuple[list[tuple[int, str]], list[Offer]]  # The positions that failed,
 
 
 class Task(NamedTuple):
-    """Some rows of a `step`, from position `start` on. Without a step, they are rows to try the transform on.
-
-    `cells` has a list for each field, and `planned` each row's size after the sizing rule, `turn` and the step's scale.
-    """
+    """Some rows of a `step`, from position `start` on. Without a step, they are rows to try the transform on. `cells`
+    has a list for each field, and `planned` each row's size after the sizing rule, `turn` and the step's scale."""
 
     refs: RefBlock
     cells: list[list[Any]]
@@ -142,10 +140,8 @@ class SampleJob:
         warp = warps.both() if self._transform is None else warps.after
         for at, (channels, dtype, *_, rescale) in (task.forms or {}).items():
             if values[at].shape[2] != channels or (rescale is None and values[at].dtype != dtype):
-                raise InputError(
-                    f"{ref}: the transform gave {values[at].shape[2]} channels of {values[at].dtype}, but for another "
-                    f"image {channels} of {dtype}. Give the steps that change them a probability of 1."
-                )
+                problem = f"{ref}: the transform gave {values[at].shape[2]} channels of {values[at].dtype}, but for"
+                raise InputError(f"{problem} another image {channels} of {dtype}. Give such steps a probability of 1.")
         for field, value, out in zip(self.fields, values, outs, strict=True):
             field.write(value, warp, out)
 
@@ -169,9 +165,7 @@ class SampleJob:
 
     def probe(self, task: Task, given: Mapping[str, bytes] | None = None) -> Forms | None:
         """The channels and dtype that the transform gives to each picture, and the shade that it gives to `pad_value`.
-
-        That shade is the median of what blank images of `pad_value` become, so that random steps do not count.
-        """
+        That shade is the median of what blank images of `pad_value` become, so that random steps do not count."""
         if (sample := self.first_readable(task, given)) is None:
             return None
         if self._transform is not None:
@@ -190,9 +184,7 @@ class SampleJob:
             trials = self.trials(sample._replace(values=values)) if scaled else ()
             shades = [{number: np.median(trial[number], axis=(0, 1)) for number in scaled} for trial in trials]
         except WorkerError as error:
-            raise InputError(
-                f"The transform fails on a blank image, so the shade of pad_value={shade} after it is unknown. "
-                f'Pass pad_value="background".\n{error}'
-            ) from error
+            problem = f"The transform fails on a blank image, so the shade of pad_value={shade} after it is unknown."
+            raise InputError(f'{problem} Pass pad_value="background".\n{error}') from error
         medians = {number: np.median([each[number] for each in shades], axis=0).tolist() for number in scaled}
         return forms | {number: forms[number]._replace(padding=tuple(each)) for number, each in medians.items()}

@@ -28,18 +28,14 @@ def _params(pipelines: Sequence[Any], keyword: str) -> Any:
 
 class SampleTransform:
     """An albumentations pipeline, or a callable in its convention, for some `fields`. The first is the image.
-
-    The only further raster is its `mask`. Several get their own names.
-    """
+    The only further raster is its `mask`. Several get their own names."""
 
     def __init__(self, transform: Any, fields: Sequence[WorkerField] = ()) -> None:
         self._takes_rng, self._fields, pipelines = takes_rng("transform", transform), fields, Pipelines(transform).found
         rasters = [field for field in fields[1:] if isinstance(field, Raster)]
         if any(field.factor != 1 for field in rasters):
-            raise InputError(
-                "A transform cannot move an image and a target of another size together. Augment with crop= and the "
-                "index's turn, or change both with map_batch=."
-            )
+            way_out = "Augment with crop= and the index's turn, or change both with map_batch=."
+            raise InputError(f"A transform cannot move an image and a target of another size together. {way_out}")
         declared = [name for each in pipelines for name, kind in each._additional_targets.items() if kind == "image"]
         if len(rasters) == 1 and not rasters[0].is_input and rasters[0].name not in declared:
             rasters[0].keywords = (declared[0] if declared and rasters[0].is_picture else "mask",)
@@ -52,10 +48,8 @@ class SampleTransform:
 
             pipelines = [transform := albumentations.Compose([copy.deepcopy(transform)], **missing)]
         elif missing and pipelines:
-            raise InputError(
-                f"The transform holds a pipeline without {next(iter(missing))}, which would misplace coordinates. "
-                "Give it that argument, or pass the pipeline itself as the transform."
-            )
+            problem = f"The transform holds a pipeline without {next(iter(missing))}, which would misplace coordinates."
+            raise InputError(f"{problem} Give it that argument, or pass the pipeline itself as the transform.")
         self._original, self._copies, self._formats = transform, threading.local(), dict[str, Any]()
         for kind, params in (("box", _params(pipelines, "bboxes")), ("point", _params(pipelines, "keypoints"))):
             if params is not None:
@@ -115,10 +109,8 @@ class SampleTransform:
             by_chance = not self._takes_rng and any(0 < step.p < 1 for step in steps_of([each for each, _ in strays]))
             misplaces = strays[0][1] - {"image", "mask"}
             if by_chance or misplaces or not np.array_equal(first, second, equal_nan=True):
-                raise InputError(
-                    "The transform calls a pipeline that cannot be reached from it, so it can neither be seeded nor be "
-                    "made to move every field. Pass the pipeline itself, or keep it in a variable or an attribute."
-                )
+                problem = "The transform calls a pipeline that cannot be reached from it, and so cannot be controlled."
+                raise InputError(f"{problem} Pass the pipeline itself, or keep it in a variable or an attribute.")
         for given, result in self._moving_trials(values) if keywords else ():
             same = (name for name in keywords if np.array_equal(given[name], result.get(name, ())))
             resized = np.shape(result["image"])[:2] != given["image"].shape[:2]  # Relative boxes rightly stay then.
@@ -143,8 +135,6 @@ class SampleTransform:
         except Exception as error:
             raise WorkerError(f"{what}: the transform raised {type(error).__name__}: {error}") from error
         if not isinstance(result, Mapping) or np.ndim(result.get("image", 0)) not in (2, 3):
-            raise InputError(
-                f"{what}: the transform must return a dict with an array under 'image', "
-                f"as albumentations does; it returned a {type(result).__name__}."
-            )
+            problem = f"{what}: the transform must return a dict with an array under 'image', as albumentations does."
+            raise InputError(f"{problem} It returned a {type(result).__name__}.")
         return result

@@ -38,5 +38,4 @@ def convert(pixels: Array, channels: int, dtype: str) -> Array:
 def _grey(rgb: Array) -> Array:
     if rgb.dtype == np.uint8:
         return np.asarray(Image.fromarray(rgb).convert("L"))[:, :, None]
-    grey: Array = ((rgb @ _LUMA + 0x8000) >> 16).astype(rgb.dtype)
-    return grey[:, :, None]
+    return np.asarray((rgb @ _LUMA + 0x8000) >> 16, rgb.dtype)[:, :, None]

@@ -48,10 +48,8 @@ class Decoder:
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # Decoders raise many kinds.
-            raise ImageError(
-                f"{ref} cannot be read: {files.reason(error).rstrip('.')}.\n"
-                'List all such files with keras-buckets verify, or train past them with on_error="skip".'
-            ) from error
+            way_out = 'List all such files with keras-buckets verify, or train past them with on_error="skip".'
+            raise ImageError(f"{ref} cannot be read: {files.reason(error).rstrip('.')}.\n{way_out}") from error
         return decoded.pixels if decoded.pixels is out else self.finished(decoded, ref)
 
     def _read(self, source: Source, ref: ImageRef, out: Array | None) -> Decoded:

@@ -21,10 +21,7 @@ _BILEVEL_FROM = 1.8
 
 
 def suits(pixels: Array, window: Box, size: tuple[int, int]) -> bool:
-    """Whether the steps come close to Pillow's filter here.
-
-    They do not for alpha, for results of a few pixels, or for a black-and-white page that is hardly shrunk.
-    """
+    """The steps differ from Pillow's filter for alpha, tiny results, and bilevel pages that are hardly shrunk."""
     if pixels.dtype not in (np.uint8, np.uint16, np.float32) or pixels.shape[2] not in (1, 3):
         return False
     if min(size) < _SMALLEST_SIDE or max(size) * _HALVE_FROM * 2 > _SIZE_LIMIT:

@@ -114,5 +114,4 @@ def _background(image: Array) -> Array:
     """For each channel, the median of the pixels along the image's four edges."""
     down, across = (-(-side // _EDGE_SAMPLES) for side in image.shape[:2])
     edges = np.concatenate([image[0, ::across], image[-1, ::across], image[::down, 0], image[::down, -1]])
-    median: Array = np.partition(edges, len(edges) // 2, axis=0)[len(edges) // 2]
-    return median
+    return np.asarray(np.partition(edges, len(edges) // 2, axis=0)[len(edges) // 2])

@@ -41,10 +41,7 @@ class ImageRef(NamedTuple):
 
 
 class RefBlock(NamedTuple):
-    """The `ImageRef`s of some rows, as plain lists, which are quick to make and to pickle.
-
-    `stored` says where each lies in a cache or pack.
-    """
+    """Some `ImageRef`s as plain lists, which are quick to pickle. `stored` are their places in a cache or pack."""
 
     rows: list[int]
     names: list[str]

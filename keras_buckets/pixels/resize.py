@@ -42,8 +42,7 @@ def _around(pixels: Array, window: Box, *, margin: int) -> tuple[Array, Box]:
 
 
 def _with_pillow(pixels: Array, window: Box, size: tuple[int, int], interpolation: str, *, gap: float = 2.0) -> Array:
-    """Pillow widens its filters as it shrinks, so thin strokes fade but survive. It first takes the means of
-    blocks, down to `gap` times the size."""
+    """Pillow widens its filters as it shrinks, so strokes survive. It first averages down to `gap` times the size."""
     height, width = size
     resample = Image.Resampling[interpolation.upper()]
     bottom, right = min(window.top + window.height, len(pixels)), min(window.left + window.width, pixels.shape[1])

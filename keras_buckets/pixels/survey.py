@@ -37,9 +37,7 @@ def options_for(options: PixelOptions, found: Sequence[Samples] = ()) -> PixelOp
 
 class Survey:
     """A file that cannot be read is passed over here, and reported when its batch comes.
-
-    Once `options` has been called, `is_deep` tells whether the files have 16 bits and use them.
-    """
+    Once `options` has been called, `is_deep` tells whether the files have 16 bits and use them."""
 
     def __init__(self, refs: list[ImageRef], storage: files.StorageOptions) -> None:
         self._storage = storage

@@ -81,10 +81,8 @@ class Plan(abc.ABC):
     def _count_draws(self) -> None:
         """Work out how many rows each shape has in an epoch, once the shapes are known."""
         if self.batch_size % self.ranks.devices:
-            raise InputError(
-                f"batch_size={self.batch_size} cannot be split over {self.ranks.devices} local devices. "
-                f"Pass a multiple of {self.ranks.devices}."
-            )
+            problem = f"batch_size={self.batch_size} cannot be split over {self.ranks.devices} local devices."
+            raise InputError(f"{problem} Pass a multiple of {self.ranks.devices}.")
         ids, values = self.shape_ids[self.drawn_rows], self.rows.balance
         self._balance = None if values is None else Balance(self.drawn_rows, ids, values[self.drawn_rows])
         ids, quotas = (ids, None) if self._balance is None else (self._balance.shape_ids, self._balance.quotas)
@@ -127,9 +125,7 @@ class Plan(abc.ABC):
 
     def every_row_once(self, ranks: Ranks, *, full: bool, crop: bool) -> Self:
         """The same shapes, with no row dropped, repeated, shuffled or scaled by chance.
-
-        Batches are filled up if the model needs `full` ones, and images are cropped only if it needs the `crop`.
-        """
+        Batches are filled up if the model needs `full` ones, and images are cropped only if it needs the `crop`."""
         options = replace(self.options, shuffle=False, scales=None, crop=self.options.crop if crop else None)
         options = replace(options, max_shapes=None, shapes=self.chosen, images_per_row=self.slots)
         remainder = "fill" if full or options.remainder == "fill" else "keep"

@@ -106,10 +106,8 @@ class BucketPlan(Plan):
         steps = lengths * ranks.world_size
         batches = counts // steps if options.remainder == "drop" else -(-counts // steps)
         if not batches.any():
-            raise InputError(
-                f'remainder="drop" leaves no batch: no shape has {int(steps.min())} rows. '
-                'Use remainder="keep", a smaller batch_size, or max_shapes.'
-            )
+            way_out = 'Use remainder="keep", a smaller batch_size, or max_shapes.'
+            raise InputError(f'remainder="drop" leaves no batch: no shape has {int(steps.min())} rows. {way_out}')
         self._rows = self.drawn_rows[stable_order(self.shape_ids[self.drawn_rows])]
         self.batch_shape = shape = np.repeat(np.arange(len(counts)), batches)
         within = places_in_runs(batches) * steps[shape]
@@ -159,19 +157,15 @@ class BucketPlan(Plan):
             )
         if over := np.flatnonzero((self._most_pixels > (options.pixels_per_batch or np.inf))[self.shape_ids]).tolist():
             rows = [f"row {row}: {name(*self.shapes[self.shape_ids[row]])}" for row in over]
-            warn(
-                f"Over pixels_per_batch={options.pixels_per_batch:,}, and so alone in a batch:{listing(rows)}\n"
-                "Shrink them with max_side, or raise the budget."
-            )
+            problem = f"Over pixels_per_batch={options.pixels_per_batch:,}, and so alone in a batch:{listing(rows)}"
+            warn(f"{problem}\nShrink them with max_side, or raise the budget.")
         fewer = ("max_shapes=8" if self.chosen is None else "a lower max_shapes") + (where and f" in {where}")
         automatic = options.max_shapes == AUTO and self.chosen is not None
         if options.shuffle and len(self.shapes) > 1 and (fill := self.fill()) < THIN and not automatic and not where:
             warn(f"The batches are only {fill:.0%} full, in {len(self.shapes):,} shapes, which is slow. Try {fewer}.")
         if compiling and (programs := self.compiled_shapes()) > _MANY_COMPILES:
-            warn(
-                f"The batches are of {programs:,} distinct shapes, and this backend compiles for each, "
-                f'which takes seconds. Try {fewer} with remainder="fill".'
-            )
+            problem = f"The batches are of {programs:,} distinct shapes, and this backend compiles for each."
+            warn(f'{problem} That takes seconds. Try {fewer} with remainder="fill".')
 
     def identity(self) -> tuple[Any, ...]:
         return *super().identity(), self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows
@@ -219,9 +213,7 @@ class BucketPlan(Plan):
 
 def _lead_with_unlike_pair(order: IntArray, shapes: IntArray) -> None:
     """Swap into places 0 and 1 two batches that differ on every axis that varies.
-
-    Keras's TensorFlow backend freezes each axis on which its first two batches agree.
-    """
+    Keras's TensorFlow backend freezes each axis on which its first two batches agree."""
     differs = shapes != shapes[0]
     varies = differs.any(axis=0)
     if not varies.any():

@@ -22,10 +22,7 @@ _CELLS_PER_MOVE = 40_000
 
 
 def best_corners(points: IntArray, counts: IntArray, number: int, *, sign: int, thorough: bool = True) -> IntArray:
-    """At most `number` corners for the distinct `points`. Between them they cover every point.
-
-    Unless it is `thorough`, the search ends when no single move helps.
-    """
+    """At most `number` corners that cover the distinct `points`. A `thorough` search goes beyond single moves."""
     search = _Search(*_thinned(points, counts), number, sign)
     corners = search.run(thorough)
     # Draw each corner in to the points that it serves; those of the search may have been rounded.

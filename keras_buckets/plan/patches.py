@@ -16,6 +16,7 @@ from keras_buckets.arrays import DEFAULT_BATCH_SIZE, IntArray, places_in_runs, s
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.options import PlanOptions
 from keras_buckets.plan.base import THIN, Plan, PlanInput
+from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.shapes import own_shapes
 from keras_buckets.plan.step import ALONE, Ranks, Slots, Step
 from keras_buckets.plan.streams import Stream, generator
@@ -153,6 +154,10 @@ class PatchPlan(Plan):
         return _PackedEpoch(epoch, bins, starts_of(bins.counts), rows, order)
 
 
+def kind_of_plan(options: PlanOptions) -> type[Plan]:
+    return BucketPlan if options.patch_size is None else PatchPlan
+
+
 def fill_bins(lengths: Sequence[int], room: int, most: int) -> tuple[list[int], list[int]]:
     """The lengths in a new order, and how many of them go into each bin of `room` tokens and `most` items.
 
@@ -184,9 +189,7 @@ def fill_bins(lengths: Sequence[int], room: int, most: int) -> tuple[list[int], 
 
 def _best_fit(lengths: "itertools.islice[int]", room: int, *, enough: int) -> list[int]:
     """Those of the lengths whose sum is greatest within `room`, or the earliest whose sum is `enough`.
-
-    Bit n of `sums` says that some of the lengths so far add up to n.
-    """
+    Bit n of `sums` says that some of the lengths so far add up to n."""
     sums, within, steps = 1, (2 << room) - 1, []
     for length in lengths:
         if length <= room:

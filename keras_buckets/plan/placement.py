@@ -20,10 +20,7 @@ class Warps(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """How the images of a plan are placed. `output_size` is the size that a transform gives to all of them.
-
-    If it is `centred`, what would lie at random lies in the centre.
-    """
+    """How a plan places images. A transform gives the `output_size`, and with `centred` nothing lies at random."""
 
     shape_mode: str
     align: str
@@ -38,9 +35,7 @@ class Placement(NamedTuple):
 
     def warps(self, size: Size, turn: int, planned: Size, canvas: Size, draw: tuple[int, ...]) -> Warps:
         """For an image of the displayed `size`, which is to have the `planned` size once it is turned.
-
-        `draw` is the epoch, the row and the number of its repeat. With the seed it decides all that is random.
-        """
+        `draw` is the epoch, the row and the number of its repeat. With the seed it decides all that is random."""
         if self.shape_mode == "resize" and self.output_size is None:  # So the image is resampled before a transform.
             planned = covering(planned, canvas)
         before, window, anchor = whole(size, TURNS[turn], planned), CENTRE, CENTRE

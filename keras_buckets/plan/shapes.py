@@ -84,9 +84,7 @@ def assign_shapes(
     sizes: IntArray, shapes: IntArray | None, options: PlanOptions, aspects: IntArray | None = None
 ) -> IntArray:
     """The shape of each size. One that no shape can be padded or cropped to gets a shape of its own.
-
-    `"resize"` takes the shape that is nearest in aspect to the size in `aspects`; see `PlanOptions`.
-    """
+    `"resize"` takes the shape that is nearest in aspect to the size in `aspects`; see `PlanOptions`."""
     shape_mode, multiple_of = options.shape_mode, options.multiple_of
     own = own_shapes(sizes, shape_mode, multiple_of)
     if shapes is None:

@@ -32,8 +32,7 @@ def sized(sizes: IntArray, options: PixelOptions, *, stored: bool = False) -> In
 
 def scaled(sizes: IntArray, scale: float | NDArray[np.float64]) -> IntArray:
     """Sizes times one scale, or times a column of scales."""
-    result: IntArray = np.maximum(sizes * scale + 0.5, 1).astype(np.int64)
-    return result
+    return np.asarray(np.maximum(sizes * scale + 0.5, 1).astype(np.int64))
 
 
 def draw_scales(rng: np.random.Generator, scales: int, batches: int) -> IntArray:

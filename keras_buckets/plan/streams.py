@@ -8,12 +8,7 @@ import numpy as np
 class Stream(enum.IntEnum):
     """What a generator is for. The numbers decide users' batches, so they never change."""
 
-    PLAN = 0
-    SAMPLE = 1
-    BATCH = 2
-    SIZING = 3
-    SCALES = 4
-    MAP_BATCH = 5
+    PLAN, SAMPLE, BATCH, SIZING, SCALES, MAP_BATCH = 0, 1, 2, 3, 4, 5
 
 
 def generator(seed: int, stream: Stream, *draw: int) -> np.random.Generator:

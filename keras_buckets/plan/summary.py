@@ -68,10 +68,8 @@ class Summary:
 def summarise(plan: Plan, classes: IntArray | None, row_bytes: tuple[int, int] = (1, 0), epoch: int = 0) -> Summary:
     """The figures of a plan, as means over its scales. `classes` holds each row's class number."""
     counts = np.bincount(plan.size_ids)
-    shares = [
-        padded_and_cut(plan.sizes_at(scale), shapes[plan.shape_of_size], counts, plan.shape_mode)
-        for scale, shapes in zip(plan.scales, plan.canvases, strict=True)
-    ]
+    fitted = zip(map(plan.sizes_at, plan.scales), plan.canvases[:, plan.shape_of_size], strict=True)
+    shares = [padded_and_cut(sizes, shapes, counts, plan.shape_mode) for sizes, shapes in fitted]
     padding, cropped = np.mean(shares, axis=0).tolist()
     repeated, (real, filler) = int(plan.draw_counts.sum()) - len(plan.drawn_rows), plan.rows_and_filler(epoch)
     return Summary(

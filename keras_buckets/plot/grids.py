@@ -1,5 +1,6 @@
 """Images side by side, under their titles."""
 
+import functools
 import io
 import math
 import os
@@ -13,8 +14,6 @@ from keras_buckets.arrays import with_channels
 from keras_buckets.checks import optional_module, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.index.classes import class_key
-from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.store import open_index
 from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.load.transforms import SampleTransform
 
@@ -25,8 +24,6 @@ SHOWN_SIDE = 1024  # Files are shrunk to this for drawing.
 _WIDTH = 2.6  # This is the side of one cell, in inches.
 _LINE_ASPECT = 4  # Images that are so much wider than high are text lines, and get a whole row each.
 _LETTERS_PER_INCH = 11
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def image_grid(
@@ -48,22 +45,15 @@ def image_grid(
     """
     if not len(images):
         raise InputError("There is no image to draw.")
-    truths, guesses = (
-        names_of(name, each, len(images), class_names)
-        for name, each in (("labels", labels), ("predictions", predictions))
-    )
+    truths = names_of("labels", labels, len(images), class_names)
+    guesses = names_of("predictions", predictions, len(images), class_names)
     titles, colours = [str(title) for title in truths or guesses or [""] * len(images)], ["black"] * len(images)
     if truths and guesses:
         for number, (truth, guess) in enumerate(zip(truths, guesses, strict=True)):
             right = class_key(truth) == class_key(guess)
             titles[number], colours[number] = (str(truth), "green") if right else (f"{guess} (is {truth})", "red")
-    pixels = [_read(image) if isinstance(image, str | os.PathLike) else image for image in images]
-    return grid(pixels, titles, colours, columns)
-
-
-def _read(path: Any) -> Any:
-    table, _ = open_index([path], x_col="filename", directory=None, options=ScanOptions())
-    return ImageDataset(table, label_mode=None, max_side=SHOWN_SIDE, verify=False)[0]
+    read = functools.partial(ImageDataset, label_mode=None, max_side=SHOWN_SIDE, verify=False)
+    return grid([read([x])[0] if isinstance(x, str | os.PathLike) else x for x in images], titles, colours, columns)
 
 
 def grid(images: Sequence[Any], titles: Sequence[str], colours: Sequence[str], columns: int) -> "Figure":
@@ -99,8 +89,9 @@ def names_of(name: str, values: Any, count: int, class_names: Sequence[Any] | No
 
 
 def displayable(image: Any) -> Any:
-    """Scale an image to values from 0 to 1. A normalised image is stretched to that range."""
-    pixels = with_channels(np.asarray(image))
+    """Scale an image to values from 0 to 1. A normalised one is stretched. Of many bands, the first are shown."""
+    pixels = np.nan_to_num(with_channels(np.asarray(image)))
+    pixels = pixels[:, :, : {2: 1, 4: 4}.get(pixels.shape[2], 3)]
     least, most = float(pixels.min()), float(pixels.max())
     if pixels.dtype.kind == "u":
         least, most = 0, np.iinfo(pixels.dtype).max

@@ -1,6 +1,7 @@
 """A model's worst mistakes."""
 
 import difflib
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,8 +9,12 @@ import pandas as pd
 
 from keras_buckets.checks import whole_number
 from keras_buckets.errors import InputError
+from keras_buckets.fields.base import FieldSpec
+from keras_buckets.fields.classes import MultiHot
+from keras_buckets.fields.columns import Columns
 from keras_buckets.index.classes import class_key, label_column
 from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.options import Options
 from keras_buckets.plot.grids import SHOWN_SIDE, grid, new_figure
 from keras_buckets.tables.columns import find_column, require_column
 from keras_buckets.tables.lists import as_list, is_empty
@@ -51,11 +56,15 @@ def errors(
         table, storage = table.rename(columns={options["x_col"]: "filename"}), source._options.table.storage_options
     truth, suffix, mode = _judged(table, y_col, options)
     guesses, confidences = table[f"predicted{suffix}"].tolist(), table.get(f"confidence{suffix}")
-    found = []
-    for row, (true, guess) in enumerate(zip(table[truth].tolist(), guesses, strict=True)):
+    truths, found = table[truth].tolist(), []
+    if confidences is not None and any(isinstance(guess, list) for guess in guesses):
+        names = names.get(suffix[1:]) if isinstance(names := options.get("class_names"), dict) else names
+        settings = Options.from_keywords(label_separator=options.get("label_separator"))
+        (field := MultiHot(FieldSpec("", "multi", truth, names), settings)).read_table(Columns(table, ""))
+        truths = [list(itertools.compress(field.class_names, row)) for row in field.take(np.arange(len(table)))]
+    for row, (true, guess) in enumerate(zip(truths, guesses, strict=True)):
         if not is_empty(guess):
-            confidence = None if confidences is None else confidences.iloc[row]
-            found.append((*_mistake(true, guess, confidence, mode, options.get("label_separator")), row))
+            found.append((*_mistake(true, guess, None if confidences is None else confidences.iloc[row], mode), row))
     worst = sorted((each for each in found if each[0] > 0), key=lambda each: -each[0])[:count]
     if not worst:
         figure = new_figure(4, 1)
@@ -84,7 +93,7 @@ def _judged(table: pd.DataFrame, y_col: Any, options: dict[str, Any]) -> tuple[A
     return truth, suffix, mode or ("text" if truth == "text" else None)
 
 
-def _mistake(true: Any, guess: Any, confidence: Any, mode: Any, separator: str | None) -> tuple[float, str]:
+def _mistake(true: Any, guess: Any, confidence: Any, mode: Any) -> tuple[float, str]:
     """Return how bad a prediction is, which is 0 if it is right, and the title for its picture."""
     if mode == "text":
         return 1 - difflib.SequenceMatcher(None, true, guess, autojunk=False).ratio(), f"read: {guess}\ntrue: {true}"
@@ -93,10 +102,7 @@ def _mistake(true: Any, guess: Any, confidence: Any, mode: Any, separator: str |
         with np.printoptions(precision=3):
             return float(np.abs(true - guess).sum()), f"{np.array2string(guess)} (is {np.array2string(true)})"
     if isinstance(guess, list):
-        names = as_list(true)
-        if names is None:
-            names = [part for part in (str(true).split(separator) if separator else [true]) if str(part).strip()]
-        wrong = set(map(class_key, names)) ^ set(map(class_key, guess))
-        return len(wrong), f"{', '.join(map(str, guess)) or 'none'} (is {', '.join(map(str, names)) or 'none'})"
+        wrong = set(map(class_key, true)) ^ set(map(class_key, guess))
+        return len(wrong), f"{', '.join(map(str, guess)) or 'none'} (is {', '.join(map(str, true)) or 'none'})"
     badness, sure = (1, "") if is_empty(confidence) else (1 + confidence, f", {confidence:.0%}")
     return 0 if class_key(true) == class_key(guess) else badness, f"{guess}{sure} (is {true})"

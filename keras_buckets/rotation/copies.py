@@ -57,9 +57,7 @@ class Entry(NamedTuple):
 
 class Copies:
     """The folder `out`, which gets copies of the files in `folder` under the same relative names.
-
-    Its journal has a line of JSON for each copy. That tells which files are its own, and lets a killed run go on.
-    """
+    Its journal has a line of JSON for each copy. That tells which files are its own, and lets a killed run go on."""
 
     def __init__(self, folder: Path, out: Path) -> None:
         self._folder, self._out, self.entries = folder, out, dict[str, Entry]()
@@ -102,13 +100,9 @@ class Copies:
             mode &= readers & ~_shut_out(self._folder, name)
         return mode | 0o600
 
-    def write(
-        self, name: str, data: bytes | None, check: Callable[[bytes], None], *, dry_run: bool
-    ) -> tuple[str, str, str]:
+    def write(self, name: str, data: bytes | None, check: Callable[[bytes], None], *, dry_run: bool) -> tuple[str, ...]:
         """Write `data`, or else the input as it is. `check` gets what is read back of `data`, before it has its name.
-
-        Returns the digests of the input and of the copy, and a note if an earlier copy was put aside.
-        """
+        Returns the digests of the input and of the copy, and a note if an earlier copy was put aside."""
         source, target, note = self._folder / name, self._out / name, ""
         with source.open("rb") as original:
             content: IO[bytes] = original if data is None else io.BytesIO(data)

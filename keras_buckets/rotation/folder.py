@@ -1,6 +1,7 @@
 """Making an upright copy of a folder of pages."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -115,13 +116,10 @@ class Fixer:
             if self._stamp(name) != self._stamps[name]:
                 raise ValueError("it changed during the run")
             data, notes = turning.turned(original, angles)
-        *digests, kept = self._copies.write(
-            name, data, lambda copy: turning.compare(original, copy, angles, notes), dry_run=self._dry_run
-        )
-        verdicts = [
-            each._replace(note="; ".join(filter(None, (note, kept, each.note))))
-            for each, note in zip(verdicts, notes, strict=True)
-        ]
+        check = functools.partial(turning.compare, original, angles=angles, notes=notes)
+        *digests, kept = self._copies.write(name, data, check, dry_run=self._dry_run)
+        pairs = zip(verdicts, notes, strict=True)
+        verdicts = [each._replace(note="; ".join(filter(None, (note, kept, each.note)))) for each, note in pairs]
         return Entry(str(self._folder / name), self._stamps[name], digests[0], digests[1], verdicts)
 
     def _fix_one(self, name: str, verdicts: list[Verdict]) -> Entry | list[Verdict]:

@@ -51,11 +51,13 @@ def as_table(verdicts: Iterable[tuple[str, Verdict]]) -> pd.DataFrame:
 
 def for_each_page(pages: pd.DataFrame, work: Callable[[int, np.ndarray], Result], **options: Any) -> list[Result | str]:
     """Call `work` in threads with the number and the pixels of each row. An unreadable row gives the reason instead."""
-    images: Any = [] if pages.empty else kb.ImageDataset(pages, label_mode=None, verify=False, **options)
+    images, options = None, {"label_mode": None, "verify": False, **options}
+    with contextlib.suppress(kb.InputError):  # If some kind of page is refused, each is read by itself.
+        images = None if pages.empty else kb.ImageDataset(pages, **options)
 
     def one(row: int) -> Result | str:
         try:
-            pixels = images[row]
+            pixels = images[row] if images else kb.ImageDataset(pages.iloc[[row]], **options)[0]
         except kb.InputError as error:
             return str(error.__cause__ or error)
         return work(row, pixels) if pixels.dtype == np.uint8 else "it is an array of numbers, and no picture"

@@ -44,20 +44,11 @@ def crops_of(pages: pd.DataFrame, recipe: Recipe, scale: float = 1) -> kb.Bucket
     """Worn crops of upright pages, which are decoded once into the work folder."""
     table, pack = kb.assign_batches(pages.assign(rotation=0), batch_size=None), recipe.work / "pages.pack"
     kb.build_pack(table, pack, color_mode="grayscale", max_side=recipe.max_side)
-    return kb.BucketSequence(
-        table,
-        label_mode="categorical",
-        batch_size=_PAGES_IN_A_STEP,
-        max_side=recipe.max_side,
-        crop=(augment.WINDOW, augment.WINDOW),
-        transform=functools.partial(augment.stacked_crops, scale=scale),
-        output_size=(augment.CROPS_IN_A_WINDOW * TILE, TILE),
-        map_batch=augment.label_each_place,
-        pack=pack,
-        seed=recipe.seed,
-        use_multiprocessing=True,
-        **_PAGES,
-    )
+    options: dict[str, Any] = {"max_side": recipe.max_side, "pack": pack, "crop": (augment.WINDOW, augment.WINDOW)}
+    options["transform"] = functools.partial(augment.stacked_crops, scale=scale)
+    options |= {"output_size": (augment.CROPS_IN_A_WINDOW * TILE, TILE), "map_batch": augment.label_each_place}
+    options |= {"batch_size": _PAGES_IN_A_STEP, "seed": recipe.seed, "use_multiprocessing": True}
+    return kb.BucketSequence(table, label_mode="categorical", **options, **_PAGES)
 
 
 def fit(network: keras.Model, crops: kb.BucketSequence, epochs: int, rate: float, optimizer: Any, say: Say) -> None:
@@ -76,10 +67,8 @@ def fit(network: keras.Model, crops: kb.BucketSequence, epochs: int, rate: float
 
 
 def _harder_copies(page: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """A grey page, and three copies that are harder to judge: worn, a strip of a few lines, and shrunk.
-
-    Validation pages resemble the training pages, so on them alone a model would be made too sure of other collections.
-    """
+    """A grey page, and three copies that are harder to judge: worn, a strip of a few lines, and shrunk. Validation
+    pages resemble the training pages, so on them alone a model would be made too sure of other collections."""
     yield page
     yield augment.worn(page, rng)
     height = max(int(len(page) * rng.uniform(0.05, 0.15)), 1)
@@ -119,8 +108,7 @@ def trained_weights(pages: pd.DataFrame, recipe: Recipe, say: Say) -> Weights:
 
 
 def save(weights: Weights, path: Path) -> None:
-    """Write a Keras model, and beside it its config. The model's file also holds the plain
-    weights, so that `fix` can do without Keras."""
+    """Write a Keras model and its config. The model's file also holds the plain weights, for a `fix` without Keras."""
     sample = kb.build_index([np.zeros((1, 1), np.uint8)]).assign(rotation=0)
     config = kb.BucketLoader(sample, max_side=weights.max_side, batch_size=1, shuffle=False, **_PAGES)
     write_bytes(str(path.with_suffix(".buckets.json")), json.dumps(config.get_config(), indent=2).encode())

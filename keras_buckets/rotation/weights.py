@@ -27,8 +27,7 @@ def turned_copies(shape: tuple[int, ...], side: int) -> np.ndarray:
 
 
 class Weights(NamedTuple):
-    """Each convolution's kernel and bias in turn, the factor that makes a page's scores into probabilities, and the
-    long side that pages are shrunk to."""
+    """Each convolution's kernel and bias, the factor from scores to probabilities, and the pages' longest side."""
 
     arrays: list[np.ndarray]
     sharpness: float

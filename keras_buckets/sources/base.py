@@ -14,15 +14,10 @@ _SYSTEM_FILES |= {*"_metadata _common_metadata _success _temporary".split()}
 
 class Source(Protocol):
     """Reads the files of one kind of storage. Names are absolute, and a missing file is a `FileNotFoundError`.
-
-    A source is cheap to make and can be pickled. Several threads may use it at once.
-    """
+    A source is cheap to make and can be pickled. Several threads may use it at once."""
 
     def stat(self, name: str, opened: IO[bytes] | None = None) -> tuple[int, float]:
-        """The byte count and the time of the last change in seconds, which is 0 where no time is kept.
-
-        If the caller has `opened` the file, that may save a request.
-        """
+        """The byte count, and the time of the last change or 0. A file that is `opened` may save a request."""
 
     def read(self, name: str, *, size: int = -1) -> bytes:
         """The whole file. `size` is a hint that need not be right."""
@@ -32,6 +27,7 @@ class Source(Protocol):
 
     def retrying(self, action: Callable[[], _T]) -> _T:
         """Run `action`, which reads from a file that `open` gave. If it fails for a temporary reason, run it again."""
+        return action()
 
 
 class Storage(Source, Protocol):

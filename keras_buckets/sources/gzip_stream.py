@@ -33,9 +33,7 @@ class GzipStreams:
 
     def read(self, key: Hashable, read_part: _Reader, start: int, length: int, bare_at: int = 0) -> bytes:
         """`length` unpacked bytes from `start`. `key` names the stream, and `read_part` gives its file's bytes.
-
-        The member of a zip file is a stream without a header, which begins at the offset `bare_at`.
-        """
+        The member of a zip file is a stream without a header, which begins at the offset `bare_at`."""
         first = _Point(0, bare_at, zlib.decompressobj(-zlib.MAX_WBITS if bare_at else _GZIP))
         unpacked, stored, state = self._nearest(key, start, first)
         parts, waiting = [], memoryview(b"")

@@ -3,20 +3,16 @@
 import glob
 import io
 import os
-from collections.abc import Callable
-from typing import IO, TypeVar, cast
+from typing import IO, cast
 
 from keras_buckets import files
 from keras_buckets.errors import InputError
-from keras_buckets.sources.base import is_hidden_or_system_file
+from keras_buckets.sources.base import Storage, is_hidden_or_system_file
 
-_T = TypeVar("_T")
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
-class LocalSource:
-    """See `Storage`."""
-
+class LocalSource(Storage):
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(name)
 
@@ -67,9 +63,6 @@ class LocalSource:
 
     def write(self, name: str, data: bytes) -> None:
         files.write_bytes(name, data)
-
-    def retrying(self, action: Callable[[], _T]) -> _T:
-        return action()
 
 
 def _collect(folder: str, prefix: str, inside: frozenset[str], names: list[str]) -> None:

@@ -29,10 +29,7 @@ class Packing(NamedTuple):
 
 
 class Location(NamedTuple):
-    """An image of `length` bytes at `offset` in a container of `container_size` bytes.
-
-    With a `packing`, `offset` is that of the compressed bytes; see `unpacking.py`.
-    """
+    """An image of `length` bytes at `offset` in a container. For a `packing`, see `unpacking.py`."""
 
     container: str
     container_size: int
@@ -55,9 +52,7 @@ class Location(NamedTuple):
 
 def checksum(data: bytes | memoryview) -> str:
     """Eight hexadecimal digits, by which an image is recognised when it is read.
-
-    XXH3 is faster, but it uses AVX-512, after which some Intel processors take a third longer to decode the image.
-    """
+    XXH3 is faster, but it uses AVX-512, after which some Intel processors take a third longer to decode the image."""
     return xxhash.xxh64_hexdigest(data)[:8]
 
 

@@ -2,27 +2,24 @@
 
 import functools
 import io
-from collections.abc import Callable
-from typing import IO, TypeVar
+from typing import IO
 
 from keras_buckets import files
 from keras_buckets.checks import within_limit
 from keras_buckets.errors import ImageChangedError
 from keras_buckets.sources import unpacking
+from keras_buckets.sources.base import Source
 from keras_buckets.sources.locations import Location, Packing, checksum, location_of
 from keras_buckets.sources.unpacking import Holder
 
-_T = TypeVar("_T")
 _SMALL = 2**20  # A member below this size is not checked against the limit, which takes time to look up.
 _remote_stats: dict[tuple[str, int], tuple[int, float]] = {}
 _checked: set[tuple[Location, float]] = set()
 
 
-class MemberSource:
-    """See `Source`. A member has its own size, and the time of its container, which `holder` reads.
-
-    Every read checks the container's size and the image's checksum, so a changed container cannot give a wrong image.
-    """
+class MemberSource(Source):
+    """A member has its own size, and the time of its container, which `holder` reads. Every read checks
+    the container's size and the image's checksum, so a changed container cannot give a wrong image."""
 
     def __init__(self, holder: Holder) -> None:
         self._holder = holder
@@ -61,10 +58,6 @@ class MemberSource:
         if location.packing is None:
             return self._holder.read_part(location.container, location.offset, location.length)
         return unpacking.read(self._holder, location, location.packing, changed)
-
-    def retrying(self, action: Callable[[], _T]) -> _T:
-        """Run `action` once. The holder has already repeated any request that failed."""
-        return action()
 
     def _container_time(self, location: Location) -> float:
         """A remote container is asked once, so that each image costs one request."""

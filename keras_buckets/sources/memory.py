@@ -53,10 +53,7 @@ def _block_of(name: str, parts: Sequence[Any]) -> Block:
 
 
 class HeldName(str):
-    """The name of an image in a block.
-
-    Its pickle includes the block, unless the pickle is for a worker, which has the block already.
-    """
+    """The name of an image in a block. Its pickle includes the block, unless it is for a worker, which has that."""
 
     __slots__ = ("block",)
     block: Block

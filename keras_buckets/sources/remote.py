@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from keras_buckets import files
 from keras_buckets.checks import optional_module
 from keras_buckets.errors import without_passwords
-from keras_buckets.sources.base import is_hidden_or_system_file
+from keras_buckets.sources.base import Storage, is_hidden_or_system_file
 
 _T = TypeVar("_T")
 _RANGE_BYTES = 16 * 1024
@@ -37,9 +37,7 @@ class _System(NamedTuple):
         return self.locks[hash(path) % len(self.locks)] if self.locks else contextlib.nullcontext()
 
 
-class RemoteSource:
-    """See `Storage`."""
-
+class RemoteSource(Storage):
     def __init__(self, options: files.StorageOptions) -> None:
         self._options = options
 

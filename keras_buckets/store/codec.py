@@ -1,6 +1,8 @@
 """How a cache or a pack stores one image. It uses LZ4 if that saves enough, and otherwise the bare pixels."""
 
+import contextlib
 import functools
+import hashlib
 import os
 from typing import Any
 
@@ -36,11 +38,9 @@ def decode(codec: int, data: Any, out: Array) -> None:
     if codec == RAW and len(data) == flat.size:
         flat[:] = data
         return
-    try:
+    with contextlib.suppress(cramjam.DecompressionError):
         if codec == LZ4 and cramjam.lz4.decompress_block_into(data, flat, output_len=flat.size) == flat.size:
             return
-    except cramjam.DecompressionError:
-        pass
     raise ValueError("the stored bytes do not decode to the image's size")
 
 
@@ -52,8 +52,5 @@ def file_checksum(name: str) -> int:
 
 @functools.lru_cache(maxsize=8)  # The pages of one file come in a row.
 def _file_checksum(name: str, version: tuple[int, float]) -> int:
-    digest = xxhash.xxh3_64()
     with open(name, "rb", buffering=0) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return int.from_bytes(digest.digest(), "big", signed=True)
+        return int.from_bytes(hashlib.file_digest(file, xxhash.xxh3_64).digest(), "big", signed=True)

@@ -40,8 +40,7 @@ class MatchedPack(NamedTuple):
 
 
 def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
-    """Where the images of `table_rows` lie in the pack. Options with no `interpolation` take the pack's, and so do
-    the channels and dtype of arrays."""
+    """Where the images lie in the pack, which also settles an open `interpolation` and the form of arrays."""
     directory = pack.directory()
     options = replace(options, interpolation=options.interpolation or directory.options.filter)
     if directory.options.keeps_values:
@@ -85,10 +84,8 @@ def _require_proof(pack: Pack, folder: str, entries: NDArray[np.void], times: ND
     """Files from one archive can agree in name, size and time. Finer times or varied lengths tell them apart."""
     varied = len(np.unique(entries[["height", "width", "file_size"]])) - len(np.unique(entries[["height", "width"]]))
     if np.isnan(times).any() or not ((times % 1).any() or varied >= _VARIED_LENGTHS):
-        raise PackError(
-            f"The pack {pack.path} was built from another folder than {folder}, whose files are not here to compare. "
-            "If it is their pack, let it lie where it lay among them, or pass their earlier folder as directory=."
-        )
+        problem = f"The pack {pack.path} was built from another folder than {folder}, whose files are not here."
+        raise PackError(f"{problem} If it is their pack, pass their earlier folder as directory=.")
 
 
 def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[np.bool_]:
@@ -101,17 +98,13 @@ def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[
 
 def _refuse(pack: Pack, verb: str, names: list[str]) -> None:
     if names:
-        raise PackError(
-            f"The pack {pack.path} {verb} {counted(len(names), 'image')} of the index:{listing(names)}\n"
-            f"If files have changed, update the index. {REBUILD}"
-        )
+        problem = f"The pack {pack.path} {verb} {counted(len(names), 'image')} of the index:{listing(names)}"
+        raise PackError(f"{problem}\nIf files have changed, update the index. {REBUILD}")
 
 
 def _candidates(directory: Directory, names: list[str], pages: list[int]) -> list[tuple[str, IntArray]]:
     """Folders that the pack's names may be relative to, each with the entry that every image then has, or -1.
-
-    The files may have moved since the pack was built, so each folder above the first image is tried.
-    """
+    The files may have moved since the pack was built, so each folder above the first image is tried."""
     keys: Any = zip(map(without_passwords, directory.names), directory.entries["page"].tolist(), strict=True)
     numbers = {key: number for number, key in enumerate(keys)}
     cuts = [0, *(position + 1 for position, letter in enumerate(names[0]) if letter == "/")]

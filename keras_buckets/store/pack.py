@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.arrays import Array
-from keras_buckets.checks import limit
+from keras_buckets.checks import within_limit
 from keras_buckets.errors import InputError, PackError
 from keras_buckets.options import PixelOptions
 from keras_buckets.pixels.image_ref import LZ4, RAW, ImageRef
@@ -114,10 +114,8 @@ class Pack:
             raise self._damaged("it is cut short")
         _, version, count, directory, declared, checksum = HEADER.unpack(start)
         if version not in (1, VERSION):
-            raise PackError(
-                f"The pack {self.path} has format version {version}, but this keras_buckets reads 1 and 2. "
-                "Upgrade the package, or build the pack again."
-            )
+            problem = f"The pack {self.path} has format version {version}, but this keras_buckets reads 1 and 2."
+            raise PackError(f"{problem} Upgrade the package, or build the pack again.")
         if not declared:
             raise PackError(f"The pack {self.path} is unfinished. Run keras-buckets pack again; it resumes.")
         if declared != size:
@@ -144,11 +142,10 @@ class Pack:
         if not (inside & np.isin(entries["codec"], (RAW, LZ4))).all():
             raise self._damaged("an entry points outside the file, or has an unknown codec")
         pixels = (entries["out_height"].astype(np.float64) * entries["out_width"]).max()
-        if pixels > limit("MAX_PIXELS"):
-            raise PackError(
-                f"The pack {self.path} declares an image of {pixels:,.0f} pixels, over the limit of "
-                f"{limit('MAX_PIXELS'):,}. To raise it, set the environment variable KERAS_BUCKETS_MAX_PIXELS."
-            )
+        try:
+            within_limit("MAX_PIXELS", int(pixels), f"pixels in an image of the pack {self.path}")
+        except InputError as error:
+            raise PackError(str(error)) from None
         return Directory(entries, names, options, described.get("folder"), described.get("place"))
 
     def _filled(self, buffer: Array, offset: int) -> Array:

@@ -22,10 +22,7 @@ class Store(Protocol):
 
 
 class ImageReader:
-    """Serves one task. What it decodes for the cache collects in `offers`.
-
-    `given` holds the bytes of files that a client has sent, under their names.
-    """
+    """Serves one task, and collects `offers` for the cache. `given` holds the files that a client has sent."""
 
     def __init__(self, decoder: Decoder, store: Store | None = None, given: Mapping[str, bytes] | None = None) -> None:
         self.decoder, self._store, self.given = decoder, store, given or {}

@@ -22,9 +22,7 @@ from keras_buckets.workers.pool import Pool
 _TASK = 8
 
 
-def decode_all(
-    table_rows: Rows, *, workers: int | None, storage_options: files.StorageOptions
-) -> list[tuple[str, str]]:
+def decode_all(table_rows: Rows, workers: int | None, storage_options: files.StorageOptions) -> list[tuple[str, str]]:
     """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
     options = options_for(PixelOptions(), table_rows.survey(storage_options).loosely())
     rows, job = table_rows.first_rows, DecodeJob(verdict, Decoder(options, storage_options))
@@ -47,9 +45,7 @@ def _with_other_times(rows: Rows, images: list[int], storage: files.StorageOptio
     return [row for row, now in zip(asked, times, strict=True) if abs(now - indexed[row]) > SAME_TIME]
 
 
-def find_faults(
-    indexes: list[str], *, workers: int | None, storage_options: files.StorageOptions
-) -> dict[str, list[Any]]:
+def find_faults(indexes: list[str], *, workers: int | None, storage_options: files.StorageOptions) -> dict[str, Any]:
     """The faults in some indexes, by kind.
 
     `missing`, `changed` and `unreadable` list single images. `duplicate` lists groups with the same pixels within

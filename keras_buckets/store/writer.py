@@ -1,11 +1,12 @@
 """Building a pack. Images are appended in index order, each behind a record that lets a later run resume."""
 
+import contextlib
 import errno
 import os
 import shutil
 import struct
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import filelock
 import numpy as np
@@ -85,12 +86,9 @@ def build_pack(
             entries = _entries(table_rows, storage_options)
             job = DecodeJob(encoded, Decoder(options, storage_options))
             pool = Pool(job, worker_options, prefer_processes=table_rows.worth_processes())
-            try:
-                flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
-                with open(os.open(target + ".partial", flags, 0o666), "r+b") as file:
-                    _Writer(file, target, table_rows, entries, options, pool).write()
-            finally:
-                pool.close()
+            flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+            with contextlib.closing(pool), open(os.open(target + ".partial", flags, 0o666), "r+b") as file:
+                _Writer(file, target, table_rows, entries, options, pool).write()
             os.replace(target + ".partial", target)
     except filelock.Timeout:
         raise PackError(f"Another job is building {target}. Wait for it to finish, or choose another path.") from None
@@ -135,12 +133,10 @@ def _entries(table_rows: Rows, storage: files.StorageOptions) -> NDArray[np.void
 
 
 class _Writer:
-    def __init__(
-        self, file: IO[bytes], target: str, table_rows: Rows, entries: Any, options: PixelOptions, pool: Pool
-    ) -> None:
-        self._file, self._target, self._table_rows, self._entries = file, target, table_rows, entries
+    def __init__(self, file: Any, target: str, rows: Rows, entries: Any, options: PixelOptions, pool: Pool) -> None:
+        self._file, self._target, self._table_rows, self._entries = file, target, rows, entries
         self._options, self._pool = options, pool
-        self._names = [portable(name) for name in table_rows.names[table_rows.first_rows]]
+        self._names = [portable(name) for name in rows.names[rows.first_rows]]
         self._origins = entries[["height", "width", "orientation", "page", "file_size", "file_mtime"]].tolist()
         self._pixels = entries["out_height"] * entries["out_width"]
 
@@ -210,7 +206,5 @@ class _Writer:
             needed = int(self._pixels[todo].sum() * per_pixel)
         needed += len(self._entries) * (pack.ENTRY.itemsize + _RECORD.size) + sum(map(len, self._names))
         if needed > free:
-            raise PackError(
-                f"The pack {self._target} needs about {needed / 1e6:,.1f} MB more, but {free / 1e6:,.1f} MB are free. "
-                'Make room, choose another disk, or use max_side or color_mode="grayscale".'
-            )
+            problem = f"The pack {self._target} needs about {needed / 1e6:,.1f} MB more, but {free / 1e6:,.1f} MB"
+            raise PackError(f'{problem} are free. Make room, or use max_side or color_mode="grayscale".')

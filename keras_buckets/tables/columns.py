@@ -33,10 +33,8 @@ def require_column(table: pd.DataFrame, name: Any, argument: str) -> Any:
     """As `find_column`, but an absent column is an error that names `argument`."""
     column = find_column(table, name)
     if column is None:
-        raise InputError(
-            f"{_file_of(table) or 'The table'} has no column {name!r}; it has {list(table.columns)}. "
-            f"Name the right one with {argument}=."
-        )
+        problem = f"{_file_of(table) or 'The table'} has no column {name!r}; it has {list(table.columns)}."
+        raise InputError(f"{problem} Name the right one with {argument}=.")
     if not isinstance(table[column], pd.Series):
         raise InputError(f"The table has several columns named {column!r}. Rename all but one.")
     return column

@@ -81,10 +81,7 @@ def _lines(text: str, delimiter: str, *, strict: bool, **dialect: Any) -> sheets
 
 
 def _none_swallowed(rows: sheets.NumberedRows, header: list[str], x_col: str, delimiter: str) -> sheets.NumberedRows:
-    """Yield the same rows, but raise an error if two quotation marks have joined lines that each name a file.
-
-    Ditto marks do that.
-    """
+    """The same rows, unless two quotation marks, such as ditto marks, have joined lines that each name a file."""
     column = [normalise_column_name(name) for name in header].index(normalise_column_name(x_col))
     for number, row in rows:
         joined = delimiter.join(row)
@@ -102,11 +99,8 @@ def _none_swallowed(rows: sheets.NumberedRows, header: list[str], x_col: str, de
 
 
 def _are_names(cells: list[str], own: str, *, all_lines: bool) -> bool:
-    """Tell whether the lines of a joined row look like rows of their own.
-
-    They do if a cell other than the row's `own` name has an image's suffix. If the names are ids, they do if every line
-    has a word in that column.
-    """
+    """Tell whether the lines of a joined row look like rows of their own. They do if a cell other than the row's `own`
+    name has an image's suffix. If the names are ids, they do if every line has a word in that column."""
     with_suffix = [_PATH_AND_REST.fullmatch(cell) is not None for cell in (own, *cells)]
     ids = all_lines and not with_suffix[0] and all(len(cell.split()) == 1 for cell in cells)
     return ids or sum(with_suffix[1:]) > with_suffix[0]
@@ -131,9 +125,7 @@ def _is_header(words: list[str], x_col: str) -> bool:
 
 
 def _split(lines: list[tuple[int, str]], columns: int) -> Iterator[tuple[int, list[str]]]:
-    """Split a line into cells. The path may hold spaces, since its suffix shows where it ends. The last cell may
-    too.
-    """
+    """The cells of each line. The path may hold spaces, since its suffix shows its end, and so may the last cell."""
     for number, line in lines:
         found = _PATH_AND_REST.fullmatch(line)
         path, rest = (found[1], found[2] or "") if found else (*line.split(None, 1), "")[:2]

@@ -149,9 +149,7 @@ def with_passwords_removed(table: pd.DataFrame) -> pd.DataFrame:
 
 def as_csv(table: pd.DataFrame) -> str:
     """CSV text in which no cell can be taken for a formula.
-
-    In an index, the name of a column of text that would be read back as something else is put in quotes.
-    """
+    In an index, the name of a column of text that would be read back as something else is put in quotes."""
     table = with_plain_lists(table, as_text=True)
     safe = table.rename(columns=escape_formula)
     for position, dtype in enumerate(table.dtypes):

@@ -55,9 +55,7 @@ def _as_python(found: re.Match[str]) -> str:
 
 def label_lists(cells: list[Any], separator: str | None, classes: Collection[Any]) -> list[list[Any]]:
     """The labels in each cell. Without a `separator`, that is the one among `,;|` which the cells use.
-
-    A cell that is one of the known `classes` stays whole. Raises `ValueError` if the cells can be read in two ways.
-    """
+    A cell that is one of the known `classes` stays whole. Raises `ValueError` if the cells can be read in two ways."""
     lists, known = list(map(as_list, cells)), set(map(str, classes))
     texts = [str(cell).strip() for cell, labels in zip(cells, lists, strict=True) if labels is None]
     if any(isinstance(cell, float) and cell % 1 > 0 and str(cell) not in known for cell in cells):

@@ -51,10 +51,8 @@ def _zone_maker(owner: Any, name: str) -> Any:
 
 
 def _refusal(call: str) -> InputError:
-    return InputError(
-        f"it would call {call}, which a table does not need. Nothing was run. "
-        "If you trust the file, open it with read_index(path, trust_pickle=True)"
-    )
+    way_out = "If you trust the file, open it with read_index(path, trust_pickle=True)"
+    return InputError(f"it would call {call}, which a table does not need. Nothing was run. {way_out}")
 
 
 class _TablePickler(pickle.Pickler):
@@ -86,9 +84,7 @@ def load(data: bytes, *, trusted: bool) -> pd.DataFrame:
 
 def dump(table: pd.DataFrame, name: str) -> bytes:
     """A pickle that pandas 2.2 opens without pyarrow: text and categories as objects, column names too.
-
-    It is read back, so that a cell which `read_index` would refuse is reported now. `name` is the file's.
-    """
+    It is read back, so that a cell which `read_index` would refuse is reported now. `name` is the file's."""
     plain, file = table.copy(), io.BytesIO()
     for position, dtype in enumerate(table.dtypes):
         if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype | pd.ArrowDtype | pd.IntervalDtype):

@@ -93,10 +93,8 @@ def as_table(
         if not "".join(row).strip() or row in (written, header):  # Joined files repeat their header.
             continue
         if len(row) > end and "".join(row[end:]).strip():
-            raise InputError(
-                f"{unit} {number} has more cells than the header has names: {row}. "
-                "Name the column, or put quotes around a value that holds the separator"
-            )
+            way_out = "Name the column, or put quotes around a value that holds the separator"
+            raise InputError(f"{unit} {number} has more cells than the header has names: {row}. {way_out}")
         numbers.append(number)
         if len(row) > len(header) and delimiter not in ("", "\t"):
             ragged.append(number)

@@ -45,29 +45,23 @@ class Pool:
     def __init__(
         self, job: Job, options: ProcessOptions, *, prefer_processes: bool, inherited: Sequence[int] = ()
     ) -> None:
-        self.workers = worker_count(options)
+        self.workers, self.pid = worker_count(options), os.getpid()
         self.depth = options.max_queue_size if self.workers else 0
-        self.pid = os.getpid()
         blocks = memory.living_blocks()  # Images in memory, which any task may name.
         pickled = _pickled((job, blocks), options, prefer_processes) if self.workers else None
         inherited = [*inherited, *(each for block in blocks if block.arena for each in block.arena.descriptors)]
-        self.processes = pickled is not None
-        self._arena = None
-        if self.processes:
-            if sum(pool.usable for pool in _with_processes) > 1:
-                gc.collect()  # TensorFlow leaves each sequence that it has read in a cycle, with its workers running.
-            self._arena = Arena()
+        if pickled is not None and sum(pool.usable for pool in _with_processes) > 1:
+            gc.collect()  # TensorFlow leaves each sequence that it has read in a cycle, with its workers running.
+        self._arena = None if pickled is None else Arena()
         # False while the lists below are being changed. If Ctrl-C leaves it so, they cannot be trusted.
         self._settled = True
         self._left_to_children = 0
         self._slot_size = 0  # The least size of a new buffer. Pages that are never written cost nothing.
         self._slots = 0
-        self._free: list[Slot] = []
-        self._leased: list[Slot] = []
-        self._cancelled: list[Ticket] = []
+        self._free, self._leased, self._cancelled = list[Slot](), list[Slot](), list[Ticket]()
         self._threads = WorkerThreads(job)
         self._stop = weakref.finalize(self, self._threads.stop)
-        if self.processes:
+        if pickled is not None:
             _with_processes.add(self)
         job.start(RunsIn.THREAD if self.workers else RunsIn.CALLER)
         for _ in range(self.workers):
@@ -172,14 +166,9 @@ class Pool:
             else:
                 self._free.append(slot)
         self._leased = held
-        if self._cancelled:
-            running = []
-            for ticket in self._cancelled:
-                if ticket.outcomes.qsize() == ticket.parts:
-                    self._free.append(ticket.slot)
-                else:
-                    running.append(ticket)
-            self._cancelled = running
+        for ticket in [each for each in self._cancelled if each.outcomes.qsize() == each.parts]:
+            self._cancelled.remove(ticket)
+            self._free.append(ticket.slot)
 
     def _acquire(self, size: int) -> Slot:
         self._reclaim()  # A buffer that was just in use is cheaper than one that has never been touched.
@@ -197,10 +186,9 @@ class Pool:
             slot = self._free.pop()
             if len(slot.view) >= size:
                 return slot
-            number = slot.number
             if self._arena is not None and slot.handle is not None:
                 self._arena.free(slot.handle, slot.view)
-            return self._new_slot(number, size)
+            return self._new_slot(slot.number, size)
         self._slots += 1
         return self._new_slot(self._slots - 1, size)
 
@@ -240,7 +228,5 @@ def _pickled(job: tuple[Job, list[memory.Block]], options: ProcessOptions, prefe
     except Exception as error:
         if options.use_multiprocessing is None:
             return None
-        raise InputError(
-            f"The transform or dataset cannot be sent to worker processes: {error}. "
-            "Pass use_multiprocessing=False to use threads."
-        ) from error
+        way_out = "Pass use_multiprocessing=False to use threads."
+        raise InputError(f"The transform or dataset cannot be sent to worker processes: {error}. {way_out}") from error

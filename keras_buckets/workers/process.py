@@ -40,18 +40,12 @@ class Process:
     def __init__(self, descriptors: list[int]) -> None:
         package_root = str(Path(__file__).absolute().parents[2])
         path = [entry for entry in sys.path if isinstance(entry, str)]
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *path, package_root],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **_ENVIRONMENT},
-            pass_fds=descriptors,
-            # Ctrl-C is for the parent, which then ends its workers.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-        self._requests = cast(IO[bytes], self._process.stdin)
-        self._replies = cast(IO[bytes], self._process.stdout)
+        # Ctrl-C is for the parent, which then ends its workers.
+        apart = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+        settings: Any = {"env": {**os.environ, **_ENVIRONMENT}, "pass_fds": descriptors, **apart}
+        command = [sys.executable, "-c", _BOOT, *path, package_root]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **settings)
+        self._requests, self._replies = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
 
     def begin(self, job: bytes) -> None:
         """Wait for the process to start, passing over whatever start-up hooks print, and give it its job."""
@@ -83,10 +77,8 @@ class Process:
             self._process.wait(2)
         code = self._process.returncode or 0
         how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        return WorkerError(
-            f"The worker process {self._process.pid} died: it {how}. If memory ran out, lower max_queue_size, "
-            "batch_size or workers. To see a crash in this process, pass workers=0."
-        )
+        way_out = "If memory ran out, lower max_queue_size, batch_size or workers. To see a crash, pass workers=0."
+        return WorkerError(f"The worker process {self._process.pid} died: it {how}. {way_out}")
 
     def kill(self) -> None:
         """End the process, which also wakes a thread that waits for it."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import queue
 import threading
@@ -28,10 +29,8 @@ class Ticket:
 
 
 class Slot:
-    """A reusable buffer. It is in use while a ticket is open, or while any view of its `lease` is alive.
-
-    `forked` means that the process forked during the lease, so that a child may hold the buffer for any length of time.
-    """
+    """A reusable buffer. It is in use while a ticket is open, or while any view of its `lease` is alive. `forked` means
+    that the process forked during the lease, so that a child may hold the buffer for any length of time."""
 
     __slots__ = ("forked", "handle", "lease", "number", "view")
 
@@ -50,21 +49,15 @@ class WorkerThreads:
     def __init__(self, job: Job) -> None:
         self.tasks: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         self.failures: list[WorkerError] = []
-        self.stopping = False
-        self._job: Job = job
-        self._pid = os.getpid()
-        self._threads: list[threading.Thread] = []
-        self._processes: list[Process] = []
-        self._idle: set[Process] = set()
+        self.stopping, self._job, self._pid = False, job, os.getpid()
+        self._threads, self._processes, self._idle = list[threading.Thread](), list[Process](), set[Process]()
 
-    def start(self, process: Process | None, pickled: bytes | None) -> None:
-        if process is None:
-            thread = threading.Thread(target=self._work, name="keras_buckets", daemon=True)
-        else:
+    def start(self, process: Process | None, pickled: Any) -> None:
+        if process is not None:
             self._processes.append(process)
             self._idle.add(process)
-            thread = threading.Thread(target=self._drive, args=(process, pickled), name="keras_buckets", daemon=True)
-        self._threads.append(thread)
+        target = self._work if process is None else functools.partial(self._drive, process, pickled)
+        self._threads.append(thread := threading.Thread(target=target, name="keras_buckets", daemon=True))
         thread.start()
 
     def stop(self) -> None:

@@ -1,5 +1,6 @@
 """A worker process, and the messages that it exchanges with its parent over standard input and output."""
 
+import contextlib
 import os
 import pickle
 import queue
@@ -51,12 +52,9 @@ def read_reply(message: bytes) -> tuple[bool, Any]:
     return False, error
 
 
-def _revived(data: bytes) -> BaseException | None:
-    try:
-        error: BaseException | None = pickle.loads(data)
-    except Exception:
-        return None
-    return error
+def _revived(data: bytes) -> Any:
+    with contextlib.suppress(Exception):
+        return pickle.loads(data)
 
 
 def _failure(error: BaseException) -> bytes:

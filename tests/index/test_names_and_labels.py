@@ -90,7 +90,7 @@ def test_captions(tmp_path):
     paint(tmp_path, "a.png", "b.c.png", "d.png", "e.png")
     for name, text in {"a.txt": "\ufeff007\r\n", "b.c.TXT": " two\nlines", "d.png.txt": ""}.items():
         (tmp_path / name).write_bytes(text.encode())
-    with pytest.raises(kb.InputError, match=r"1 of 4 files have no \.txt.*\n.*e\.png"):
+    with pytest.raises(kb.InputError, match=r"1 of 4 files cannot be paired with a \.txt.*\n.*e\.png"):
         kb.build_index(tmp_path, labels="captions")
     with pytest.warns(kb.BucketsWarning, match="Left out 1 image"):
         table = kb.build_index(tmp_path, labels="captions", on_error="skip")

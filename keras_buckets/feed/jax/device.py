@@ -1,6 +1,7 @@
 """Putting the batches of any loader on JAX's devices."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,17 +15,10 @@ from keras_buckets.fields.collection import Fields
 from keras_buckets.nested import is_text, mapped
 from keras_buckets.plan.step import Ranks
 
-_ON_DEVICE = 2
-
 
 def one_ahead(batches: Iterable[Any]) -> Iterator[Any]:
     """Yield the same batches, but fetch each one step early, so that its transfer overlaps the previous step."""
-    waiting: collections.deque[Any] = collections.deque()
-    for batch in batches:
-        waiting.append(batch)
-        if len(waiting) >= _ON_DEVICE:
-            yield waiting.popleft()
-    yield from waiting
+    return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
 
 
 class DeviceArrays(Framework):

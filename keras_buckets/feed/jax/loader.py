@@ -11,9 +11,9 @@ from keras_buckets.checks import one_of, whole_number
 from keras_buckets.errors import InputError
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.jax.device import one_ahead
-from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, first_seed, jax, seed_of
-from keras_buckets.load.items.arrays import ArrayDataset, arrays_of
-from keras_buckets.load.items.images import ImageDataset, images_of
+from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of
+from keras_buckets.load.items.arrays import ArrayDataset
+from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
 from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.plan.buckets import BucketPlan
@@ -83,15 +83,14 @@ class JaxDataLoader:
         # A subclass's own __getitem__ must not be bypassed.
         getter, batched = type(dataset).__getitem__, batch_size is not None
         self._images = getter is ImageDataset.__getitem__ and (batched or isinstance(sampler, BatchSampler))
-        self._arrays = getter is ArrayDataset.__getitem__ and (
-            collate_fn is stack_collate if batched else isinstance(sampler, BatchSampler)
-        )
+        stacks = collate_fn is stack_collate if batched else isinstance(sampler, BatchSampler)
+        self._arrays = getter is ArrayDataset.__getitem__ and stacks
         self._sampler: Any
         if group_by_shape or (self._arrays and shuffle and len(dataset) >= (batch_size or 1)):
             options = PlanOptions(batch_size=batch_size, shuffle=shuffle, seed=self._seed, max_shapes=None)
             options = replace(options, remainder="drop") if drop_last else options
             if group_by_shape:
-                self._sampler = images_of(cast(ImageDataset, dataset)).rows.make_plan(options)
+                self._sampler = cast(ImageDataset, dataset)._rows.make_plan(options)
                 self._sampler.advise(compiling=True, where="kb.BucketLoader")
             else:
                 self._sampler = BucketPlan.of_rows(len(dataset), options)
@@ -106,11 +105,11 @@ class JaxDataLoader:
     def _fingerprint(self) -> str:
         content = None
         if isinstance(self.dataset, ArrayDataset):
-            content = arrays_of(self.dataset).identity()
+            content = self.dataset._arrays.identity()
         elif isinstance(self.dataset, ImageDataset):
-            content = images_of(self.dataset).rows.identity()
+            content = self.dataset._rows.identity()
         sampler = getattr(self._sampler, "sampler", self._sampler)
-        key = first_seed(sampler) if isinstance(sampler, RandomSampler) else None
+        key = seed_of(sampler._first) if isinstance(sampler, RandomSampler) else None
         return fingerprint(self._settings, len(self.dataset), len(self), key, content)
 
     def set_epoch(self, epoch: int) -> None:
@@ -138,15 +137,14 @@ class JaxDataLoader:
             keys = itertools.islice(self._sampler, start, None)
         batches: Iterator[Any]
         if self._arrays:
-            arrays = arrays_of(self.dataset)
-            batches = (arrays.batch(rows, self._seed, (epoch, index)) for index, rows in enumerate(keys, start))
+            batches = (self.dataset._arrays.batch(rows, self._seed, (epoch, at)) for at, rows in enumerate(keys, start))
         else:
             batches = self._from_workers(keys, epoch)
         return this.to_the_next_epoch(batches if self._device is None else one_ahead(map(self._put, batches)))
 
     def _from_workers(self, keys: Iterable[Any], epoch: int) -> Iterator[Any]:
         if self._pool is None or not self._pool.usable:
-            fetcher = images_of(self.dataset).fetcher if self._images else ItemFetcher(self.dataset)
+            fetcher = self.dataset._fetcher if self._images else ItemFetcher(self.dataset)
             job = DatasetJob(fetcher, self._collate if self._images or self.batch_size is not None else None)
             self._pool = Pool(job, self._workers, prefer_processes=True)
         for result, buffer in self._pool.map((self._task(key, epoch) for key in keys), grow=True):
@@ -155,7 +153,7 @@ class JaxDataLoader:
 
     def _task(self, key: Any, epoch: int) -> tuple[Any, ...]:
         if self._images:
-            return images_of(self.dataset).task(key, self._seed, epoch)
+            return *self.dataset._task(key), self._seed, epoch
         if self.batch_size is None:
             key = key if isinstance(key, int | list) else np.asarray(key)  # No JAX array goes to a worker.
             return [key], [int(np.ravel(key)[0])], self._seed, epoch
@@ -165,10 +163,8 @@ class JaxDataLoader:
         try:
             return jax.device_put(batch, self._device)
         except ValueError as error:
-            raise InputError(
-                f"A batch cannot be put on the device: {error}\nWith a sharding, every batch must divide by the "
-                "number of devices: choose batch_size so, and pass drop_last=True."
-            ) from error
+            way_out = "With a sharding, every batch must divide by the number of devices. Pass drop_last=True."
+            raise InputError(f"A batch cannot be put on the device: {error}\n{way_out}") from error
 
     def close(self) -> None:
         """End the workers. Another pass starts them again."""

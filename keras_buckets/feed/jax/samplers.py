@@ -74,11 +74,6 @@ class RandomSampler(SequentialSampler):
         return np.asarray(jax.random.permutation(self._split(), len(self)), np.int64)
 
 
-def first_seed(sampler: RandomSampler) -> int:
-    """The seed of the key that `sampler` was made with."""
-    return seed_of(sampler._first)
-
-
 class BatchSampler:
     """Groups the rows that another sampler gives into arrays.
 

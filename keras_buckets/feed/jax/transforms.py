@@ -5,7 +5,7 @@ keeps its dtype until `normalize`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from keras_buckets.checks import finite_number, optional_module, whole_number
 from keras_buckets.errors import InputError
@@ -32,8 +32,7 @@ def _batched(one: Transform, p: float | None = None) -> Transform:
             raise InputError(f"A transform takes a batch of (batch, height, width, channels), not {images.shape}.")
         return jax.vmap(maybe)(jax.random.split(key, len(images)), images)
 
-    jitted: Transform = jax.jit(transform)
-    return jitted
+    return cast(Transform, jax.jit(transform))
 
 
 def _around(key: Any, limit: float, shape: tuple[int, ...] = ()) -> Any:
@@ -57,8 +56,7 @@ def compose(*transforms: Transform) -> Transform:
             images = step(subkey, images)
         return images
 
-    jitted: Transform = jax.jit(transform)
-    return jitted
+    return cast(Transform, jax.jit(transform))
 
 
 def random_flip(*, vertical: bool = False, p: float = 0.5) -> Transform:
@@ -143,10 +141,7 @@ def brightness_contrast(*, brightness_limit: float = 0.2, contrast_limit: float 
 def normalize(
     *, mean: float | Sequence[float] = (0.485, 0.456, 0.406), std: float | Sequence[float] = (0.229, 0.224, 0.225)
 ) -> Transform:
-    """Return a transform that computes `(images / 255 - mean) / std` as float32.
-
-    The default `mean` and `std` are those of ImageNet's red, green and blue.
-    """
+    """Return a transform that computes `(images / 255 - mean) / std` as float32. The defaults are ImageNet's."""
 
     def one(key: Any, image: Any) -> Any:
         centre, spread = jnp.asarray(mean, jnp.float32), jnp.asarray(std, jnp.float32)

@@ -65,10 +65,8 @@ class ArraySequence(EpochSequence):
     def _in_table_order(self, model: Any) -> Plan:
         plan, transform = self._plan.every_row_once(self._engine.ranks, full=False, crop=False), self._arrays.transform
         if plan.weight > 1 or plan.ranks.world_size > 1:
-            raise InputError(
-                "These rows are divided among devices or processes, so model.predict would not give each once and in "
-                "order. Give model.predict the arrays themselves."
-            )
+            problem = "These rows are divided among devices, so model.predict would not give each once and in order."
+            raise InputError(f"{problem} Give model.predict the arrays themselves.")
         if transform is not None and is_random(transform, self._arrays.trials):
             raise InputError("The transform is random, so the predictions would be too. Leave it out.")
         return plan

@@ -22,10 +22,7 @@ from keras_buckets.state import State
 
 
 class EpochSequence(keras.utils.Sequence):
-    """The base class of the Keras sequences.
-
-    It tells Keras that there is one worker, whatever the user chose, because Keras's own pool repeats batches.
-    """
+    """The base of the Keras sequences. It tells Keras of one worker, because Keras's own pool repeats batches."""
 
     _plan: Plan
     _engine: Engine
@@ -197,13 +194,22 @@ class EpochSequence(keras.utils.Sequence):
 
         In its signature, an axis is `None` only if it differs between batches.
         """
-        from keras_buckets.feed.keras.tf_data import to_dataset
+        import tensorflow as tf
+
+        def spec(*arrays: Any) -> Any:
+            if arrays[0] is None:  # A batch may have weights and no targets.
+                return tf.NoneTensorSpec()
+            sides = [axis[0] if len(set(axis)) == 1 else None for axis in zip(*map(np.shape, arrays), strict=True)]
+            rows = sides[0] if len(np.unique(self._plan.batch_length)) == 1 else None
+            return tf.TensorSpec([rows, *sides[1:]], tf.as_dtype(np.asarray(arrays[0]).dtype))
 
         self._agree()
-        # Batches 0 and 1 differ on every image axis that varies.
-        samples, cursor = self._peek(range(min(len(self), 2))), self._clock.cursor
-        one_length = len(np.unique(self._plan.batch_length)) == 1
-        return to_dataset(self, samples, one_length=one_length, whole=not (cursor.resuming and cursor.next_batch))
+        samples = self._peek(range(min(len(self), 2)))  # Batches 0 and 1 differ on every image axis that varies.
+        signature, options = tf.nest.map_structure(spec, *samples), tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        dataset = tf.data.Dataset.from_generator(self.__iter__, output_signature=signature).with_options(options)
+        half_read = self._clock.cursor.resuming and self._clock.cursor.next_batch
+        return dataset if half_read else dataset.apply(tf.data.experimental.assert_cardinality(len(self)))
 
 
 class _EpochCallback(keras.callbacks.Callback):
@@ -230,10 +236,8 @@ def with_text_as_tensors(batch: Any) -> Any:
         for name, array in named_arrays(data, part):
             usable, found = on_tensorflow and part == "x", found or is_text(array)
             if is_text(array) and not (usable and all(isinstance(cell, str | bytes) for cell in array.flat)):
-                raise InputError(
-                    f"{name} holds text or other objects, such as {array.flat[0]!r}. Keras takes text only as an "
-                    "input, and only on TensorFlow. Convert it to numbers, for example with pd.factorize."
-                )
+                way_out = "Keras takes text only as an input, on TensorFlow. Convert it with pd.factorize."
+                raise InputError(f"{name} holds text or other objects, such as {array.flat[0]!r}. {way_out}")
     if not found:
         return batch
     import tensorflow as tf

@@ -105,9 +105,7 @@ def _renormalised(pace: _Pace, layer: Any, inputs: Any, mask: Any) -> Any:
 
 def _update_statistics(layer: Any, mean: Any, variance: Any, share: Any, dtype: str) -> tuple[Any, Any]:
     """Give a batch its `share` of the moving statistics, and return their mean and deviation before it.
-
-    A new layer starts from its first batch. The variance includes the spread of the batches' means.
-    """
+    A new layer starts from its first batch. The variance includes the spread of the batches' means."""
     centre, square = ops.cast(layer.moving_mean, dtype), ops.cast(layer.moving_variance, dtype)
     new = ops.all(ops.logical_and(ops.equal(centre, 0), ops.equal(square, 1)))
     centre, square = ops.where(new, mean, centre), ops.where(new, variance, square)

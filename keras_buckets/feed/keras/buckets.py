@@ -16,7 +16,7 @@ from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
 from keras_buckets.feed.keras.batch_norm import CureCallback
 from keras_buckets.feed.keras.clock import Consumer, EpochClock
-from keras_buckets.feed.keras.engine import compiles_each_shape
+from keras_buckets.feed.keras.engine import Keras
 from keras_buckets.feed.keras.reports import TrueReports, with_marks
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
@@ -188,19 +188,11 @@ class BucketSequence(BaseLoader, EpochSequence):
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name in _KEYWORDS}
         super().__init__()
+        self._framework = Keras()
         self._open(index, Options.from_keywords(**keywords))
-
-    def _find_engine(self) -> Engine:
-        return keras_engine()
-
-    def _default_data_format(self) -> str:
-        return str(keras.config.image_data_format())
 
     def _begin_at_epoch(self, epoch: int) -> None:
         self._clock, self._agreed, self._has_cure_callback = EpochClock(len(self._plan), epoch), False, False
-
-    def _advise(self) -> None:
-        self._plan.advise(compiling=compiles_each_shape())
 
     def _current_epoch(self) -> int:
         return self._clock.cursor.epoch
@@ -227,10 +219,8 @@ class BucketSequence(BaseLoader, EpochSequence):
         rows = np.concatenate([plan.step(0, index).rows for index in range(len(plan))])
         in_order = len(plan) == len(self) and np.array_equal(rows, np.arange(len(loader.table)))
         if not in_order or loader.options.sample.on_error == "skip" or plan.options.patch_size is not None:
-            raise InputError(
-                "model.predict(seq) would not give one result for each row in the table's order, because the batches "
-                "are grouped by shape or filled up. Use seq.predict(model) or seq.predict_table(model)."
-            )
+            problem = "model.predict(seq) would lose the table's order, as batches are grouped by shape or filled up."
+            raise InputError(f"{problem} Use seq.predict(model) or seq.predict_table(model).")
         return loader
 
     def _reports(self) -> TrueReports | None:
@@ -247,10 +237,8 @@ class BucketSequence(BaseLoader, EpochSequence):
         super()._keras_starts(call)
         varies = (self._plan.canvases != self._plan.canvases[0]).any()
         if varies and call.kind != "predict" and len(self._plan) == 1 and keras.backend.backend() == "tensorflow":
-            raise InputError(
-                "On TensorFlow, Keras fixes the input's size if an epoch is a single batch, so scales cannot change "
-                "it. Use a smaller batch_size."
-            )
+            problem = "On TensorFlow, Keras fixes the input's size if an epoch is a single batch, so scales cannot act."
+            raise InputError(f"{problem} Use a smaller batch_size.")
 
     def _for_keras(self, batch: Any) -> Any:
         batch = super()._for_keras(batch)
@@ -306,10 +294,8 @@ class BucketSequence(BaseLoader, EpochSequence):
         """
         engine = keras_engine(getattr(model, "distribute_strategy", None))
         if engine.ranks.world_size > 1 and engine.name != "torch":
-            raise InputError(
-                "Keras cannot fetch predictions that span several processes on this backend. "
-                "Save the model, and predict in one process."
-            )
+            way_out = "Save the model, and predict in one process."
+            raise InputError(f"Keras cannot fetch predictions that span several processes on this backend. {way_out}")
 
         def run(x: Any) -> Any:
             if not hasattr(model, "predict_on_batch"):

@@ -56,9 +56,7 @@ class Consumer:
 
 def pass_beginning_at(progress: keras_internals.Progress, first: int, batches: int) -> int | None:
     """The number of the pass that begins with this epoch of a `fit` which started at `first`, if one does.
-
-    With `steps_per_epoch`, several of Keras's epochs make one pass. Keras rounds their steps up to whole executions.
-    """
+    With `steps_per_epoch`, several of Keras's epochs make one pass. Keras rounds their steps up to whole executions."""
     steps = -(-progress.steps // progress.steps_per_execution) * progress.steps_per_execution
     per_pass = -(-batches // steps)
     return None if (progress.epoch - first) % per_pass else -(-progress.epoch // per_pass)

@@ -97,7 +97,5 @@ class TrueReports:
             reason = f"it does not give a value for each {'pixel' if self.per_pixel else 'row'}"
         else:
             return
-        raise InputError(
-            f"The metric {given.metric.name!r} would count the filler or padding of these batches, because {reason}. "
-            "Use a metric that takes the batch's sample_weight, and list it in weighted_metrics."
-        )
+        problem = f"The metric {given.metric.name!r} would count the filler or padding of batches, because {reason}."
+        raise InputError(f"{problem} Use a metric that takes sample_weight, and list it in weighted_metrics.")

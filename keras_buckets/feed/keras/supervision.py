@@ -9,10 +9,10 @@ from typing import Any
 import keras
 
 from keras_buckets.errors import InputError
-from keras_buckets.feed import keras_internals
 from keras_buckets.feed.keras.batch_norm import Cure, CureCallback
 from keras_buckets.feed.keras.engine import keep_torch_ranks_together
 from keras_buckets.feed.keras.reports import TrueReports
+from keras_buckets.feed.keras_internals import Change, KerasCall, Steps, batch_norm_layers
 from keras_buckets.feed.ranks import Engine
 
 
@@ -26,9 +26,7 @@ class Supervision:
         misleading: Whether the batches would mislead BatchNormalization.
     """
 
-    def __init__(
-        self, call: keras_internals.KerasCall, engine: Engine, reports: TrueReports | None, *, misleading: bool
-    ) -> None:
+    def __init__(self, call: KerasCall, engine: Engine, reports: TrueReports | None, *, misleading: bool) -> None:
         self._model, self._reports, self._steps_done = call.model, reports, 0
         self._announced = bool(engine.ranks.rank)  # The first rank speaks for all.
         self._layers: tuple[Any, ...] | None = None
@@ -39,16 +37,16 @@ class Supervision:
     def begin(self) -> None:
         """Take part in a pass, unless there is nothing to do. A callback may have compiled the model anew."""
         self._layers = None
-        cures = self._cures and (not self._model.built or keras_internals.batch_norm_layers(self._model))
+        cures = self._cures and (not self._model.built or batch_norm_layers(self._model))
         if cures or self._reports is not None or self._joins_ranks:
-            steps = keras_internals.Steps.of(self._model, "train" if self._trains else "test")
+            steps = Steps.of(self._model, "train" if self._trains else "test")
             steps.serve(self._adapter(), self._step)
 
     @contextlib.contextmanager
-    def _step(self) -> Iterator[list[keras_internals.Change]]:
+    def _step(self) -> Iterator[list[Change]]:
         if self._layers is None or self._steps_done == 1:  # On TensorFlow, a model may be built during its first step.
-            self._layers = keras_internals.batch_norm_layers(self._model)
-        changes: list[keras_internals.Change] = [] if self._reports is None else [self._reports]
+            self._layers = batch_norm_layers(self._model)
+        changes: list[Change] = [] if self._reports is None else [self._reports]
         if self._cures and self._layers:
             if not self._announced:
                 self._announced = True

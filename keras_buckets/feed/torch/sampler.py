@@ -12,7 +12,7 @@ from keras_buckets.index.build import IndexLike
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.load.items.draws import Draw
-from keras_buckets.load.items.images import ImageDataset, images_of
+from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.rows import Rows
 from keras_buckets.state import Cursor, fingerprint
@@ -60,7 +60,7 @@ class BucketBatchSampler:
         options = PlanOptions(**{name: value for name, value in locals().items() if name in vars(PlanOptions())})
         self._engine = torch_engine().overridden(ProcessOptions(rank=rank, world_size=world_size))
         if isinstance(index, ImageDataset):
-            rows = images_of(index).rows
+            rows = index._rows
         else:
             rows = Rows(open_index(index, x_col="filename", directory=directory, options=ScanOptions())[0])
         self._plan = rows.make_plan(options, self._engine.ranks)
@@ -68,10 +68,8 @@ class BucketBatchSampler:
         self._cursor, self._passes, self._agreed = Cursor(), 0, False
         self._plan.advise(compiling=False)
         if (filler := self._plan.rows_and_filler(0)[1]) and remainder != "fill":
-            warn(
-                f"{counted(filler, 'row')} will repeat in each epoch to keep the ranks in step. "
-                "Weigh the loss by sampler.weights(step)."
-            )
+            way_out = "Weigh the loss by sampler.weights(step)."
+            warn(f"{counted(filler, 'row')} will repeat in each epoch to keep the ranks in step. {way_out}")
 
     def __len__(self) -> int:
         return len(self._plan)
@@ -117,5 +115,4 @@ class BucketBatchSampler:
     def weights(self, step: int) -> list[float]:
         """Return a weight for each row of this epoch's batch `step`. Rows that only fill it up have zero."""
         _, rows, real, *_ = self._plan.step(self._cursor.epoch, step)
-        weights: list[float] = self._plan.weights(len(rows), np.arange(len(rows)) < real).tolist()
-        return weights
+        return list(self._plan.weights(len(rows), np.arange(len(rows)) < real).tolist())

@@ -13,6 +13,7 @@ from keras_buckets.index.scan import ScanOptions
 from keras_buckets.sources import source_for
 
 NO_BOX = (math.nan,) * 4
+_FAULTS = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, SyntaxError, OSError
 
 
 class Shape(NamedTuple):
@@ -80,16 +81,7 @@ def reading(kind: str, where: Callable[[], str]) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-        SyntaxError,
-        OSError,
-    ) as error:
+    except _FAULTS as error:
         problem = f"lacks the key {error}" if isinstance(error, KeyError) else f"is not valid {kind}: {error}"
         raise InputError(f"{where()} {problem}. Correct it, or export the annotations again.") from None
 

@@ -39,9 +39,8 @@ def read_coco(document: dict[str, Any], name: str) -> Annotations:
             image, kind = images.get(str(entry["image_id"])), str(entry["category_id"])
             if image is None or kind not in classes:
                 key = "category_id" if image else "image_id"
-                raise InputError(
-                    f"{file}, annotation {number} has the {key} {entry[key]}, which is not listed. Add it."
-                )
+                problem = f"{file}, annotation {number} has the {key} {entry[key]}, which is not listed."
+                raise InputError(f"{problem} Add it.")
             image.shapes.append(shape := _shape(entry, classes[kind]))
             if shape.points:
                 with_points.add(kind)

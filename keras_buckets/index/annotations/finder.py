@@ -15,9 +15,7 @@ _TREES = {"images", "labels", "jpegimages", "annotations"}
 
 class ImageFinder:
     """The `images` in a folder or container, and its `others` files, each as its absolute name and its path there.
-
-    With `any_folder`, a name may state another folder than its image lies in.
-    """
+    With `any_folder`, a name may state another folder than its image lies in."""
 
     def __init__(self, folder: str, images: Mapping[str, str], others: Mapping[str, str], any_folder: bool) -> None:
         self.folder, self.paths, self.others, self.any_folder = folder, images, others, any_folder
@@ -36,9 +34,7 @@ class ImageFinder:
 
     def matches(self, name: str) -> list[str]:
         """The images that fit best: by their path under the folder, or else by their own name in any letter case.
-
-        Tools often write a path of the machine on which they ran, so of several the longest common ending wins.
-        """
+        Tools often write a path of the machine on which they ran, so of several the longest common ending wins."""
         if name in self._exact:
             return self._exact[name]
         path, (by_path, by_base) = plain_name(name), self._spellings

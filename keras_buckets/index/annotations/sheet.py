@@ -67,10 +67,8 @@ def read_sheet(table: pd.DataFrame, x_col: str, finder: ImageFinder) -> Annotati
             image.more = dict(zip(rest.columns, cells, strict=True)) | dict(image.more)
         return found
     if (of_boxes := columns.box_columns(table)) is None:
-        raise InputError(
-            f"The annotations have the columns {list(table.columns)}, but not four for a box. "
-            "Name them xmin, ymin, xmax and ymax; or x, y, w and h, from the top left corner."
-        )
+        way_out = "Name them xmin, ymin, xmax and ymax; or x, y, w and h, from the top left corner."
+        raise InputError(f"The annotations have the columns {list(table.columns)}, but not four for a box. {way_out}")
     boxes, rest = _numbers(table, of_boxes[0]), table.drop(columns=[of_names, *of_boxes[0]])
     if (row := first_true(np.isnan(boxes).any(axis=1) & ~np.isnan(boxes).all(axis=1))) is not None:
         raise InputError(f"{row_name(table, row)} has only some of {of_boxes[0]}. Fill in all, or none for no object.")
@@ -79,9 +77,8 @@ def read_sheet(table: pd.DataFrame, x_col: str, finder: ImageFinder) -> Annotati
     sizes = np.zeros((len(table), 2)) if None in of_sizes else np.nan_to_num(_numbers(table, of_sizes))
     rest = rest.drop(columns=[name for name in (of_labels, *of_sizes) if name is not None])
     if of_labels is None and (others := [name for name in rest.columns if rest[name].astype(str).nunique() > 1]):
-        raise InputError(
-            f"If one of {others} holds the classes of the boxes, name it 'label'. If not, add that column."
-        )
+        way_out = "If not, add that column."
+        raise InputError(f"If one of {others} holds the classes of the boxes, name it 'label'. {way_out}")
     for name in {*columns.RESERVED, "filename"}.intersection(rest.columns):
         raise columns.reserved_error(name, "the annotations have one of their own")
     labels, stated = ["object"] * len(table) if of_labels is None else table[of_labels].tolist(), boxes.tolist()
@@ -112,8 +109,6 @@ def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
     """NaN for empty cells."""
     values = np.column_stack([to_numbers(table[name]).to_numpy(float, na_value=np.nan) for name in names])
     if (row := first_true((~np.isfinite(values) & table[names].notna().to_numpy()).any(axis=1))) is not None:
-        raise InputError(
-            f"{row_name(table, row)}: {names} must be numbers, not {table[names].astype(str).iloc[row].tolist()}. "
-            "Correct the row."
-        )
+        problem = f"{row_name(table, row)}: {names} must be numbers, not {table[names].astype(str).iloc[row].tolist()}."
+        raise InputError(f"{problem} Correct the row.")
     return values

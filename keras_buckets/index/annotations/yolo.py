@@ -102,10 +102,8 @@ def _shape(kind: float, *values: float, classes: Classes | None) -> Shape:
         points = (values[start : start + each] for start in range(4, len(values), each))
         return Shape(label, values[:4], points=[value for point in points for value in (*point, 2.0 * any(point))[:3]])
     if count or len(values) < 6 or len(values) % 2:
-        raise ValueError(
-            f"it has {len(values)} numbers after the class. A box has 4, an outline has pairs, and keypoints need "
-            "kpt_shape in data.yaml"
-        )
+        problem = f"it has {len(values)} numbers after the class."
+        raise ValueError(f"{problem} A box has 4, an outline has pairs, and keypoints need kpt_shape in data.yaml")
     return Shape(label, outline=[np.array(values)])
 
 

@@ -32,9 +32,7 @@ class Member(NamedTuple):
     data: bytes | None = None
 
 
-def _member(
-    container: Container, path: str, file: IO[bytes], size: int, offset: int, packing: Packing | None
-) -> Member:
+def _member(container: Container, path: str, file: IO[bytes], size: int, at: int, packing: Packing | None) -> Member:
     """Read one member. Only images and their label files are read to the end."""
     start, suffix = read_exactly(file, min(size, START_BYTES)), files.suffix("/" + path)
     if size > LARGEST_SIDECAR if suffix in SIDECARS else suffix not in IMAGE_SUFFIXES and not suffix_for(start):
@@ -42,8 +40,8 @@ def _member(
     check_size(size, f"the member {path}")
     data = start + read_exactly(file, size - len(start), ZIP_STEP if packing == Packing("zip") else 2**24)
     if suffix not in SIDECARS:
-        return Member(path, image=container.add(path, data, offset, packing))
-    container.sidecars.append(container.name_for(path, data, offset, packing))
+        return Member(path, image=container.add(path, data, at, packing))
+    container.sidecars.append(container.name_for(path, data, at, packing))
     return Member(path, data=data)
 
 

@@ -3,6 +3,7 @@
 An image is looked for as it is in the unpacked pages, which needs no knowledge of their encodings.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -73,10 +74,8 @@ def pages_of(container: Container, start: int, end: int) -> Iterator[_Page]:
 
 def _header(container: Container, offset: int) -> tuple[dict[int, Any], int]:
     for length in _HEADER_BYTES:
-        try:
+        with contextlib.suppress(IndexError):
             return thrift.struct(container.read_part(offset, length))
-        except IndexError:
-            continue
     raise ImageError(f"the header of the page at byte {offset:,} does not end")
 
 
@@ -146,9 +145,7 @@ class _Unpacked:
 
 class ChunkPlaces:
     """Finds the values of one column of one row group, which must be asked for in their order.
-
-    Make it before pyarrow reads the column, since it checks the sizes that pyarrow would trust.
-    """
+    Make it before pyarrow reads the column, since it checks the sizes that pyarrow would trust."""
 
     def __init__(self, container: Container, chunk: Chunk) -> None:
         pages, codec = list(pages_of(container, chunk.start, chunk.end)), chunk.codec

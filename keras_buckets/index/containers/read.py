@@ -5,7 +5,7 @@ import collections
 import gzip
 import lzma
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import IO, Any
 
 import pandas as pd
@@ -22,11 +22,7 @@ from keras_buckets.sources.locations import Packing
 from keras_buckets.sources.members import forget_remote_containers
 from keras_buckets.tables.columns import note, noted
 
-_STREAMS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
-    b"\x1f\x8b": ("targz", gzip.open),
-    b"BZh": ("tarbz2", bz2.open),
-    b"\xfd7zXZ": ("tarxz", lzma.open),
-}
+_STREAMS: Any = {b"\x1f\x8b": ("targz", gzip.open), b"BZh": ("tarbz2", bz2.open), b"\xfd7zXZ": ("tarxz", lzma.open)}
 # A file with such a name that cannot be read as a container is reported as damaged.
 _NAMES = re.compile(r"(?i)\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz|zip|parquet|(tfrec(ords?)?|record)(-\d+-of-\d+)?)$")
 
@@ -41,9 +37,7 @@ def is_named_as_container(name: str) -> bool:
 
 def parquet_holds_images(name: str, x_col: str | None, options: ScanOptions) -> bool:
     """Tell whether a Parquet file is a container of images.
-
-    A damaged file counts as one, because the reader of containers reports the damage without loading the whole file.
-    """
+    A damaged file counts as one, because the reader of containers reports the damage without loading the whole file."""
     try:
         return parquet.holds_images(Container(name, x_col, options).open(), x_col)
     except (ImportError, FileNotFoundError):

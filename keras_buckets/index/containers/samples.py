@@ -74,9 +74,7 @@ def _input_ending(container: Container, members: list[Member], is_shard: bool) -
 
 def _without_repeated_paths(container: Container, members: list[Member]) -> Iterator[list[Member]]:
     """Split the members into stretches in which no path occurs twice, cutting only between samples.
-
-    Shards that were joined into one file may repeat their names.
-    """
+    Shards that were joined into one file may repeat their names."""
     run: list[Member] = []
     seen: set[str] = set()
     for member in members:
@@ -98,9 +96,7 @@ def _without_repeated_paths(container: Container, members: list[Member]) -> Iter
 
 def _attach(inputs: list[tuple[str, Row]], others: list[Member], encoding: str | None) -> list[Member]:
     """Add each sidecar to the image with its stem, or else to those with its key. Returns the members left over.
-
-    Of two captions, the one with the longer ending counts, so `a.gt.txt` and `a.png.txt` go before `a.txt`.
-    """
+    Of two captions, the one with the longer ending counts, so `a.gt.txt` and `a.png.txt` go before `a.txt`."""
     by_stem: dict[str, list[Row]] = collections.defaultdict(list)
     by_key: dict[str, list[Row]] = collections.defaultdict(list)
     for path, row in inputs:

@@ -91,10 +91,8 @@ def _input_feature(features: dict[str, list[Any]], x_col: str | None) -> str:
     usual = [name for name in _USUAL_IMAGES if name in images] or images
     if x_col in features or (x_col is None and len(usual) == 1):
         return x_col or usual[0]
-    raise InputError(
-        f"its records have the features {sorted(features)}, of which {images or 'none'} hold an encoded image. "
-        "Name the right one with x_col="
-    )
+    problem = f"its records have the features {sorted(features)}, of which {images or 'none'} hold an encoded image."
+    raise InputError(f"{problem} Name the right one with x_col=")
 
 
 def read_tfrecord(container: Container, file: IO[bytes], stream: Packing | None) -> list[Row]:

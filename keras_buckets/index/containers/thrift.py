@@ -1,7 +1,4 @@
-"""Thrift's compact protocol, in which Parquet writes its footer and the headers of its pages.
-
-Reading past the end of the data is an `IndexError`.
-"""
+"""Thrift's compact protocol, for Parquet's footer and page headers. Reading past the end is an `IndexError`."""
 
 from typing import Any
 

@@ -43,11 +43,6 @@ class ArrayDataset:
         return batch if rows.ndim else _take(batch, 0)
 
 
-def arrays_of(dataset: ArrayDataset) -> "Arrays":
-    """What a loader reads in place of the dataset."""
-    return dataset._arrays
-
-
 class Arrays:
     """The checked arrays behind `ArrayDataset` and `ArraySequence`."""
 
@@ -84,14 +79,9 @@ class Arrays:
     def identity(self) -> str:
         """A digest of some rows: enough to tell one table from another, without reading all of it."""
         rows = np.linspace(0, self._length - 1, min(self._length, 64)).astype(np.int64)
-        return xxhash.xxh3_64_hexdigest(_bytes(_take((self.x, () if self.y is None else self.y), rows)))
-
-
-def _bytes(data: Any) -> bytes:
-    if isinstance(data, tuple | dict):
-        return b"".join(map(_bytes, data.values() if isinstance(data, dict) else data))
-    array = np.asarray(data)
-    return ascii(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        some = (np.asarray(_take(array, rows)) for array in self.named().values())
+        parts = (ascii(array.tolist()).encode() if array.dtype == object else array.tobytes() for array in some)
+        return xxhash.xxh3_64_hexdigest(b"".join(parts))
 
 
 def _take(data: Any, rows: Any) -> Any:

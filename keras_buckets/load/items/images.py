@@ -11,7 +11,6 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.arrays import IntArray
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.fields.base import Field
 from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.fields.columns import Columns
 from keras_buckets.index.build import IndexLike
@@ -72,8 +71,8 @@ class ImageDataset:
         options = Options.from_keywords(color_mode=color_mode, max_side=max_side, interpolation=interpolation)
         scan = ScanOptions(on_error, storage_options=storage_options)
         table, folder = open_index(index, x_col="filename", directory=directory, options=scan)
-        listed = len(table)
-        if verify and listed:
+        self._listed = len(table)
+        if verify and self._listed:
             table = table[_readable(table, scan)].reset_index(drop=True)
         if table.empty:
             raise InputError("There is no readable image in the index.")
@@ -91,46 +90,26 @@ class ImageDataset:
         fields.refuse_faults()
         warn_if_slow(rows.names)
         self.table, self.class_names = table, fields.class_names
-        self._images = Images(rows, fields.targets, ImageFetcher(fields.in_workers, options), listed)
+        self._rows, self._targets, self._draws = rows, fields.targets, Draws()
+        self._fetcher = ImageFetcher(fields.in_workers, options)
 
     def __len__(self) -> int:
-        return len(self._images.rows)
+        return len(self._rows)
 
     def __getitem__(self, row: int) -> Any:
         """One item. Its augmentation is new for each epoch of the loader, or else for each read."""
-        return self._images.item(row)
-
-
-def images_of(dataset: ImageDataset) -> "Images":
-    """What a loader or sampler reads in place of the dataset."""
-    return dataset._images
-
-
-class Images:
-    """The rows behind an `ImageDataset`. Its table `listed` so many, before unreadable files were left out."""
-
-    def __init__(self, rows: Rows, targets: dict[str, Field], fetcher: ImageFetcher, listed: int) -> None:
-        self.rows, self.fetcher, self._targets, self._draws = rows, fetcher, targets, Draws()
-        self._listed = listed
-
-    def task(self, rows: IntArray, seed: int, epoch: int) -> tuple[Any, ...]:
-        """The arguments of `fetcher.items`."""
-        return self.rows.take(rows), self._labels(rows), seed, epoch
-
-    def _labels(self, rows: IntArray, *, wide: bool = False) -> Any:
-        labels = {
-            name: field.take(rows).astype(np.int64) if wide and field.holds_class_numbers else field.take(rows)
-            for name, field in self._targets.items()
-        }
-        return labels.get(SINGLE, labels or None)
-
-    def item(self, key: int) -> Any:
-        if isinstance(key, Draw) and key.table_length == self._listed != len(self.rows):
+        if isinstance(row, Draw) and row.table_length == self._listed != len(self._rows):
             raise ImageError("The sampler counts files that the dataset left out. Use BucketBatchSampler(dataset).")
-        rows = np.array([range(len(self.rows))[operator.index(key)]])
-        seed, (epoch, _, repeat) = self._draws.draw_for(key, rows.item())
-        labels = self._labels(rows, wide=not loader_is_reading())  # PyTorch's losses take class numbers only as int64.
-        return self.fetcher.items(self.rows.take(rows), labels, seed, epoch, repeat)[0]
+        rows = np.array([range(len(self._rows))[operator.index(row)]])
+        seed, (epoch, _, repeat) = self._draws.draw_for(row, rows.item())
+        return self._fetcher.items(*self._task(rows, wide=not loader_is_reading()), seed, epoch, repeat)[0]
+
+    def _task(self, rows: IntArray, *, wide: bool = False) -> tuple[Any, Any]:
+        """The images and labels for the fetcher. PyTorch's losses take class numbers only if they are `wide`."""
+        labels = {name: field.take(rows) for name, field in self._targets.items()}
+        numbered = [name for name, field in self._targets.items() if field.holds_class_numbers]
+        labels |= {name: y.astype(np.int64) for name, y in labels.items() if wide and name in numbered}
+        return self._rows.take(rows), labels.get(SINGLE, labels or None)
 
 
 def _readable(table: pd.DataFrame, options: ScanOptions) -> Any:

@@ -35,10 +35,8 @@ def stack_collate(items: Sequence[Any]) -> Any:
     arrays = [np.asarray(item) for item in items]
     shapes = sorted({array.shape for array in arrays})
     if len(shapes) > 1:
-        raise InputError(
-            f"A batch holds arrays of shapes {', '.join(map(str, shapes[:6]))}, which cannot be stacked. Crop or "
-            "resize them in the transform, or pass group_by_shape=True with an ImageDataset."
-        )
+        problem = f"A batch holds arrays of shapes {', '.join(map(str, shapes[:6]))}, which cannot be stacked."
+        raise InputError(f"{problem} Size them in the transform, or pass group_by_shape=True with an ImageDataset.")
     return np.stack(arrays)
 
 
@@ -47,8 +45,7 @@ def _as_array(value: Any) -> Any:
 
 
 class ItemFetcher:
-    """Reads a user's dataset. Its albumentations pipelines are seeded for each item, because every worker's copy
-    would otherwise draw the same numbers."""
+    """Reads a user's dataset. Its pipelines are seeded for each item, lest all workers draw the same numbers."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._hidden = dataset, Pipelines(dataset)
@@ -87,9 +84,7 @@ class ImageFetcher(SampleJob):
 
 class DatasetJob:
     """A task is the arguments of `fetcher.items`. Without a `collate`, the one item is the batch.
-
-    The result is the size of buffer that the batch wanted, and the batch for `unpack`.
-    """
+    The result is the size of buffer that the batch wanted, and the batch for `unpack`."""
 
     def __init__(self, fetcher: ItemFetcher | ImageFetcher, collate: Callable[[list[Any]], Any] | None) -> None:
         self._fetcher, self._collate = fetcher, collate

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import cv2
 import numpy as np
@@ -14,20 +14,11 @@ from keras_buckets.formats.registry import START_BYTES, identify, read_headers
 from keras_buckets.options import PixelOptions
 from keras_buckets.pixels.geometry import orient
 from keras_buckets.rotation.turning import boxes, documents, jpeg, rasters
-from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn, Turned
+from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn
 
-_ONE_PAGE: dict[str, Callable[[bytes, Turn], Turned]] = {
-    "JPEG": jpeg.turned,
-    "PNG": rasters.png,
-    "WEBP": rasters.webp,
-    "GIF": rasters.gif,
-    "BMP": rasters.bmp,
-    "PPM": rasters.pnm,
-    "NPY": rasters.npy,
-    "JPEG2000": boxes.jpeg_2000,
-    "HEIF": boxes.heif,
-    "AVIF": boxes.heif,
-}
+_ONE_PAGE = {"JPEG": jpeg.turned, "JPEG2000": boxes.jpeg_2000, "HEIF": boxes.heif, "AVIF": boxes.heif}
+_ONE_PAGE |= {"PNG": rasters.png, "WEBP": rasters.webp, "GIF": rasters.gif, "BMP": rasters.bmp, "PPM": rasters.pnm}
+_ONE_PAGE |= {"NPY": rasters.npy}
 _COMPARED_DPI, _COMPARED_SIDE = 50, 400
 
 

@@ -29,9 +29,7 @@ _FEWEST_STRIPS = 16
 
 def _with_update(data: bytes, pages: list[Any], trailer: Any) -> bytes:
     """The file with new versions of some pages appended, and their places in a table of the file's own kind.
-
-    pdfium's update would hold each page's images again, and pypdf's loses the title and the author.
-    """
+    pdfium's update would hold each page's images again, and pypdf's loses the title and the author."""
     result, base, places = bytearray(data + b"\n"), data.index(b"%PDF-"), []
     before = int(re.findall(rb"startxref\s+(\d+)", data[data.rindex(b"startxref") :])[0])
     for page in sorted(pages, key=lambda page: page.objgen):
