@@ -27,7 +27,6 @@ def fix(*arguments):
     return main(["rotation", "fix", "model.keras", *arguments])
 
 
-@pytest.mark.filterwarnings("ignore:The pixels of 2 files are not square")  # It shows that each dpi is turned too.
 def test_fixing_rotation(tmp_path, corner_model):
     turns = [PAGE.rotate(angle, expand=True) for angle in (0, 90, 180, 270)]
     source, out, tags = tmp_path / "in", tmp_path / "out", Image.Exif()
@@ -38,7 +37,7 @@ def test_fixing_rotation(tmp_path, corner_model):
     turns[1].save(source / "sub" / "a.png", dpi=(200, 100))
     turns[3].convert("RGB").save(source / "b.jpg", quality=40, dpi=(300, 300), exif=tags)
     bilevel = [turn.convert("1") for turn in turns]
-    bilevel[0].save(source / "c.tif", save_all=True, append_images=bilevel[1:], compression="group4", dpi=(204, 98))
+    bilevel[0].save(source / "c.tif", save_all=True, append_images=bilevel[1:], compression="group4", dpi=(204, 196))
     turns[0].save(source / "d.pdf", save_all=True, append_images=turns[1:])
     before = {path: path.read_bytes() for path in source.rglob("*.*")}
 
@@ -63,7 +62,7 @@ def test_fixing_rotation(tmp_path, corner_model):
     settings = [
         (each.info["compression"], each.info["dpi"]) for each in ImageSequence.Iterator(Image.open(out / "c.tif"))
     ]
-    assert settings == [("group4", (204, 98)), ("group4", (98, 204))] * 2
+    assert settings == [("group4", (204, 196)), ("group4", (196, 204))] * 2
     streams = [
         [bytes(next(each.get_objects()).get_data()) for each in pypdfium2.PdfDocument(folder / "d.pdf")]
         for folder in (source, out)

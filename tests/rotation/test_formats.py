@@ -20,7 +20,6 @@ XMP = b'<x:xmpmeta xmlns:x="adobe:ns:meta/" tiff:XResolution="200/1" tiff:YResol
 TURNED_XMP = XMP.replace(b"XRes", b"ZRes").replace(b"YRes", b"XRes").replace(b"ZRes", b"YRes")
 COLOUR = Image.fromarray(noise(6, 10, 3)).resize((80, 48), Image.BICUBIC)
 DEEP = noise(37, 53, 3).astype(np.uint16) * 251
-pytestmark = pytest.mark.filterwarnings("ignore:The pixels of .* not square")
 
 
 @pytest.fixture

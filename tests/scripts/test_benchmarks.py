@@ -10,6 +10,7 @@ from helpers import ROOT, noisy, python
     ("command", "expected"),
     [
         ("indexing.py --forms 4 --files 20 --rows 500", "| assign_batches |"),
+        ("annotations.py --forms 6 --objects 50", "| 50 outlines,"),
         ("shapes.py --steps 20 --rows 30", "| random | 32 |"),
         ("loaders.py --forms 6 --formats png", "| keras_buckets, pack |"),
         ("real_files.py --forms 2 --copies 1 --only png tiff pdf photos large fit", "| fit, keras_buckets |"),

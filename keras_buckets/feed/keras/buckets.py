@@ -47,8 +47,8 @@ class BucketSequence(BaseLoader, EpochSequence):
         label_mode: The kind of target. `"int"`, `"categorical"` and `"binary"` are for one class, `"multi"` for
             several, and `"raw"` for numbers. The others are `"text"`, `"boxes"`, `"keypoints"`, `"instances"`,
             `"segmentation"`, `"map"` for depth or flow, and `"image"` for a paired image. `None` means no target.
-        class_names: The classes, in the order of their numbers. By default they are the sorted labels.
-        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`. Arrays that are not pictures keep their own channels. Like
+        class_names: The classes, in the order of their numbers. By default they are as declared, or else sorted.
+        color_mode: `"grayscale"`, `"rgb"`, `"rgba"`, or a number of bands whose values pass through. Like
             `dtype` and `interpolation`, it may be a dict with an entry for `"image"` and for each further picture.
         dtype: The type of the pixels. `"uint16"` keeps 16-bit samples, and stretches 8-bit ones. Arrays keep their own
             type, unless you name a wider one.
@@ -96,7 +96,7 @@ class BucketSequence(BaseLoader, EpochSequence):
         crop: The (height, width) of a random window that is cut from each sized image, anew in each epoch. A smaller
             image is padded.
         align: Where an image lies in its shape: `"center"`, `"top_left"` or `"random"`.
-        label_separator: For `"multi"`, the text that separates the classes in a cell. Lists need none.
+        label_separator: For `"multi"`, what separates the classes in a cell. Lists and `,;|` are recognised.
         bounding_box_format: For `"boxes"`, the format of `y`. It takes Keras's names, such as `"yxyx"` or `"rel_xywh"`.
         ignore_class: For `"segmentation"`, the value of pixels that have no class. They get class 0 and weight 0.
         text_stride: For `"text"`, the pixels of width for each step of the model. Narrower lines are padded.

@@ -38,7 +38,7 @@ class ImageDataset:
         y_col: The column of labels. The default is `label`. If the table has no column of your own, each file's
             folder is its class.
         label_mode: The kind of target, as in `BucketSequence`. With `None`, an item is the image alone.
-        class_names: The classes, in the order of their numbers. By default they are the sorted labels.
+        class_names: The classes, in the order of their numbers. By default they are as declared, or else sorted.
         color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
         max_side: Larger images are shrunk until their long side has this many pixels.
         verify: Whether every image is decoded once at the start, to find damaged pixels before training does.
