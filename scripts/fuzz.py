@@ -54,7 +54,8 @@ ANNOTATIONS = {
         <image name="a.png" width="30" height="20"><tag label="t"/><polygon label="a" points="1,2;9,2;9,8"/>
         <box label="a" xtl="1" ytl="2" xbr="9" ybr="8" rotation="30"/><ellipse label="a" cx="9" cy="9" rx="3" ry="2"/>
         <mask label="a" rle="1, 3" left="2" top="3" width="2" height="2"/>
-        <skeleton label="a"><points points="4,5" outside="0"/><points points="7,9"/></skeleton></image></annotations>""",
+        <skeleton label="a"><points points="4,5" outside="0"/><points points="7,9"/></skeleton>
+        </image></annotations>""",
     "voc/a.xml": """<annotation><size><width>30</width><height>20</height></size><object><name>a</name>
         <bndbox><xmin>1</xmin><ymin>2</ymin><xmax>9</xmax><ymax>8</ymax></bndbox></object></annotation>""",
     "labels/a.txt": "0 0.5 0.5 0.2 0.2\n1 0.1 0.1 0.9 0.1 0.9 0.8\n",

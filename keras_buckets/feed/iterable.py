@@ -133,7 +133,10 @@ class BucketLoader(BaseLoader):
         return view._outputs(run, model, original_size)
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
-        """Return a loader for `index`, as `BucketSequence.like` does. It keeps `framework` and `sharding` too."""
+        """Return a loader for `index`, as `BucketSequence.like` does.
+
+        It also keeps `framework` and `sharding`, unless `overrides` gives them again.
+        """
         name, sharding = self._chosen
         other = copy.copy(self)
         framework = overrides.pop("framework", name)

@@ -109,7 +109,8 @@ class Columns:
             measured = np.isfinite(values).all() and (values % 1).any() and len(names) > few
             if measured or len(names) >= _NEARLY_ALL * len(numbers) >= _NEARLY_ALL * _ENOUGH_ROWS:
                 problem = f"The {len(numbers):,} rows have {len(names):,} different labels in {name!r}."
-                raise InputError(f'{problem} Pass label_mode="raw" or "text", or list classes as class_names.')
+                way_out = 'For measurements pass label_mode="raw", and for transcripts "text".'
+                raise InputError(f"{problem} {way_out} If they are classes, list them as class_names.")
         return numbers, names
 
     def refuse_two_labels(self, name: Any, take: Callable[[IntArray], Any]) -> None:

@@ -26,7 +26,7 @@ class Instances(Objects):
         found = {"keypoints": self.read_points(columns, "keypoints")} if has_points else {}
         found |= {"outlines": columns.outlines("outlines")} if columns.has("outlines") else {}
         if not found:
-            raise InputError("Instances need the column 'outlines' or 'keypoints'. For boxes alone, use 'boxes'.")
+            raise InputError('"instances" needs the column "outlines" or "keypoints". For boxes alone, use "boxes".')
         for name, (own_counts, more) in found.items():
             if (row := first_true(own_counts != counts)) is not None:
                 raise InputError(f"{columns.row_name(row)} has {counts[row]} boxes, but {name} for {own_counts[row]}.")

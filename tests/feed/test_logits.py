@@ -72,7 +72,7 @@ def test_a_pytorch_module_tells_by_the_layer_that_made_its_output(table, ending)
 @pytest.mark.parametrize("mode", ["binary", "multi"])
 def test_a_threshold_needs_an_answer(table, mode):
     seq, scores = sequence(table, label_mode=mode), np.full((2, 1 + (mode == "multi")), 0.3)
-    with pytest.raises(kb.InputError, match="from_logits=True or from_logits=False"):
+    with pytest.raises(kb.InputError, match="from_logits=True or False"):
         seq.predict_table(lambda x: scores)
     found = [seq.predict_table(lambda x: scores, from_logits=each)["predicted"][0] for each in (True, False)]
     assert found == (["yes", "no"] if mode == "binary" else [["no", "yes"], []])

@@ -44,7 +44,7 @@ def test_class_numbers_are_not_blended_on_the_way_back(tmp_path):
 
 
 def test_original_size_needs_something_that_lies_on_the_pixels(table):
-    with pytest.raises(kb.InputError, match="needs an output that lies on the pixels"):
+    with pytest.raises(kb.InputError, match="needs an output on the pixels"):
         loader(table).predict(by_row(np.eye(3)), original_size=True)
 
 

@@ -92,7 +92,7 @@ def test_captions(tmp_path):
         (tmp_path / name).write_bytes(text.encode())
     with pytest.raises(kb.InputError, match=r"1 of 4 files cannot be paired with a \.txt.*\n.*e\.png"):
         kb.build_index(tmp_path, labels="captions")
-    with pytest.warns(kb.BucketsWarning, match="Left out 1 image"):
+    with pytest.warns(kb.BucketsWarning, match="Left out 1 file"):
         table = kb.build_index(tmp_path, labels="captions", on_error="skip")
     assert table["text"].tolist() == ["007", " two\nlines", ""]
     (tmp_path / "e.txt").write_bytes("café".encode("cp1252"))

@@ -141,7 +141,10 @@ def brightness_contrast(*, brightness_limit: float = 0.2, contrast_limit: float 
 def normalize(
     *, mean: float | Sequence[float] = (0.485, 0.456, 0.406), std: float | Sequence[float] = (0.229, 0.224, 0.225)
 ) -> Transform:
-    """Return a transform that computes `(images / 255 - mean) / std` as float32. The defaults are ImageNet's."""
+    """Return a transform that gives `(images / 255 - mean) / std` as float32.
+
+    The default `mean` and `std` are those of ImageNet's red, green and blue.
+    """
 
     def one(key: Any, image: Any) -> Any:
         centre, spread = jnp.asarray(mean, jnp.float32), jnp.asarray(std, jnp.float32)

@@ -48,7 +48,7 @@ def keep_torch_ranks_together(model: Any, batch_norm_layers: Sequence[Any], step
             torch.distributed.all_reduce(lowest := sums.clone(), torch.distributed.ReduceOp.MIN)
             if ((highest - lowest) > 1e-6 * highest.abs()).any():
                 way_out = "A train_step of your own must call self.ddp_model in place of self, and needs Keras 3.16."
-                raise InputError(f"The ranks' weights differ, so each trains its own model. {way_out}")
+                raise InputError(f"The ranks' weights differ, so each has a model of its own. {way_out}")
 
 
 class Keras(Framework):
