@@ -64,13 +64,9 @@ def _train(options: Namespace) -> Result:
     result = as_table(zip(test["filename"], Judge(options.out, THRESHOLD).verdicts(test), strict=True))
     result["rotation"] = test["rotation"].to_numpy()
     right, sure = result["angle"] == result["rotation"], result["confidence"] >= THRESHOLD
-    values = {
-        "output": str(options.out),
-        "accuracy": float(right.mean()),
-        "shape_baseline": shape_baseline(kb.add_rotations(training), test),
-        "sure": float(sure.mean()),
-        "sure_and_wrong": int((sure & ~right).sum()),
-    }
+    values: dict[str, Any] = {"output": str(options.out), "accuracy": float(right.mean())}
+    values["shape_baseline"] = shape_baseline(kb.add_rotations(training), test)
+    values |= {"sure": float(sure.mean()), "sure_and_wrong": int((sure & ~right).sum())}
     lines = [
         f"{len(training)} pages to train on and {len(held_out)} held out, each at four angles",
         str(pd.crosstab(result["rotation"], result["angle"]).reindex(columns=ANGLES, fill_value=0)),

@@ -1,5 +1,6 @@
 """The CCITT codings of black-and-white scans. libtiff decodes them five times as fast as tifffile's own codec."""
 
+import itertools
 import logging
 import struct
 import threading
@@ -35,10 +36,7 @@ def decode(parts: Sequence[bytes], size: tuple[int, int], compression: int, layo
     import imagecodecs
 
     height, width = size
-    lengths, starts, end = [len(part) for part in parts], [], 8
-    for length in lengths:
-        starts.append(end)
-        end += length
+    *starts, end = itertools.accumulate(lengths := [len(part) for part in parts], initial=8)
     tables = struct.pack(f"<{2 * len(parts)}I", *starts, *lengths)
     single = {_WIDTH: width, _HEIGHT: height, _BITS: 1, _COMPRESSION: compression, _PHOTOMETRIC: 0, **layout}
     entries = [(tag, _LONG, 1, value) for tag, value in single.items()]

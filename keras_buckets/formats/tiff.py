@@ -86,9 +86,7 @@ def _remembered_pages(version: Hashable, file: IO[bytes]) -> list[Page]:
 
 def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
     """The pages of a TIFF file, or the first `most`. Thumbnails and masks are not pages."""
-    found: list[Page] = []
-    lesser: list[Page] = []
-    seen = {0}
+    found, lesser, seen = list[Page](), list[Page](), {0}
     hidden = False  # Whether there are images in sub-directories.
     try:
         directories = exif.Directories(file, resolutions=True)

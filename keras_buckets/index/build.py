@@ -11,7 +11,7 @@ from keras_buckets.checks import column_names, whole_number
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns, gather
-from keras_buckets.index.annotations.attach import annotated_table
+from keras_buckets.index.annotations.attach import annotated_table, without_collecting
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.annotations.sheet import with_stated_objects
 from keras_buckets.index.classes import check_labels
@@ -128,7 +128,8 @@ def build(
         loose = gather.placed(images, folder or ""), gather.placed(in_folder, folder or "")
         finder = finder or ImageFinder(str(folder), *loose, directory is not None)
         known = {name: x for name, x in found.scanned.items() if isinstance(x, Scanned)} if found else known
-        return finish(annotated_table(finder, annotations, options, x_col, known or {}), batch_size)
+        with without_collecting(not files.is_url(finder.folder)):  # Remote files leave their buffers in cycles.
+            return finish(annotated_table(finder, annotations, options, x_col, known or {}), batch_size)
     if sheet is not None and not (folder or finder):
         problem = f"A label table goes with a folder of images, but {path or 'the source'} is not a folder."
         raise InputError(f"{problem} To index the files that a table lists, pass that table as the source.")

@@ -22,14 +22,8 @@ from keras_buckets.tables.lists import is_empty
 RESERVED = (*"width height wxh batch_idx file_size file_mtime orientation turn page".split(), *reading.COLUMNS.values())
 # For each integer column: the least and greatest value, and what an empty cell or absent column means.
 # Empty cells arise when tables are concatenated. Orientation 0 is "as the file says".
-_INTEGERS: dict[str, tuple[int, int, int | None]] = {
-    "width": (1, 2**31, None),
-    "height": (1, 2**31, None),
-    "file_size": (0, 2**62, -1),
-    "orientation": (1, 8, 0),
-    "turn": (-360, 360, 0),
-    "page": (0, 2**31, 0),
-}
+_INTEGERS = {"width": (1, 2**31, None), "height": (1, 2**31, None), "file_size": (0, 2**62, -1)}
+_INTEGERS |= {"orientation": (1, 8, 0), "turn": (-360, 360, 0), "page": (0, 2**31, 0)}
 _BOX_COLUMNS = {
     "xyxy": "xmin ymin xmax ymax, x1 y1 x2 y2, x0 y0 x1 y1, left top right bottom",
     "xywh": "bbox_x bbox_y bbox_width bbox_height, x y w h, x y width height, left top width height, xmin ymin w h, "

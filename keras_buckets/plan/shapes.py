@@ -11,9 +11,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.options import SHAPE_MODES, PlanOptions
 from keras_buckets.plan.corners import best_corners, cheapest
 
-_RESTARTS = 8
-_ITERATIONS = 40
-_MOST_SIZES = 6000
+_RESTARTS, _ITERATIONS, _MOST_SIZES = 8, 40, 6000
 
 
 def choose_shapes(

@@ -20,12 +20,13 @@ import rendered
 from PIL import Image
 
 TURN = """
-import resource, sys, time, warnings
+import re, sys, time, warnings
 warnings.simplefilter("ignore")
 {imports}
 start = time.perf_counter()
 objects = {count}
-print(objects, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+seconds, peak = time.perf_counter() - start, re.search("VmHWM:(.*) kB", open("/proc/self/status").read())[1]
+print(objects, seconds, int(peak) / 1024)
 """
 CONTENDERS = {
     "pycocotools": ("from pycocotools.coco import COCO", "len(COCO(sys.argv[2]).anns)"),

@@ -215,8 +215,7 @@ class EpochSequence(keras.utils.Sequence):
 class _EpochCallback(keras.callbacks.Callback):
     def __init__(self, sequence: EpochSequence) -> None:
         super().__init__()
-        self._sequence = sequence
-        self._first = 0
+        self._sequence, self._first = sequence, 0
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._first = -1

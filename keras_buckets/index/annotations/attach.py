@@ -1,6 +1,9 @@
 """Annotations joined to the images of a folder, and checked against them."""
 
+import contextlib
+import gc
 import posixpath
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +20,16 @@ from keras_buckets.index.scan import Known, Scanned, ScanOptions, scan
 from keras_buckets.sources import exists
 
 _ANY_FOLDER = "If the names state another folder and these images are right, pass their folder as directory= too."
+
+
+@contextlib.contextmanager
+def without_collecting(wanted: bool) -> Iterator[None]:
+    """Python's search for cycles would go through millions of objects again and again, and double the time."""
+    with contextlib.ExitStack() as afterwards:
+        if wanted and gc.isenabled():
+            afterwards.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def annotated_table(finder: ImageFinder, source: Any, options: ScanOptions, x_col: str, known: Known) -> pd.DataFrame:

@@ -67,6 +67,7 @@ def _shape(entry: dict[str, Any], label: Any) -> Shape:
         outline = as_outline(outline) if outline else ()
     except (ValueError, TypeError, KeyError):
         outline = () if box is not NO_BOX else as_outline(outline)  # It is refused only where it is needed.
-    degrees = None if outline or not isinstance(more := entry.get("attributes"), dict) else more.get("rotation")
-    outline = outline if degrees is None else None
-    return Shape(label, box, outline, points, float(degrees or 0), bool(int(entry.get("iscrowd") or 0)))
+    is_crowd = bool(int(flag)) if (flag := entry.get("iscrowd")) else False
+    if outline or type(more := entry.get("attributes")) is not dict or more.get("rotation") is None:
+        return Shape(label, box, outline, points, 0, is_crowd)
+    return Shape(label, box, None, points, float(more["rotation"] or 0), is_crowd)

@@ -76,6 +76,8 @@ def _as_displayed(boxes: Array, sizes: Array, orientations: Array, found: Annota
         way_out = "Say how their corners or centres are written, with build_index(..., bounding_box_format=)."
         raise InputError(f"The boxes {doubt}. The first image is {found.images[0].where}. {way_out}")
     corners, turns = to_xyxy(boxes, given or found.box_format, sizes).reshape(-1, 2, 2), orientations[:, None, None]
+    if (orientations == 1).all():
+        return corners.reshape(-1, 4)
     mirrored = np.concatenate([np.isin(turns, (2, 3, 7, 8)), np.isin(turns, (3, 4, 6, 7))], axis=2)
     corners = np.where(mirrored, sizes[:, None, ::-1] - corners[:, ::-1], corners)
     return np.where(turns > 4, corners[:, :, ::-1], corners).reshape(-1, 4)

@@ -16,6 +16,9 @@ _CORNERS_OF_AN_ELLIPSE = 64
 
 def as_outline(stated: Any) -> Any:
     """From polygons, one polygon, its points, or run lengths of either kind."""
+    one = stated[0] if type(stated) is list and len(stated) == 1 else None
+    if type(one) is list and len(one) > 4 and not len(one) % 2 and type(one[0]) is not list:  # Nearly all are so.
+        return [np.fromiter(one, np.float64, len(one))]
     if not isinstance(stated, dict):
         is_one = len(stated) and (isinstance(stated[0], numbers.Real) or len(stated[0]) == 2 == len(stated[-1]))
         polygons = [np.array(polygon, np.float64) for polygon in ([stated] if is_one else stated) if len(polygon)]

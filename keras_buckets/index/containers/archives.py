@@ -86,8 +86,7 @@ def _tar_entries(file: IO[bytes], stored: int) -> Iterator[tarfile.TarInfo]:
 
 def tar_members(container: Container, file: IO[bytes], stream: Packing | None) -> list[Member]:
     """`file` gives the unpacked archive, and `stream` says how it was compressed."""
-    members: list[Member] = []
-    by_path: dict[str, Member] = {}
+    members, by_path = list[Member](), dict[str, Member]()
     for entry in _tar_entries(file, container.size):
         path = plain_path(entry.name)
         if entry.isdir() or not _wanted(path):

@@ -35,8 +35,7 @@ def rows_of(container: Container, members: list[Member], *, is_shard: bool) -> l
             return member.image is not None and _key_and_ending(member.path)[1] == ending
         return member.image is not None and (arrays or not member.path.lower().endswith(".npy"))
 
-    rows: list[Row] = []
-    unused: list[Member] = []
+    rows, unused = list[Row](), list[Member]()
     for run in _without_repeated_paths(container, members):
         inputs = [(member.path, {"filename": member.image}) for member in run if is_input(member)]
         unused += _attach(inputs, [member for member in run if not is_input(member)], container.options.encoding)
@@ -75,8 +74,7 @@ def _input_ending(container: Container, members: list[Member], is_shard: bool) -
 def _without_repeated_paths(container: Container, members: list[Member]) -> Iterator[list[Member]]:
     """Split the members into stretches in which no path occurs twice, cutting only between samples.
     Shards that were joined into one file may repeat their names."""
-    run: list[Member] = []
-    seen: set[str] = set()
+    run, seen = list[Member](), set[str]()
     for member in members:
         if member.path in seen:
             text = "Some names occur twice in their archive. Each image became a row, with the sidecars next to it"

@@ -97,14 +97,11 @@ def _input_feature(features: dict[str, list[Any]], x_col: str | None) -> str:
 
 def read_tfrecord(container: Container, file: IO[bytes], stream: Packing | None) -> list[Row]:
     """A feature becomes a column of single values, unless some record has several, or it describes objects."""
-    rows: list[Row] = []
-    column = None
+    rows, column = list[Row](), None
     for number, (offset, record) in enumerate(_records(file, container.size)):
-        entries = _example_type().FromString(record).features.entries
-        features = {
-            entry.key: [*entry.feature.bytes.value, *entry.feature.floats.value, *entry.feature.integers.value]
-            for entry in sorted(entries, key=lambda entry: entry.key)
-        }
+        entries = sorted(_example_type().FromString(record).features.entries, key=lambda entry: entry.key)
+        stated = ((entry.key, entry.feature) for entry in entries)
+        features = {key: [*each.bytes.value, *each.floats.value, *each.integers.value] for key, each in stated}
         column = column or _input_feature(features, container.x_col)
         own = next((_text_if_it_is(features[name][0]) for name in _FILE_NAMES if features.get(name)), None)
         row: Row = {}
