@@ -151,3 +151,13 @@ def test_control_characters_reach_the_terminal_as_text(tmp_path, capsys):
         main(["index", str(tmp_path), "-o", str(tmp_path / "index.csv"), *more])
     said = "".join(capsys.readouterr())
     assert r"cat\x1b]0;title\x07\x9b\u202e" in said and said.count(r"bad\x1b[2J\n.png") == 2 and "\x1b" not in said
+
+
+@pytest.mark.parametrize("codec", [zipfile.ZIP_BZIP2, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("stated", [0, 2**31])
+def test_a_zip_member_with_a_wrong_length_is_refused_when_it_is_indexed(tmp_path, codec, stated):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", codec) as archive:
+        archive.writestr("a.png", encoded(np.zeros((3, 4), np.uint8)))
+        archive.filelist[0].compress_size = stated
+    with pytest.raises(kb.ImageError, match=r"a\.zip cannot be read"):
+        kb.build_index(tmp_path / "a.zip")

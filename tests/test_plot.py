@@ -76,6 +76,8 @@ def test_points_masks_pairs_and_text_are_drawn(tmp_path):
         ("int", list("aab"), [[0.4, 0.6], [0.1, 0.9], [0, 1]], ["b, 90% (is a)", "b, 60% (is a)"]),
         ("raw", [1.0, 2.0, 3.0], [[1.5], [2], [9]], ["9. (is 3.)", "1.5 (is 1.)"]),
         ("multi", [["a"], ["b"], []], [[0, 1], [0, 1], [1, 0]], ["b (is a)", "a (is none)"]),
+        ("multi", ["a;b", "b", ""], [[0, 1], [0, 1], [0, 0]], ["b (is a, b)"]),
+        ("multi", [[1, 0], [0, 1], [0, 0]], [[0, 1], [0, 1], [0, 0]], ["1 (is 0)"]),
         ("text", ["ab", "ab", "a"], np.eye(3)[[[1, 0], [0, 0], [1, 1]]], ["read:\ntrue: ab", "read: a\ntrue: ab"]),
     ],
 )
@@ -83,6 +85,12 @@ def test_the_worst_mistakes_come_first(tmp_path, mode, labels, outputs, expected
     seq = sequence(painted(tmp_path, [(8, 8)] * 3).assign(label=labels), label_mode=mode)
     figure = kb.plot.errors(seq, lambda x: np.array(outputs, float)[x[:, 0, 0, 0]], from_logits=False)
     assert titles(figure) == expected
+
+
+@pytest.mark.parametrize(("bands", "shape"), [(2, (8, 6)), (6, (8, 6, 3))])
+def test_the_first_of_many_bands_are_drawn(bands, shape):
+    figure = kb.plot.batch(sequence([np.ones((8, 6, bands), np.float32)], label_mode=None))
+    assert titles(figure) == [""] and figure.axes[0].images[0].get_array().shape == shape
 
 
 def test_mistakes_in_a_table_of_predictions(tmp_path):

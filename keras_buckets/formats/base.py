@@ -48,12 +48,13 @@ class Header(NamedTuple):
     @property
     def shown_size(self) -> Size:
         """The size with square pixels."""
-        return round(self.height * max(self.aspect, 1)), round(self.width / min(self.aspect, 1))
+        height, width, _, aspect = self[:4]
+        return (height, width) if aspect == 1 else (round(height * max(aspect, 1)), round(width / min(aspect, 1)))
 
     def checked(self) -> "Header":
         """The same header, unless its size is impossible or over the limit."""
         within_limit("MAX_PIXELS", math.prod(self.shown_size), "pixels")
-        if min(self.size) < 1:
+        if self.height < 1 or self.width < 1:
             raise ImageError(f"the header gives a size of {self.width}x{self.height}")
         return self
 

@@ -1,6 +1,7 @@
 """Declared classes, turned boxes, the units of coordinates, and the shapes of LabelMe and CVAT."""
 
 import base64
+import gc
 import json
 
 import numpy as np
@@ -232,3 +233,14 @@ def test_the_boxes_of_a_tfrecord_follow_the_orientation(tmp_path, orientation, s
     table = kb.build_index(write_tfrecord(tmp_path / "a.record", [{"image/encoded": data, **record}]))
     x, y = loader(table, label_mode="boxes")[0]
     assert y["boxes"][0, 0].round().tolist() == list(Image.fromarray(x[0, :, :, 0]).getbbox())
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_the_collector_is_left_as_it_was_after_an_error(folder, collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        with pytest.raises(kb.InputError, match="not valid JSON"):
+            index(folder, "a.json", "{")
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()

@@ -96,7 +96,7 @@ def test_captions(tmp_path):
         table = kb.build_index(tmp_path, labels="captions", on_error="skip")
     assert table["text"].tolist() == ["007", " two\nlines", ""]
     (tmp_path / "e.txt").write_bytes("café".encode("cp1252"))
-    with pytest.raises(kb.InputError, match=r"e\.txt is not UTF-8.*save it as UTF-8"):
+    with pytest.raises(kb.InputError, match=r"e\.txt is not utf-8.*encoding=.*save it as UTF-8"):
         kb.build_index(tmp_path, labels="captions")
 
 

@@ -300,3 +300,10 @@ def test_a_full_disk_ends_the_run(tmp_path, corner_model, monkeypatch, capsys):
     monkeypatch.setattr(os, "fsync", full)
     assert fix("in", "out") == 2 and "No space left" in capsys.readouterr().err
     assert not list((tmp_path / "out").glob("*a.png*"))
+
+
+def test_pages_that_training_would_refuse_do_not_end_the_run(tmp_path):
+    Image.fromarray(np.asarray(PAGE).astype(np.uint16) * 4).save(tmp_path / "dark.png")
+    PAGE.save(tmp_path / "plain.png")
+    dark, plain = kb.rotation.detect(tmp_path).to_dict("records")
+    assert dark["action"] == "failed" and "shades" in dark["error"] and plain["action"] != "failed"

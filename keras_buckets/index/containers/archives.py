@@ -1,6 +1,7 @@
 """The members of tar and zip files, with the place of each."""
 
 import bz2
+import functools
 import struct
 import tarfile
 import zipfile
@@ -112,6 +113,11 @@ def _linked(container: Container, path: str, target: Member) -> Member:
     return Member(path, image=name)
 
 
+def _read_from(file: IO[bytes], start: int, offset: int, length: int) -> bytes:
+    file.seek(start + offset)
+    return file.read(length)
+
+
 def zip_members(container: Container, file: IO[bytes]) -> list[Member]:
     members = []
     with zipfile.ZipFile(file) as archive:
@@ -122,12 +128,15 @@ def zip_members(container: Container, file: IO[bytes]) -> list[Member]:
                 continue
             file.seek(entry.header_offset)
             start = file.tell() + _ZIP_LENGTHS.size + sum(_ZIP_LENGTHS.unpack(read_exactly(file, _ZIP_LENGTHS.size)))
+            if start + entry.compress_size > container.size:
+                raise ImageError(f"the member {path} reaches beyond its end")
             offset, packing = start, None
             if entry.compress_type in _ZIP_CODECS:
                 packing = Packing(_ZIP_CODECS[entry.compress_type], entry.compress_size, entry.file_size)
             elif entry.compress_type != zipfile.ZIP_STORED:
                 offset, packing = number, Packing("zip")
-            file.seek(start)  # `zipfile` would unpack all of the bzip2 that it reads, which can be gigabytes.
-            with cast(Any, bz2.open(file) if packing and packing.codec == "bzip2" else archive.open(entry)) as opened:
+            # `zipfile` would unpack all of the bzip2 that it reads, which can be gigabytes.
+            own = files.PartsFile(functools.partial(_read_from, file, start), entry.compress_size)
+            with cast(Any, bz2.open(own) if packing and packing.codec == "bzip2" else archive.open(entry)) as opened:
                 members.append(_member(container, path, opened, entry.file_size, offset, packing))
     return members
