@@ -131,7 +131,7 @@ class BatchTransform:
             size = slice(2, 4) if axis == 1 else slice(1, 3)
             if moved.shape[:1] != images.shape[:1] or (inside is not None and moved.shape[size] != images.shape[size]):
                 problem = f"batch_transform turned a batch of shape {images.shape} into {moved.shape}."
-                raise InputError(f"{problem} It must keep the rows, and with masks the height and width too.")
+                raise InputError(f"{problem} It must keep the rows, and with return_mask or masks their size.")
             contents.inside = None if inside is None else inside.squeeze(axis)
             for (field, before), after in zip(contents.rasters.items(), (moved, *others), strict=True):
                 after = after if axis == self._axis else np.ascontiguousarray(np.moveaxis(after, axis, self._axis))

@@ -235,7 +235,7 @@ def with_text_as_tensors(batch: Any) -> Any:
         for name, array in named_arrays(data, part):
             usable, found = on_tensorflow and part == "x", found or is_text(array)
             if is_text(array) and not (usable and all(isinstance(cell, str | bytes) for cell in array.flat)):
-                way_out = "Keras takes text only as an input, on TensorFlow. Convert it with pd.factorize."
+                way_out = "Keras takes text only as an input, and only on TensorFlow. Convert it with pd.factorize."
                 raise InputError(f"{name} holds text or other objects, such as {array.flat[0]!r}. {way_out}")
     if not found:
         return batch
