@@ -10,6 +10,8 @@ IntArray = NDArray[np.int64]
 Size = tuple[int, int]  # Height and width.
 
 ALIGNMENT = 64  # TensorFlow and JAX take an array with this alignment without copying it.
+# The EXIF orientations that mirror x, those that mirror y, and the first of those that then swap the two.
+MIRRORS_X, MIRRORS_Y, FIRST_THAT_SWAPS = (2, 3, 7, 8), (3, 4, 6, 7), 5
 DEFAULT_BATCH_SIZE = 32
 _DENSE_KEYS = 2**22
 

@@ -118,7 +118,8 @@ class Rows:
     def planned(self, rows: IntArray, scale: float = 1.0) -> list[list[int]]:
         """The (height, width) of these rows after the sizing rule, `turn` and a step's scale."""
         sizes = self.sizes.take(rows, axis=0)
-        return list((sizes if scale == 1 else scaled(sizes, scale)).tolist())
+        planned: list[list[int]] = (sizes if scale == 1 else scaled(sizes, scale)).tolist()
+        return planned
 
     def make_plan(
         self, options: PlanOptions, ranks: Ranks = ALONE, rows: PlanInput | None = None, *, fill_rare: bool = True

@@ -140,8 +140,9 @@ def _with_containers(names: list[str], scanned: Scans, x_col: Any, options: Scan
     if not inside:
         return _of_files(scanned, names)
     rows = [row for name in names for row in (inside[name].rows if name in inside else [{"filename": name}])]
-    table = as_table(rows, scanned | members, inside.values()) if rows else _of_files({}, []).table
-    return Gathered(table, scanned | members, list(inside.values()))
+    scanned = scanned | members
+    table = as_table(rows, scanned, inside.values()) if rows else _of_files({}, []).table
+    return Gathered(table, scanned, list(inside.values()))
 
 
 def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_buckets.arrays import Size, oriented_size
+from keras_buckets.arrays import FIRST_THAT_SWAPS, MIRRORS_X, MIRRORS_Y, Size, oriented_size
 
 # Where an image lies in its shape: the shares of the spare rows and columns that come before it, each below 1.
 Anchor = tuple[float, float]
@@ -17,8 +17,6 @@ CENTRE, TOP_LEFT = (0.5, 0.5), (0.0, 0.0)
 
 # The EXIF orientation that turns an image so many degrees anticlockwise.
 TURNS = {0: 1, 90: 8, 180: 3, 270: 6}
-# The EXIF orientations that mirror x, those that mirror y, and the first of those that then swap the two.
-_MIRRORS_X, _MIRRORS_Y, _FIRST_THAT_SWAPS = (2, 3, 7, 8), (3, 4, 6, 7), 5
 
 
 class Box(NamedTuple):
@@ -125,11 +123,11 @@ def _placed(inner: Size, outer: Size, anchor: Anchor) -> Box:
 def _oriented(xy: NDArray[np.float64], size: Size, orientation: int) -> NDArray[np.float64]:
     if orientation == 1:
         return xy
-    moved = np.where([orientation in _MIRRORS_X, orientation in _MIRRORS_Y], np.array(size[::-1]) - xy, xy)
-    return moved[..., ::-1] if orientation >= _FIRST_THAT_SWAPS else moved
+    moved = np.where([orientation in MIRRORS_X, orientation in MIRRORS_Y], np.array(size[::-1]) - xy, xy)
+    return moved[..., ::-1] if orientation >= FIRST_THAT_SWAPS else moved
 
 
 def _oriented_box(box: Box, size: Size, orientation: int) -> Box:
-    left = size[1] - box.left - box.width if orientation in _MIRRORS_X else box.left
-    top = size[0] - box.top - box.height if orientation in _MIRRORS_Y else box.top
-    return Box(left, top, box.width, box.height) if orientation >= _FIRST_THAT_SWAPS else Box(top, left, *box[2:])
+    left = size[1] - box.left - box.width if orientation in MIRRORS_X else box.left
+    top = size[0] - box.top - box.height if orientation in MIRRORS_Y else box.top
+    return Box(left, top, box.width, box.height) if orientation >= FIRST_THAT_SWAPS else Box(top, left, *box[2:])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from keras_buckets.arrays import Array, first_true, object_column
+from keras_buckets.arrays import MIRRORS_X, MIRRORS_Y, Array, first_true, object_column
 from keras_buckets.box_formats import to_xyxy
 from keras_buckets.checks import check_expansion
 from keras_buckets.errors import InputError, counted, listing, warn
@@ -78,7 +78,7 @@ def _as_displayed(boxes: Array, sizes: Array, orientations: Array, found: Annota
     corners, turns = to_xyxy(boxes, given or found.box_format, sizes).reshape(-1, 2, 2), orientations[:, None, None]
     if (orientations == 1).all():
         return corners.reshape(-1, 4)
-    mirrored = np.concatenate([np.isin(turns, (2, 3, 7, 8)), np.isin(turns, (3, 4, 6, 7))], axis=2)
+    mirrored = np.concatenate([np.isin(turns, MIRRORS_X), np.isin(turns, MIRRORS_Y)], axis=2)
     corners = np.where(mirrored, sizes[:, None, ::-1] - corners[:, ::-1], corners)
     return np.where(turns > 4, corners[:, :, ::-1], corners).reshape(-1, 4)
 

@@ -1,7 +1,6 @@
 """The members of tar and zip files, with the place of each."""
 
 import bz2
-import functools
 import struct
 import tarfile
 import zipfile
@@ -11,6 +10,7 @@ from typing import IO, Any, NamedTuple, cast
 from keras_buckets import files
 from keras_buckets.checks import check_expansion
 from keras_buckets.errors import ImageError
+from keras_buckets.formats.base import read_at
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES
 from keras_buckets.index.containers.base import Container, check_size, plain_path
@@ -113,9 +113,9 @@ def _linked(container: Container, path: str, target: Member) -> Member:
     return Member(path, image=name)
 
 
-def _read_from(file: IO[bytes], start: int, offset: int, length: int) -> bytes:
-    file.seek(start + offset)
-    return file.read(length)
+def _bzip2_member(file: IO[bytes], start: int, stored: int) -> Any:
+    """`zipfile` would unpack all of the bzip2 that it reads, which can be gigabytes."""
+    return bz2.open(files.PartsFile(lambda offset, length: read_at(file, start + offset, length), stored))
 
 
 def zip_members(container: Container, file: IO[bytes]) -> list[Member]:
@@ -135,8 +135,7 @@ def zip_members(container: Container, file: IO[bytes]) -> list[Member]:
                 packing = Packing(_ZIP_CODECS[entry.compress_type], entry.compress_size, entry.file_size)
             elif entry.compress_type != zipfile.ZIP_STORED:
                 offset, packing = number, Packing("zip")
-            # `zipfile` would unpack all of the bzip2 that it reads, which can be gigabytes.
-            own = files.PartsFile(functools.partial(_read_from, file, start), entry.compress_size)
-            with cast(Any, bz2.open(own) if packing and packing.codec == "bzip2" else archive.open(entry)) as opened:
+            is_bzip2 = entry.compress_type == zipfile.ZIP_BZIP2
+            with _bzip2_member(file, start, entry.compress_size) if is_bzip2 else archive.open(entry) as opened:
                 members.append(_member(container, path, opened, entry.file_size, offset, packing))
     return members
