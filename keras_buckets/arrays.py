@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 IntArray = NDArray[np.int64]
+FloatArray = NDArray[np.floating[Any]]
+BoolArray = NDArray[np.bool_]
 Size = tuple[int, int]  # Height and width.
 
 ALIGNMENT = 64  # TensorFlow and JAX take an array with this alignment without copying it.

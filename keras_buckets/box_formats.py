@@ -1,16 +1,13 @@
 """The ways to write a box as four numbers, under the names that Keras gives them."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import Size
+from keras_buckets.arrays import Array, Size
 
 BOX_FORMATS = "xyxy yxyx xywh center_xywh center_yxhw rel_xyxy rel_yxyx rel_xywh rel_center_xywh".split()
 
 
-def from_xyxy(boxes: NDArray[Any], box_format: str, size: Size) -> NDArray[Any]:
+def from_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
     """Boxes, along the last axis, in another format. Relative ones are shares of `size`.
 
     >>> from_xyxy(np.array([10, 20, 30, 60]), "rel_center_xywh", (100, 200)).tolist()
@@ -25,7 +22,7 @@ def from_xyxy(boxes: NDArray[Any], box_format: str, size: Size) -> NDArray[Any]:
     return result[..., [1, 0, 3, 2]] if _y_first(box_format) else result
 
 
-def to_xyxy(boxes: NDArray[Any], box_format: str, size: Size | NDArray[Any]) -> NDArray[Any]:
+def to_xyxy(boxes: Array, box_format: str, size: Size | Array) -> Array:
     """The inverse of `from_xyxy`. Each box may have its own `size`."""
     boxes = boxes[..., [1, 0, 3, 2]] if _y_first(box_format) else boxes[..., :4]
     if box_format.startswith("rel_"):

@@ -15,10 +15,9 @@ import zlib
 from pathlib import Path, PureWindowsPath
 
 from keras_buckets import files
-from keras_buckets.checks import check_expansion
-from keras_buckets.errors import InputError, warn, without_passwords
+from keras_buckets.errors import InputError, check_expansion, warn, without_passwords
 from keras_buckets.progress import progress_bar
-from keras_buckets.sources.unpacking import name_in_zip
+from keras_buckets.sources.members import name_in_zip
 
 __all__ = ["download", "extract"]
 

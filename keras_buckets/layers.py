@@ -10,8 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_buckets.checks import one_of, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.files import PathLike
 
 __all__ = ["MaskedGlobalAveragePooling2D", "MaskedGlobalMaxPooling2D"]

@@ -12,8 +12,16 @@ import numpy as np
 from keras_buckets import files
 from keras_buckets.arrays import Size
 from keras_buckets.box_formats import BOX_FORMATS
-from keras_buckets.checks import column_names, finite_number, height_and_width, limit, one_of, takes_rng, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import (
+    InputError,
+    column_names,
+    finite_number,
+    height_and_width,
+    limit,
+    one_of,
+    takes_rng,
+    whole_number,
+)
 
 AUTO = "auto"
 IMAGE_KEY, MASK_KEY, PATCH_KEYS = "image", "padding_mask", ("patches", "positions", "segments")

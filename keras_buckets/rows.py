@@ -7,20 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xxhash
-from numpy.typing import NDArray
 
 from keras_buckets import files
-from keras_buckets.arrays import IntArray, group_sizes
-from keras_buckets.checks import within_limit
-from keras_buckets.errors import InputError
+from keras_buckets.arrays import Array, FloatArray, IntArray, group_sizes
+from keras_buckets.errors import InputError, within_limit
 from keras_buckets.index import columns
 from keras_buckets.options import PixelOptions, PlanOptions
 from keras_buckets.pixels.image_ref import ImageRef, RefBlock
 from keras_buckets.pixels.survey import Survey
-from keras_buckets.plan.base import Plan, PlanInput
+from keras_buckets.plan.base import ALONE, Plan, PlanInput, Ranks
 from keras_buckets.plan.patches import kind_of_plan
 from keras_buckets.plan.sizing import scaled, sized
-from keras_buckets.plan.step import ALONE, Ranks
 from keras_buckets.sources.locations import is_member, location_of
 
 _FIELDS = ImageRef._fields[2:10]
@@ -36,7 +33,7 @@ class Rows:
 
     def __init__(self, table: pd.DataFrame, x_col: Any = "filename", pixels: PixelOptions = _OWN_SIZE) -> None:
         self._table, self._x_col = table, x_col
-        self.names: NDArray[np.object_] = table[x_col].to_numpy(object, copy=True)
+        self.names: Array = table[x_col].to_numpy(object, copy=True)
         self._numbers = self._own_numbers = np.empty((len(table), len(_FIELDS)), np.int64)
         for name in ("file_size", "orientation", "page"):
             self.column(name)[:] = columns.integers(table, name)
@@ -104,7 +101,7 @@ class Rows:
         names = "\0".join(name.partition("::")[0].replace("\\", "/").rpartition("/")[2] for name in self.names)
         return xxhash.xxh3_64_hexdigest(names.encode("utf-8", "surrogatepass") + self._own_numbers.tobytes())
 
-    def mtimes(self) -> NDArray[np.float64]:
+    def mtimes(self) -> FloatArray:
         """Each row's `file_mtime`, or NaN."""
         if "file_mtime" not in self._table.columns:
             return np.full(len(self), np.nan)

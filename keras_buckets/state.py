@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
-from keras_buckets.checks import whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, whole_number
 
 _VERSION = 2
 _T = TypeVar("_T")
@@ -27,17 +26,11 @@ def fingerprint(*parts: Any) -> str:
 
 @dataclass
 class Cursor:
-    """The position of a loader, which all kinds of loader keep in the same way.
+    """The position of a loader, which all kinds of loader keep in the same way."""
 
-    Attributes:
-        epoch: The epoch that is being read, or will be read next.
-        next_batch: The first batch that has not been handed out.
-        resuming: The place comes from a saved state, so the next pass begins there and not at the start.
-    """
-
-    epoch: int = 0
-    next_batch: int = 0
-    resuming: bool = False
+    epoch: int = 0  # The epoch that is being read, or will be read next.
+    next_batch: int = 0  # The first batch that has not been handed out.
+    resuming: bool = False  # The place comes from a saved state, so the next pass begins there and not at the start.
     _pass: int = 0  # Counts the passes and jumps, so that only the latest pass moves the cursor.
     _in_pass: bool = False
     _finished: bool = False  # A pass has handed out the epoch's last batch.

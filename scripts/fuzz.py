@@ -33,7 +33,6 @@ with atheris.instrument_imports(include=["keras_buckets"]):
     from keras_buckets.sources import source_for
     from keras_buckets.store import codec, pack
     from keras_buckets.store.match import match
-    from keras_buckets.tables import lists
 
 target, corpus, work = sys.argv.pop(1), Path(sys.argv[1]), Path(tempfile.mkdtemp())
 corpus.mkdir(parents=True, exist_ok=True)
@@ -128,10 +127,12 @@ def fuzz_annotations(data: bytes) -> None:
 
 def fuzz_cells(data: bytes) -> None:
     """Lists of labels in the cells of a column."""
+    from keras_buckets.tables.cells import as_list, label_lists
+
     cells = data.decode(errors="replace").split("\n")
-    assert all(isinstance(lists.as_list(cell), list | None) for cell in cells)
+    assert all(isinstance(as_list(cell), list | None) for cell in cells)
     with contextlib.suppress(ValueError):
-        assert len(lists.label_lists(cells, None, ())) == len(cells)
+        assert len(label_lists(cells, None, ())) == len(cells)
 
 
 def seed_containers() -> None:

@@ -8,10 +8,8 @@ from keras_buckets.cli.common import Result, output_name
 from keras_buckets.errors import InputError, counted, listing
 from keras_buckets.index.build import build
 from keras_buckets.index.measure import is_index
-from keras_buckets.index.reading import chosen_reading, reading_of
-from keras_buckets.index.scan import ScanOptions
-from keras_buckets.index.store import read_index, write_index
-from keras_buckets.index.update import update_index
+from keras_buckets.index.scan import ScanOptions, chosen_reading, reading_of
+from keras_buckets.index.store import read_index, update_index, write_index
 from keras_buckets.sources import exists, source_for
 from keras_buckets.sources.locations import warn_if_slow
 from keras_buckets.tables import files as tables

@@ -9,7 +9,7 @@ from keras_buckets.cli.common import Result, open_source, output_name
 from keras_buckets.config import keywords_from
 from keras_buckets.errors import InputError, counted
 from keras_buckets.index import columns
-from keras_buckets.index.reading import chosen_reading
+from keras_buckets.index.scan import chosen_reading
 from keras_buckets.options import TRANSFORMS
 from keras_buckets.tables import files as tables
 from keras_buckets.tables.columns import find_column

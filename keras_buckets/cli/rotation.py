@@ -11,15 +11,14 @@ from typing import Any
 import pandas as pd
 
 import keras_buckets as kb
-from keras_buckets.checks import whole_number
 from keras_buckets.cli.common import Result
-from keras_buckets.errors import InputError, listing, printable, shortened
+from keras_buckets.errors import InputError, listing, printable, shortened, whole_number
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import THRESHOLD, report
 from keras_buckets.rotation.folder import Fixer
 from keras_buckets.rotation.judge import ACTIONS, FAILED, TURNED, UNSURE, Judge, as_table
 from keras_buckets.rotation.pages import shape_baseline, split_pages
-from keras_buckets.rotation.weights import Weights
+from keras_buckets.rotation.scoring import Weights
 
 _MALLOC_MIB = {-1: 512, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD of glibc's malloc.h.
 

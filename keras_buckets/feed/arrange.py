@@ -10,7 +10,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.feed.ranks import Engine, running_engine
 from keras_buckets.fields.base import Weights
 from keras_buckets.fields.collection import SINGLE, Fields
-from keras_buckets.load.batch import Batch, BatchInfo
+from keras_buckets.load.assemble import Batch, BatchInfo
 from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import IMAGE_KEY, Options
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_buckets.checks import one_of, whole_number
 from keras_buckets.config import ConfigLike, keywords_from, make_config
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.feed import predict
 from keras_buckets.feed.arrange import Framework
 from keras_buckets.feed.ranks import Engine
@@ -22,8 +21,7 @@ from keras_buckets.fields.collection import SINGLE, label_columns
 from keras_buckets.fields.restoring import Scoring
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.measure import is_index
-from keras_buckets.index.reading import check_reading, chosen_reading, reading_of
-from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.scan import ScanOptions, check_reading, chosen_reading, reading_of
 from keras_buckets.index.store import open_index
 from keras_buckets.load.loader import Loader
 from keras_buckets.nested import to_numpy

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from keras_buckets.arrays import IntArray
-from keras_buckets.checks import batch_index, one_of
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, batch_index, one_of
 from keras_buckets.feed.arrange import Framework, arrange
 from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs

@@ -52,19 +52,14 @@ def is_training(adapter: Any) -> bool:
 
 
 class KerasCall(NamedTuple):
-    """A call of Keras that is starting to read a sequence.
-
-    Attributes:
-        kind: `"fit"`, `"evaluate"`, which includes validation, or `"predict"`. It is `None` for another consumer.
-        callbacks: Those that the user gave.
-        validation: What `fit` got as `validation_data`.
-    """
+    """A call of Keras that is starting to read a sequence."""
 
     adapter: Any
+    # `"fit"`, `"evaluate"`, which includes validation, or `"predict"`. It is `None` for another consumer.
     kind: str | None = None
     model: Any = None
-    callbacks: Sequence[Any] = ()
-    validation: Any = None
+    callbacks: Sequence[Any] = ()  # Those that the user gave.
+    validation: Any = None  # What `fit` got as `validation_data`.
 
 
 def starting_call() -> KerasCall | None:

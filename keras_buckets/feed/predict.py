@@ -9,12 +9,12 @@ import numpy as np
 from keras_buckets.errors import InputError, counted
 from keras_buckets.feed.arrange import arrange
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
-from keras_buckets.load.chance import is_random
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.patch_layout import by_image
+from keras_buckets.load.pipelines import is_random
 from keras_buckets.nested import by_path, leaves, mapped, to_numpy
 from keras_buckets.options import Options, PlanOptions
-from keras_buckets.plan.step import Slots
+from keras_buckets.plan.base import Slots
 from keras_buckets.progress import progress_bar
 
 

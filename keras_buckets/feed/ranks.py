@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_buckets.errors import InputError
 from keras_buckets.options import ProcessOptions
-from keras_buckets.plan.step import ALONE, Ranks
+from keras_buckets.plan.base import ALONE, Ranks
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import Size, oriented_size
-from keras_buckets.checks import SERVING, whole_number, within_limit
 from keras_buckets.config import ConfigLike, keywords_from
-from keras_buckets.errors import ImageError, InputError, counted
+from keras_buckets.errors import SERVING, ImageError, InputError, counted, whole_number, within_limit
 from keras_buckets.feed.arrange import arrange
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
@@ -22,7 +21,7 @@ from keras_buckets.fields.numbers import InputColumn
 from keras_buckets.formats import in_memory
 from keras_buckets.formats.base import Header
 from keras_buckets.formats.registry import read_headers
-from keras_buckets.index.reading import chosen_reading
+from keras_buckets.index.scan import chosen_reading
 from keras_buckets.load.assemble import Assembler, Loaded
 from keras_buckets.load.patch_layout import layout_of
 from keras_buckets.load.sample import Forms, SampleJob, Task, adopt
@@ -30,11 +29,10 @@ from keras_buckets.options import Options
 from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import RefBlock
 from keras_buckets.pixels.survey import options_for
-from keras_buckets.plan.base import PlanInput
+from keras_buckets.plan.base import PlanInput, Step
 from keras_buckets.plan.patches import kind_of_plan
 from keras_buckets.plan.placement import Placement
 from keras_buckets.plan.sizing import sized
-from keras_buckets.plan.step import Step
 from keras_buckets.sources import source_for
 
 _REMEMBERED_SIZES = 4096

@@ -1,14 +1,14 @@
 """What every field offers. Workers and servers import these modules, so only `columns.py` may need pandas."""
 
 import copy
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import Array, IntArray, Size
-from keras_buckets.fields.layout import ArraySpec
+from keras_buckets.arrays import ALIGNMENT, Array, BoolArray, FloatArray, IntArray, Size
 from keras_buckets.fields.restoring import Outputs, Restorer, Scoring
 from keras_buckets.options import Options
 from keras_buckets.pixels.image_ref import ImageRef
@@ -19,6 +19,42 @@ if TYPE_CHECKING:
     from keras_buckets.fields.columns import Columns as Columns
 else:
     Columns = Any
+
+
+class ArraySpec(NamedTuple):
+    """One row's array as a worker sees it. With `planar`, its last axis comes first in memory."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    planar: bool = False
+
+
+class Layout(NamedTuple):
+    """The arrays of each field that workers load, one after the other, each with so many `rows`."""
+
+    rows: int
+    specs: list[dict[str, ArraySpec]]
+
+    def size(self) -> int:
+        """In bytes."""
+        return sum([_room(self.rows, spec) for field in self.specs for spec in field.values()])
+
+    def arrays(self, buffer: Array, *, to_fill: bool = False) -> list[dict[str, Array]]:
+        """The arrays as a batch holds them; or `to_fill`, with each row in the shape of its spec."""
+        found, offset = list[dict[str, Array]](), 0
+        for field in self.specs:
+            found.append(arrays := {})
+            for name, spec in field.items():
+                shape = (spec.shape[-1], *spec.shape[:-1]) if spec.planar else spec.shape
+                array = np.ndarray((self.rows, *shape), spec.dtype, buffer, offset)
+                arrays[name] = array.transpose(0, 2, 3, 1) if to_fill and spec.planar else array
+                offset += _room(self.rows, spec)
+        return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _room(rows: int, spec: ArraySpec) -> int:
+    return -(-rows * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize // ALIGNMENT) * ALIGNMENT
 
 
 class FieldSpec(NamedTuple):
@@ -34,9 +70,9 @@ class FieldSpec(NamedTuple):
 class Weights(NamedTuple):
     """The weights of rows, slots or pixels. Filler is not `real`, and real pixels without a target are `ignored`."""
 
-    values: NDArray[np.float32]
-    real: NDArray[np.bool_]
-    ignored: NDArray[np.bool_] | None = None
+    values: FloatArray
+    real: BoolArray
+    ignored: BoolArray | None = None
 
 
 class BatchContext(NamedTuple):
@@ -45,65 +81,46 @@ class BatchContext(NamedTuple):
     rows: IntArray
     canvas: Size
     weights: Weights | None
-    inside: NDArray[np.bool_] | None
+    inside: BoolArray | None
 
 
 class Geometry(NamedTuple):
-    """What a loader does to the pixels.
+    """What a loader does to the pixels."""
 
-    Attributes:
-        resizes: Whether it changes the size of any image.
-        turns: Whether it turns any.
-        shifts: Whether it pads or cuts any.
-        transform_moves: Tells whether the user's transforms move pixels, which takes a few trials.
-        widths: Each row's least width in a batch.
-        ends_cut: For each row, whether it can lose pixels on its left or right.
-        user_follows: Whether there is a `map_batch`, which is told the geometry and may apply it.
-    """
-
-    resizes: bool
-    turns: bool
-    shifts: bool
-    transform_moves: Callable[[], bool]
-    widths: IntArray
-    ends_cut: NDArray[np.bool_]
-    user_follows: bool
+    resizes: bool  # Whether it changes the size of any image.
+    turns: bool  # Whether it turns any.
+    shifts: bool  # Whether it pads or cuts any.
+    transform_moves: Callable[[], bool]  # Tells whether the user's transforms move pixels, which takes a few trials.
+    widths: IntArray  # Each row's least width in a batch.
+    ends_cut: BoolArray  # For each row, whether it can lose pixels on its left or right.
+    user_follows: bool  # Whether there is a `map_batch`, which is told the geometry and may apply it.
 
 
 class Field:
     """One input or target. It is made from the options alone, which is enough to read a model's output for it.
 
     Attributes:
-        cells: What it holds for each row of the table, once `read_table` has been called.
         class_names: The classes in the order of their numbers, if there are any.
-        classes: Each row's class number, if a row has one class.
-        class_weights: The weight of each class, if the user gave any.
-        fault: Why it can serve only for predicting, if that is so.
         settled: What a config keeps of it, so that other tables and a server get the same form.
-        left_out: For each row, whether it must not be trained on.
-        least_widths: For each row, the width that it needs in a batch.
-        own_options: The options that mean something only for this kind of field.
-        usual_column: A column that stands in for `label`, the default of `y_col`.
         verbatim: Whether its column must be read from a file as text.
         holds_class_numbers: Whether its values are such, which PyTorch wants as int64.
         per_pixel: Whether it lies on the pixels, so that padding must get no weight.
         needs_weights: Whether batches must carry weights, whatever the plan.
         mixable: Whether a weighted mean of two rows' values is a value, as MixUp needs.
-        pads_unasked: Whether padding is known to leave it true and to need no weights.
         one_for_each_image: Whether two rows of one image must agree in it.
         fits_table: Whether it has `columns`.
     """
 
-    cells: Array
-    classes: NDArray[np.int32] | None = None
-    class_weights: Array | None = None
-    fault: str | None = None
-    left_out: NDArray[np.bool_] | None = None
-    least_widths: IntArray | None = None
-    own_options: tuple[str, ...] = ()
-    usual_column: str | None = None
+    cells: Array  # What it holds for each row of the table, once `read_table` has been called.
+    classes: Array | None = None  # Each row's class number, if a row has one class.
+    class_weights: Array | None = None  # The weight of each class, if the user gave any.
+    fault: str | None = None  # Why it can serve only for predicting, if that is so.
+    left_out: BoolArray | None = None  # For each row, whether it must not be trained on.
+    least_widths: IntArray | None = None  # For each row, the width that it needs in a batch.
+    own_options: tuple[str, ...] = ()  # The options that mean something only for this kind of field.
+    usual_column: str | None = None  # A column that stands in for `label`, the default of `y_col`.
     verbatim = holds_class_numbers = per_pixel = needs_weights = mixable = fits_table = one_for_each_image = False
-    pads_unasked = True
+    pads_unasked = True  # Whether padding is known to leave it true and to need no weights.
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         self.name, self.column, self.is_input, self.options = spec.name, spec.column, spec.is_input, options.fields

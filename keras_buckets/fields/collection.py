@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from keras_buckets.arrays import Array
-from keras_buckets.checks import one_of
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, one_of
 from keras_buckets.fields.base import Columns, Field, FieldSpec, WorkerField
 from keras_buckets.fields.raster import Image
 from keras_buckets.fields.registry import INPUT_MODES, LABEL_MODES, make_field

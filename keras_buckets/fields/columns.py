@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import Array, IntArray, first_true, object_column
+from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, first_true, object_column
 from keras_buckets.errors import InputError
 from keras_buckets.index.annotations.outlines import checked_outlines
 from keras_buckets.index.classes import class_weights, declared_classes, encode, encode_cells, refuse_two_labels
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.options import FieldOptions
-from keras_buckets.tables.cells import to_numbers
+from keras_buckets.tables.cells import as_list, is_empty, label_lists, to_numbers
 from keras_buckets.tables.columns import find_column, noted, require_column, row_name
-from keras_buckets.tables.lists import as_list, is_empty, label_lists
 
 _PAIRS_TRIED = 8
 _NEARLY_ALL, _ENOUGH_ROWS = 0.8, 50
@@ -48,7 +46,7 @@ class Columns:
         """Absolute names."""
         return object_column(absolute_names(self._table, self._one(name, argument), self._folder))
 
-    def serves_several_pages(self, names: Array) -> NDArray[np.bool_]:
+    def serves_several_pages(self, names: Array) -> BoolArray:
         """For each row, whether its file among `names` is also that of another page of its image."""
         pages = pd.Series(integers(self._table, "page"))
         if not pages.any():
@@ -166,7 +164,7 @@ class Columns:
         """Whether the first cell with anything in it is a list of lists."""
         return any(np.ndim(part) for part in self._first_list(name))
 
-    def arrays(self, name: Any, shape: tuple[int | None, ...], what: str) -> tuple[NDArray[np.float64], IntArray]:
+    def arrays(self, name: Any, shape: tuple[int | None, ...], what: str) -> tuple[FloatArray, IntArray]:
         """The items of all rows end to end, and how many each row has. Each has this `shape`, in which `None` is
         a length on which all must agree. A row with one item need not put it in a list."""
         found = []
@@ -198,7 +196,7 @@ class Columns:
                 )
         return cells
 
-    def numbers_or_texts(self, name: Any, argument: str) -> NDArray[Any]:
+    def numbers_or_texts(self, name: Any, argument: str) -> Array:
         """Strings as objects if the column begins with one, and otherwise as `numbers`."""
         cells = self._cells(name, argument)
         is_text = isinstance(next((cell for cell in cells if not is_empty(cell)), None), str)
@@ -215,13 +213,13 @@ class Columns:
                     return int(factor)
         return 1  # Each file is checked against this when it is read.
 
-    def numbers(self, name: Any, argument: str) -> NDArray[Any]:
+    def numbers(self, name: Any, argument: str) -> Array:
         """One or several columns as float32. A single column of integers stays as it is."""
         if isinstance(name, list | tuple):
             return np.column_stack([self.numbers(each, argument) for each in name]).astype(np.float32)
         column = require_column(self._table, name, argument)
         cells = self._table[column]
-        values: NDArray[Any]
+        values: Array
         if pd.api.types.is_scalar(cells.iloc[0]):
             values = to_numbers(cells).to_numpy()
         else:
@@ -234,7 +232,7 @@ class Columns:
         if values.dtype.kind in "iu":
             return values
         values = np.where(pd.isna(values), np.nan, values).astype(np.float32)
-        if (bad := first_true(~np.isfinite(values).reshape(len(values), -1).all(axis=1))) is not None:
+        if (bad := first_true(np.any(~np.isfinite(values).reshape(len(values), -1), axis=1))) is not None:
             problem = f"{self.row_name(bad)}: the column {column!r} holds {cells.iloc[bad]!r}, not a finite number."
             raise InputError(f"{problem} Correct or remove the row.")
         return values

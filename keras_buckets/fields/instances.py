@@ -7,8 +7,7 @@ import numpy as np
 
 from keras_buckets.arrays import Array, Size, first_true, object_column
 from keras_buckets.errors import InputError
-from keras_buckets.fields.base import Columns, TransformCall, TransformError
-from keras_buckets.fields.layout import ArraySpec
+from keras_buckets.fields.base import ArraySpec, Columns, TransformCall, TransformError
 from keras_buckets.fields.objects import Objects, Parts
 from keras_buckets.fields.outlines import digest, draw
 from keras_buckets.fields.restoring import Outputs, Restorer

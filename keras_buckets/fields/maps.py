@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import Array
-from keras_buckets.checks import one_of
-from keras_buckets.errors import ImageError, InputError
+from keras_buckets.errors import ImageError, InputError, one_of
 from keras_buckets.fields.base import BatchContext, Columns, FieldSpec, Geometry, Weights
-from keras_buckets.fields.companions import Companion, OpenedFile
+from keras_buckets.fields.raster import Companion, OpenedFile
 from keras_buckets.fields.restoring import Outputs, Restorer
 from keras_buckets.options import Options
 from keras_buckets.pixels.geometry import PixelForm

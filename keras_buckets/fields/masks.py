@@ -7,12 +7,10 @@ import cv2
 import numpy as np
 
 from keras_buckets.arrays import Array, object_column
-from keras_buckets.checks import whole_number
-from keras_buckets.errors import ImageError, InputError
+from keras_buckets.errors import ImageError, InputError, whole_number
 from keras_buckets.fields.base import BatchContext, Columns, FieldSpec, TransformCall, TransformError, Weights
-from keras_buckets.fields.companions import Companion, OpenedFile
 from keras_buckets.fields.outlines import digest, draw
-from keras_buckets.fields.raster import Raster
+from keras_buckets.fields.raster import Companion, OpenedFile, Raster
 from keras_buckets.options import Options
 from keras_buckets.pixels.geometry import PixelForm
 from keras_buckets.plan.warp import Warp

@@ -10,8 +10,7 @@ import numpy as np
 
 from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import InputError
-from keras_buckets.fields.base import BatchContext, Columns, Field, Geometry, Weights, WorkerField
-from keras_buckets.fields.layout import ArraySpec
+from keras_buckets.fields.base import ArraySpec, BatchContext, Columns, Field, Geometry, Weights, WorkerField
 from keras_buckets.fields.restoring import Outputs, Restorer, Scoring, as_matrix, first_shape
 from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import ImageRef

@@ -8,8 +8,15 @@ import numpy as np
 from keras_buckets.arrays import Array, IntArray, Size, first_true, object_column, starts_of
 from keras_buckets.box_formats import from_xyxy, to_xyxy
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.fields.base import BatchContext, Columns, TransformCall, TransformError, Weights, WorkerField
-from keras_buckets.fields.layout import ArraySpec
+from keras_buckets.fields.base import (
+    ArraySpec,
+    BatchContext,
+    Columns,
+    TransformCall,
+    TransformError,
+    Weights,
+    WorkerField,
+)
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
 from keras_buckets.plan.warp import Warp
 

@@ -1,6 +1,6 @@
 """The kinds of field. A new one is a module beside this one, and one entry here."""
 
-from keras_buckets.fields import classes, companions, instances, maps, masks, numbers, objects, text
+from keras_buckets.fields import classes, instances, maps, masks, numbers, objects, raster, text
 from keras_buckets.fields.base import Field, FieldSpec
 from keras_buckets.options import Options
 
@@ -16,7 +16,7 @@ LABEL_MODES: dict[str, type[Field]] = {
     "instances": instances.Instances,
     "map": maps.Map,
     "segmentation": masks.Mask,
-    "image": companions.Picture,
+    "image": raster.Picture,
 }
 INPUT_MODES: dict[str, type[Field]] = {"column": numbers.InputColumn, "array": numbers.InputArray}
 INPUT_MODES |= {mode: LABEL_MODES[mode] for mode in ("image", "map", "segmentation")}

@@ -1,4 +1,4 @@
-"""What every image format offers."""
+"""What every image format offers, and how stored numbers become shades or values."""
 
 import math
 import re
@@ -9,37 +9,30 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from keras_buckets.arrays import Array, Size, oriented_size
-from keras_buckets.checks import within_limit
-from keras_buckets.errors import ImageChangedError, ImageError
+from keras_buckets.errors import ImageChangedError, ImageError, counted, within_limit
 from keras_buckets.options import PixelOptions
 
 Version = Callable[[], Hashable] | None  # Gives a key that changes whenever the file does.
 METADATA_BYTES = 2**20
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
+# A table of the eight pixels of each byte, as one 64-bit number. OpenCV only copies it, so it may be a float.
+_EIGHT_GREYS = (np.unpackbits(np.arange(256, dtype=np.uint8)) * np.uint8(255)).view(np.float64)
 
 
 class Header(NamedTuple):
-    """One page as it is stored, before its EXIF `orientation` (1 to 8) is applied.
-
-    Attributes:
-        aspect: How many times as high as wide a pixel is shown, as in a fax.
-        channels: 1 or 3 for a PNG or JPEG in plain grey or colour, which the fast decoders may take. It is 0 for
-            palettes, transparency, CMYK and all other formats.
-        bits: Bits in a sample, if it is not a TIFF or DICOM file.
-        lossless: The file is a lossless JPEG, which cannot be decoded at a reduced size.
-        height_at: Where a JPEG holds a stand-in for its height, if the real one follows the pixels. Otherwise 0.
-        frame: Its number in a DICOM file.
-    """
+    """One page as it is stored, before its EXIF `orientation` (1 to 8) is applied."""
 
     height: int
     width: int
     orientation: int = 1
-    aspect: float = 1
+    aspect: float = 1  # How many times as high as wide a pixel is shown, as in a fax.
+    # 1 or 3 for a PNG or JPEG in plain grey or colour, which the fast decoders may take. It is 0 for palettes,
+    # transparency, CMYK and all other formats.
     channels: int = 0
-    bits: int = 0
-    lossless: bool = False
-    height_at: int = 0
-    frame: int = 0
+    bits: int = 0  # Bits in a sample, if it is not a TIFF or DICOM file.
+    lossless: bool = False  # The file is a lossless JPEG, which cannot be decoded at a reduced size.
+    height_at: int = 0  # Where a JPEG holds a stand-in for its height, if the real one follows the pixels. Otherwise 0.
+    frame: int = 0  # Its number in a DICOM file.
 
     @property
     def size(self) -> Size:
@@ -60,19 +53,13 @@ class Header(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """The numbers in a page.
-
-    Attributes:
-        is_picture: Whether they are colours, so that the `color_mode` "rgb" or "grayscale" applies to them.
-        has_values: Whether they can pass through as they are.
-        may_have_alpha: Whether the file leaves open if its last band is opacity.
-    """
+    """The numbers in a page."""
 
     channels: int
     dtype: np.dtype[Any]
-    is_picture: bool = True
-    has_values: bool = False
-    may_have_alpha: bool = False
+    is_picture: bool = True  # Whether they are colours, so that the `color_mode` "rgb" or "grayscale" applies to them.
+    has_values: bool = False  # Whether they can pass through as they are.
+    may_have_alpha: bool = False  # Whether the file leaves open if its last band is opacity.
 
     @classmethod
     def of_array(cls, channels: int, dtype: np.dtype[Any]) -> "Samples":
@@ -81,25 +68,16 @@ class Samples(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What is wanted of a file. Sizes are as displayed.
-
-    Attributes:
-        size: The page's size in the index.
-        orientation: The one to take, or 0 for the file's own.
-        least: A decoder may shrink the page, as far as this size.
-        version: The key under which the file's pages may be remembered.
-        may_hold_gil: Whether a decoder may be used that keeps other threads waiting.
-        out: An array of the stored shape, into which the page may or may not be decoded.
-    """
+    """What is wanted of a file. Sizes are as displayed."""
 
     page: int
-    size: Size
-    orientation: int
-    least: Size
+    size: Size  # The page's size in the index.
+    orientation: int  # The one to take, or 0 for the file's own.
+    least: Size  # A decoder may shrink the page, as far as this size.
     options: PixelOptions
-    version: Version = None
-    may_hold_gil: bool = False
-    out: Array | None = None
+    version: Version = None  # The key under which the file's pages may be remembered.
+    may_hold_gil: bool = False  # Whether a decoder may be used that keeps other threads waiting.
+    out: Array | None = None  # An array of the stored shape, into which the page may or may not be decoded.
 
 
 class Decoded(NamedTuple):
@@ -111,18 +89,12 @@ class Decoded(NamedTuple):
 
 
 class Format:
-    """One format. A subclass gives `header` and `decode`, and is listed in `registry.py`.
-
-    Attributes:
-        signature: A pattern for the first 132 bytes of a file.
-        suffixes: The endings that its files have, the usual one first.
-        holds_numbers: Whether it holds arrays whose values can pass through as they are.
-    """
+    """One format. A subclass gives `header` and `decode`, and is listed in `registry.py`."""
 
     name: str
-    signature: bytes
-    suffixes: tuple[str, ...]
-    holds_numbers = False
+    signature: bytes  # A pattern for the first 132 bytes of a file.
+    suffixes: tuple[str, ...]  # The endings that its files have, the usual one first.
+    holds_numbers = False  # Whether it holds arrays whose values can pass through as they are.
 
     def header(self, file: IO[bytes], start: bytes) -> Header:
         """The header of a file whose first bytes are `start`. A file that is cut short may raise `struct.error`."""
@@ -193,3 +165,59 @@ def xmp_orientation(data: bytes) -> int:
     """The orientation in an XMP block, or 0."""
     match = _XMP_ORIENTATION.search(data)
     return int(match[1]) if match else 0
+
+
+class NumbersFormat(Format):
+    """A format that holds arrays, which need not be pictures. A subclass gives `samples` and `values`."""
+
+    holds_numbers = True
+
+    def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
+        values, options = self.values(file, header), request.options
+        if options.keeps_values:
+            return passed_through(values, options)
+        samples = Samples.of_array(values.shape[2], values.dtype)
+        if not (samples.is_picture or (values.dtype == options.dtype == "uint16" and samples.channels in (1, 3))):
+            raise among_pictures(samples.channels, samples.dtype)
+        values = values * np.uint8(255) if values.dtype == np.bool_ else values
+        if samples.may_have_alpha and options.channels != 4 and values[:, :, 3].min() < 255:
+            way_out = 'Pass color_mode=4 for bands, or "rgba" for opacity'
+            raise ImageError(f"its fourth band may be opacity or not. {way_out}")
+        return Decoded(values)
+
+
+def among_pictures(channels: int, dtype: Any) -> ImageError:
+    way_out = f"Give all rows one kind, or keep the values with color_mode={channels} and dtype={str(dtype)!r}"
+    return ImageError(f"it holds {counted(channels, 'band')} of {dtype}, among pictures. {way_out}")
+
+
+def passed_through(values: Array, options: PixelOptions) -> Decoded:
+    """The values are only ever converted to a wider type, so none of them changes."""
+    found = f"it is an array of {values.dtype} with {values.shape[2]} channels"
+    if values.shape[2] != options.channels:
+        raise ImageError(f"{found}, where the batches have {options.channels}. Channels are the last axis")
+    if not np.can_cast(values.dtype, options.dtype):
+        wider = np.result_type(values.dtype, options.dtype).name
+        raise ImageError(f"{found}, whose values do not fit the batches' {options.dtype}. Pass dtype={wider!r}")
+    return Decoded(values.astype(options.dtype, copy=False))
+
+
+def from_flags(flags: Array, *, set_is_white: bool) -> Array:
+    """Zeros and ones as black and white. `flags` is overwritten."""
+    values = flags.view(np.uint8)  # In uint8, -1 is 255.
+    return np.negative(values, out=values) if set_is_white else np.subtract(values, np.uint8(1), out=values)
+
+
+def from_bits(rows: Array, width: int) -> Array:
+    """Rows of packed bits, in which a set bit is white."""
+    import cv2
+
+    return cv2.LUT(rows, _EIGHT_GREYS).view(np.uint8)[:, :width, None]
+
+
+def stretched(samples: Array, bits: int) -> Array:
+    """Unsigned samples of any depth, on the full scale of uint8 if they fit there, or else of uint16."""
+    dtype, white = (np.uint8, 255) if bits <= 8 else (np.uint16, 65535)
+    if bits in (8, 16):
+        return samples.astype(dtype, copy=False)
+    return np.asarray(np.rint(samples * (white / (2**bits - 1))), dtype)

@@ -5,9 +5,8 @@ from typing import IO, Any
 import numpy as np
 
 from keras_buckets.arrays import Array, with_channels
-from keras_buckets.checks import optional_module, within_limit
-from keras_buckets.formats.base import Header, NotAnImageError, Samples, Version, no_such_page
-from keras_buckets.formats.samples import NumbersFormat
+from keras_buckets.errors import optional_module, within_limit
+from keras_buckets.formats.base import Header, NotAnImageError, NumbersFormat, Samples, Version, no_such_page
 
 _SIZE = ["Rows", "Columns", "NumberOfFrames"]
 _SAMPLES = ["SamplesPerPixel", "BitsAllocated", "PixelRepresentation", "PhotometricInterpretation"]

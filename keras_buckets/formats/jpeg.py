@@ -11,10 +11,9 @@ import numpy as np
 from keras_buckets.arrays import Array, oriented_size, with_channels
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import pillow
-from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, read_at, xmp_orientation
+from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, read_at, stretched, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
 from keras_buckets.formats.pillow import PillowFormat, from_pillow
-from keras_buckets.formats.samples import stretched
 
 _SCAN, _END, _JFIF, _EXIF, _ADOBE = 0xDA, 0xD9, 0xE0, 0xE1, 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

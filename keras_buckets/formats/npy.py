@@ -8,12 +8,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
-from numpy.typing import NDArray
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.base import Header, Samples, all_bytes, read_at
-from keras_buckets.formats.samples import NumbersFormat
+from keras_buckets.formats.base import Header, NumbersFormat, Samples, all_bytes, read_at
 
 _LONGEST_HEADER = 4096
 
@@ -71,7 +69,7 @@ class Npy(NumbersFormat):
         return Samples.of_array((found := stored(file)).shape[2], found.dtype)
 
 
-def file_parts(array: NDArray[Any]) -> list[Any]:
+def file_parts(array: Array) -> list[Any]:
     """The bytes of the file that would hold `array`, as its header and a view of its values."""
     array, start = np.ascontiguousarray(array), io.BytesIO()
     npy_format.write_array_header_1_0(start, npy_format.header_data_from_array_1_0(array))

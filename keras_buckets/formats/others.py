@@ -9,12 +9,10 @@ from typing import IO
 import numpy as np
 
 from keras_buckets.arrays import Array, with_channels
-from keras_buckets.checks import optional_module
-from keras_buckets.errors import ImageError
+from keras_buckets.errors import ImageError, optional_module
 from keras_buckets.formats import pillow
-from keras_buckets.formats.base import Decoded, Header, Request, all_bytes
+from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, stretched
 from keras_buckets.formats.pillow import PillowFormat, from_pillow
-from keras_buckets.formats.samples import stretched
 
 _PPM_LARGEST = re.compile(rb"P[36](?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}")
 _AV1_SETTINGS = re.compile(rb"av1C\x81.(.)", re.DOTALL)

@@ -7,13 +7,11 @@ from typing import IO
 
 import numpy as np
 
-from keras_buckets.checks import limit, within_limit
-from keras_buckets.errors import ImageError
+from keras_buckets.errors import ImageError, limit, within_limit
 from keras_buckets.formats import fax, pdf_scans
-from keras_buckets.formats.base import Decoded, Format, Header, Request
+from keras_buckets.formats.base import Decoded, Format, Header, Request, from_bits, from_flags
 from keras_buckets.formats.jpeg import Jpeg
 from keras_buckets.formats.pdf_documents import opened
-from keras_buckets.formats.samples import from_bits, from_flags
 
 _POINTS_PER_INCH = 72
 # PDF viewers allow up to a kilobyte before the header. A zip or tar archive that holds a PDF is not one itself,

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets import files
-from keras_buckets.checks import optional_module, within_limit
-from keras_buckets.errors import ImageChangedError, ImageError
+from keras_buckets.errors import ImageChangedError, ImageError, optional_module, within_limit
 from keras_buckets.formats.base import no_such_page
 
 # pdfium keeps all that it has read of a document, so the open ones are limited in number and in bytes read.

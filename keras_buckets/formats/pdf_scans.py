@@ -7,7 +7,7 @@ page and where. It does not say how the image is coded or whether it is masked, 
 import ctypes
 from typing import Any, NamedTuple
 
-from keras_buckets.checks import optional_module
+from keras_buckets.errors import optional_module
 from keras_buckets.formats.pdf_documents import Document
 
 _FINE = 64  # pdfium gives positions in whole pixels, so they are asked for on a grid that is this many times finer.

@@ -9,8 +9,7 @@ import numpy as np
 from PIL import Image
 
 from keras_buckets.arrays import Array, with_channels
-from keras_buckets.checks import optional_module, within_limit
-from keras_buckets.errors import ImageError
+from keras_buckets.errors import ImageError, optional_module, within_limit
 from keras_buckets.formats.base import METADATA_BYTES, Format, Header, read_at, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
 

@@ -14,10 +14,9 @@ import numpy as np
 from keras_buckets.arrays import Array, with_channels
 from keras_buckets.errors import ImageError
 from keras_buckets.formats import base, pillow
-from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, read_at, xmp_orientation
+from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, from_bits, read_at, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
 from keras_buckets.formats.pillow import PillowFormat, from_pillow
-from keras_buckets.formats.samples import from_bits
 
 _IHDR, _CHUNK = struct.Struct(">I4sIIBB"), struct.Struct(">I4s")
 _SIGNATURE_BYTES = 8

@@ -12,12 +12,21 @@ from cachetools import LRUCache, cached
 
 from keras_buckets import files
 from keras_buckets.arrays import Array
-from keras_buckets.checks import limit, within_limit
-from keras_buckets.errors import ImageError
+from keras_buckets.errors import ImageError, limit, within_limit
 from keras_buckets.formats import exif, fax
 from keras_buckets.formats import tiff_colours as colours
-from keras_buckets.formats.base import Decoded, Format, Header, RawPhotoError, Request, Samples, Version, no_such_page
-from keras_buckets.formats.samples import among_pictures, passed_through
+from keras_buckets.formats.base import (
+    Decoded,
+    Format,
+    Header,
+    RawPhotoError,
+    Request,
+    Samples,
+    Version,
+    among_pictures,
+    no_such_page,
+    passed_through,
+)
 
 _SENSOR_DATA = (32803, 34892)  # Values of the tag Photometric.
 _UNCOMPRESSED, _OLD_JPEG = 1, 6

@@ -7,8 +7,7 @@ from PIL import Image
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError
-from keras_buckets.formats.base import Samples
-from keras_buckets.formats.samples import from_flags, stretched
+from keras_buckets.formats.base import Samples, from_flags, stretched
 
 # Values of the tags Photometric, Compression and ExtraSamples.
 WHITE_IS_ZERO, _GREY, RGB, _PALETTE, _CMYK, YCBCR, LAB, ICC_LAB = 0, 1, 2, 3, 5, 6, 8, 9

@@ -7,8 +7,7 @@ from typing import Any
 import pandas as pd
 
 from keras_buckets import files
-from keras_buckets.checks import column_names, whole_number
-from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.errors import InputError, column_names, counted, listing, warn, whole_number
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns, gather
 from keras_buckets.index.annotations.attach import annotated_table, without_collecting
@@ -17,11 +16,10 @@ from keras_buckets.index.annotations.sheet import with_stated_objects
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.containers.read import is_named_as_container
 from keras_buckets.index.file_labels import with_captions, with_inferred_labels
-from keras_buckets.index.listed import Listed
+from keras_buckets.index.gather import Listed
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.names import walk
-from keras_buckets.index.reading import DEFAULT_DPI
-from keras_buckets.index.scan import Known, Scanned, ScanOptions
+from keras_buckets.index.scan import DEFAULT_DPI, Known, Scanned, ScanOptions
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import warn_if_slow
 from keras_buckets.tables.columns import require_column

@@ -1,27 +1,26 @@
 """Turning labels, as people type them, into the numbers of classes."""
 
 import collections
+import contextlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import IntArray
-from keras_buckets.checks import finite_number
-from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.arrays import FloatArray, IntArray
+from keras_buckets.errors import InputError, counted, finite_number, listing, warn
 from keras_buckets.index.columns import RESERVED, box_columns, image_ids
-from keras_buckets.tables.cells import SHEET_ERROR, missing_numbers
-from keras_buckets.tables.columns import find_column, noted, row_name
-from keras_buckets.tables.lists import class_name
+from keras_buckets.tables.cells import SHEET_ERROR, as_list, class_name, is_empty, missing_numbers
+from keras_buckets.tables.columns import find_column, note, noted, row_name
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,400}))(\.0*)?", re.ASCII)
 # A column with this ending lies beside a column of class names, and gives each class's number.
 CLASS_NUMBER = "_class_number"
 _BOXES = "\nIf each row is a box, pass the table as annotations=."
+_FEW_CLASSES, _MOST_CLASSES = 100, 100_000
 
 
 def class_key(label: Any) -> Any:
@@ -160,13 +159,13 @@ def _pair(table: pd.DataFrame, x_col: Any, first: int, row: int) -> str:
     return f"{table[x_col].iat[row]}: {row_name(table, first)} and {row_name(table, row)}"
 
 
-def class_weights(given: Mapping[Any, float], names: list[Any]) -> NDArray[np.float32]:
+def class_weights(given: Mapping[Any, float], names: list[Any]) -> FloatArray:
     """Keys are class numbers, as in Keras; if they cannot be, class names. Other classes weigh 1."""
     keys, values = list(given), [finite_number(f"class_weight[{class_name(key)!r}]", given[key]) for key in given]
     if values and min(values) < 0:
         raise InputError(f"class_weight[{keys[values.index(min(values))]!r}] is {min(values)}. A weight is 0 or more.")
 
-    def weights_at(numbers: list[Any]) -> NDArray[np.float32]:
+    def weights_at(numbers: list[Any]) -> FloatArray:
         weights = np.ones(len(names), np.float32)
         weights[numbers] = values
         return weights
@@ -183,3 +182,39 @@ def class_weights(given: Mapping[Any, float], names: list[Any]) -> NDArray[np.fl
             f"{[names[int(key)] for key in keys]}. Write the labels that you mean as text, such as {str(keys[0])!r}."
         )
     return weights
+
+
+def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels: Collection[Any]) -> None:
+    """Give the `parts` what some of them lack of the table's columns. `labels` are known to hold classes.
+    Another column counts if its values repeat or are few. One of identifiers or captions does not."""
+    parts, labels = list(parts), [*labels, label_column(table)]
+    for column in table.columns.drop_duplicates(keep=False):
+        if column in ("filename", *RESERVED) or table[column].dtype.kind not in "Oiufb":
+            continue
+        most = _MOST_CLASSES if column in labels else min(max(len(table) // 2, _FEW_CLASSES), _MOST_CLASSES)
+        whole, in_parts = _contents(table[column], most), [_contents(part[column], most) for part in parts]
+        for kind, values in whole.items():
+            before = noted(table, column, kind)
+            if any(each.get(kind) != values for each in in_parts) and not values <= set(before):
+                ordered = sorted(values, key=str)
+                with contextlib.suppress(InputError):  # Only cells that may list several classes can be empty.
+                    ordered = encode(table, column, None)[1] if kind == "classes" else ordered
+                for part in parts:
+                    note(part, column, kind, ordered)
+
+
+def _contents(cells: "pd.Series[Any]", most: int) -> dict[str, set[Any]]:
+    """What `noted` would give for these cells."""
+    if cells.dtype.kind == "O" and pd.api.types.infer_dtype(cells).startswith("mixed"):
+        distinct = [cell for cell in cells.tolist() if not is_empty(cell)]
+    else:
+        distinct = cells.dropna().unique().tolist()
+    found: dict[str, set[Any]] = {"classes": set(), "items": set(), "characters": set()}
+    for cell in distinct:
+        if isinstance(cell, str):
+            found["characters"].update(cell)
+        if isinstance(cell, str | int | float) and len(found["classes"]) <= most:
+            found["classes"].add(class_name(cell))
+        if getattr(cell, "ndim", 1) == 1 and not isinstance(cell, int | float) and len(found["items"]) <= most:
+            found["items"].update(class_name(item) for item in as_list(cell) or () if isinstance(item, str | int))
+    return {kind: values for kind, values in found.items() if values and (kind == "characters" or len(values) <= most)}

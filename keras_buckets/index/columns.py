@@ -9,17 +9,16 @@ import pandas as pd
 
 from keras_buckets import files
 from keras_buckets.arrays import IntArray, batch_numbers, group_sizes, usable_batches
-from keras_buckets.checks import whole_number
-from keras_buckets.errors import ImageError, InputError
+from keras_buckets.errors import ImageError, InputError, whole_number
 from keras_buckets.formats import in_memory
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
-from keras_buckets.index import reading
+from keras_buckets.index import scan
 from keras_buckets.sources.locations import is_member
 from keras_buckets.sources.memory import HeldName, hold
+from keras_buckets.tables.cells import is_empty
 from keras_buckets.tables.columns import find_column, row_name
-from keras_buckets.tables.lists import is_empty
 
-RESERVED = (*"width height wxh batch_idx file_size file_mtime orientation turn page".split(), *reading.COLUMNS.values())
+RESERVED = (*"width height wxh batch_idx file_size file_mtime orientation turn page".split(), *scan.COLUMNS.values())
 # For each integer column: the least and greatest value, and what an empty cell or absent column means.
 # Empty cells arise when tables are concatenated. Orientation 0 is "as the file says".
 _INTEGERS = {"width": (1, 2**31, None), "height": (1, 2**31, None), "file_size": (0, 2**62, -1)}

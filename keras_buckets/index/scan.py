@@ -1,22 +1,80 @@
-"""Reading the headers of many files."""
+"""Reading the headers of many files, and noting in an index with which `exif` and `dpi` that was done."""
 
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from keras_buckets import files
 from keras_buckets.arrays import oriented_size
 from keras_buckets.box_formats import BOX_FORMATS
-from keras_buckets.checks import one_of, whole_number
-from keras_buckets.errors import ImageError, InputError
+from keras_buckets.errors import ImageError, InputError, finite_number, one_of, whole_number
 from keras_buckets.formats.registry import read_headers
 from keras_buckets.index.names import NameFinder
-from keras_buckets.index.reading import DEFAULT_DPI, check_values
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+DEFAULT_DPI = 200
+COLUMNS = {"exif": "exif_mode", "dpi": "pdf_dpi"}
+DEFAULTS: dict[str, Any] = {"exif": "apply", "dpi": DEFAULT_DPI}
+MIXED = "mixed"  # The table joins indexes that were read in different ways.
 SAME_TIME = 1e-5  # Times that differ by fewer seconds are equal, since a CSV or JSON index may round them.
+
+
+def check_values(exif: str, dpi: float) -> None:
+    """Refuse an `exif` or `dpi` that means nothing."""
+    one_of("exif", exif, ("apply", "ignore"))
+    if finite_number("dpi", dpi) <= 0:
+        raise InputError(f"dpi must be above 0, not {dpi!r}.")
+
+
+def record_reading(table: "pd.DataFrame", *, exif: str, dpi: float) -> None:
+    """Note in `table` how its files were read."""
+    for name, value in (("exif", exif), ("dpi", float(dpi))):
+        if value != DEFAULTS[name]:
+            table[COLUMNS[name]] = value
+        elif COLUMNS[name] in table.columns:
+            del table[COLUMNS[name]]
+
+
+def reading_of(table: "pd.DataFrame", x_col: Any = "filename") -> dict[str, Any]:
+    """The `exif` and `dpi` that the table records."""
+    found = {}
+    for name, column in COLUMNS.items():
+        if column in table.columns:
+            cells = table[column].astype(object).where(table[column].notna() & (table[column] != ""), DEFAULTS[name])
+            if name == "dpi" and cells.nunique() > 1:
+                cells = cells[_are_pdf(table, x_col)]
+            if values := cells.unique().tolist():
+                found[name] = values[0] if len(values) == 1 else MIXED
+    return found
+
+
+def chosen_reading(recorded: dict[str, Any], **given: Any) -> dict[str, Any]:
+    """The `exif` and `dpi` for further files: those that are `given`, or else the `recorded` ones, or the defaults."""
+    chosen = DEFAULTS | recorded | {name: value for name, value in given.items() if value is not None}
+    for name, value in chosen.items():
+        if value == MIXED:
+            raise InputError(f"The index's files were not all read with one {name}. Pass the {name} for new files.")
+    check_values(**chosen)
+    return chosen
+
+
+def check_reading(table: "pd.DataFrame", x_col: Any, *, exif: Any, dpi: Any) -> None:
+    """Refuse an index whose images look otherwise than `exif` and `dpi` would give them."""
+    recorded = DEFAULTS | reading_of(table, x_col)
+    turned = "orientation" in table.columns and bool((table["orientation"] > 1).any())
+    for name, wanted in (("exif", exif), ("dpi", dpi)):
+        if wanted not in (None, MIXED, recorded[name]) and (turned if name == "exif" else any(_are_pdf(table, x_col))):
+            problem = f"The index was not built with {name}={wanted!r}, so its images differ from those expected."
+            raise InputError(f"{problem} Build it with that {name}, or pass {name}={recorded[name]!r} here.")
+
+
+def _are_pdf(table: "pd.DataFrame", x_col: Any) -> list[bool]:
+    return [files.suffix(name) == ".pdf" for name in table[x_col].tolist()]
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,62 @@
 """From loaded pixels to a finished batch: filler, skipped rows, targets, weights and the batch transform."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import Array, IntArray
+from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, oriented_size
 from keras_buckets.errors import InputError, listing, warn
 from keras_buckets.fields.base import BatchContext, Field, Weights
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.raster import Raster
-from keras_buckets.load.batch import Batch, BatchInfo
 from keras_buckets.load.batch_transform import BatchTransform, Contents
 from keras_buckets.load.patch_layout import packed_inputs
 from keras_buckets.nested import leaves, mapped
 from keras_buckets.options import IMAGE_KEY, MASK_KEY, Options
-from keras_buckets.plan.base import Plan
+from keras_buckets.plan.base import Plan, Slots, Step
 from keras_buckets.plan.placement import Warps
-from keras_buckets.plan.step import Slots, Step
 from keras_buckets.plan.streams import Stream, generator
+from keras_buckets.plan.warp import Warp
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """What `map_batch` is told. Each field can be read as `info.rows` or as `info["rows"]`."""
+
+    rows: IntArray  # The table position of each image. Filler has that of the row which it repeats.
+    original_size: IntArray  # (n, 2): each image's height and width in the table.
+    # (n, 2), as (x, y). A point of the image, after `turn`, lies at `point * scale + offset` in the batch.
+    scale: FloatArray
+    offset: FloatArray  # (n, 2), as (x, y). It is negative where the image was cut.
+    rng: np.random.Generator  # A generator that depends only on the seed, the epoch, the batch and the rank.
+
+    @classmethod
+    def of(cls, rows: IntArray, warps: Sequence[Warp], rng: np.random.Generator) -> "BatchInfo":
+        sizes = np.array([oriented_size(warp.size, warp.orientation) for warp in warps], np.int64).reshape(-1, 2)
+        both = np.array([warp.scale_and_offset() for warp in warps], np.float32).reshape(-1, 2, 2)
+        return cls(rows.copy(), sizes, both[:, 0].copy(), both[:, 1].copy(), rng)
+
+    def in_slots(self, slots: Slots) -> "BatchInfo":
+        """Under patch packing each array begins with (n, slots). An empty slot has the row -1, and zeros."""
+        size, scale, offset = slots.spread(self.original_size), slots.spread(self.scale), slots.spread(self.offset)
+        return BatchInfo(slots.spread(self.rows, -1), size, scale, offset, self.rng)
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+
+@dataclass
+class Batch:
+    """Each field is an array, or a dict of arrays such as boxes and their labels."""
+
+    inputs: dict[str, Any]  # The image or its patches, the mask of its padding, and the further inputs.
+    targets: dict[str, Any]  # The targets, if the table has any.
+    weights: dict[str, Weights]  # Those of each target, if the batches carry weights.
+    row_weights: Weights | None  # Those of the rows or slots, if the batches carry weights.
+    info: Callable[[], BatchInfo]  # Gives what `map_batch` is told.
 
 
 class Loaded(NamedTuple):
@@ -124,7 +160,7 @@ class Assembler:
         if fresh:
             warn(f"Skipped, with weight zero (see summary().skipped_rows):{listing(list(fresh.values()))}")
 
-    def _fill_gaps(self, loaded: Loaded) -> tuple[IntArray, NDArray[np.bool_]]:
+    def _fill_gaps(self, loaded: Loaded) -> tuple[IntArray, BoolArray]:
         """Put repeats in place of filler and of unreadable rows. Return what each position shows, and which count."""
         step, shown = loaded.step, np.arange(len(loaded.step.rows))
         if step.real == len(shown) and not loaded.failed:

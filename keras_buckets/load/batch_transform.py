@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import Array, Size
-from keras_buckets.checks import takes_rng
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, takes_rng
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.raster import Raster
-from keras_buckets.load.following import TRIALS, has_moved, marked
+from keras_buckets.load.transforms import TRIALS, has_moved, marked
 from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import Options
 from keras_buckets.patching import patched
@@ -24,19 +23,12 @@ _MIXING = {"MixUp", "CutMix", "Mosaic"}
 
 @dataclass
 class Contents:
-    """What a batch transform can change.
+    """What a batch transform can change."""
 
-    Attributes:
-        rasters: The pixels of each raster, the image first.
-        labels: The targets that do not lie on the pixels.
-        weights: The weights that the user gave to the rows, if any.
-        inside: (rows, height, width) and false on padding, if that is needed.
-    """
-
-    rasters: dict[Raster, Array]
-    labels: dict[Field, Array]
-    weights: Array | None
-    inside: Array | None
+    rasters: dict[Raster, Array]  # The pixels of each raster, the image first.
+    labels: dict[Field, Array]  # The targets that do not lie on the pixels.
+    weights: Array | None  # The weights that the user gave to the rows, if any.
+    inside: Array | None  # (rows, height, width) and false on padding, if that is needed.
 
 
 def _from_keras(thing: Any) -> bool:

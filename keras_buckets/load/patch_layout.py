@@ -7,10 +7,9 @@ import numpy as np
 
 from keras_buckets.arrays import Array, IntArray, places_in_runs
 from keras_buckets.errors import InputError
-from keras_buckets.fields.base import WorkerField
-from keras_buckets.fields.layout import ArraySpec, Layout
+from keras_buckets.fields.base import ArraySpec, Layout, WorkerField
 from keras_buckets.options import PATCH_KEYS
-from keras_buckets.plan.step import Slots, Step
+from keras_buckets.plan.base import Slots, Step
 
 
 def layout_of(step: Step, fields: Sequence[WorkerField], patch_size: int | None) -> Layout:

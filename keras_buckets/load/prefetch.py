@@ -14,22 +14,19 @@ import numpy as np
 from keras_buckets import files
 from keras_buckets.arrays import ALIGNMENT, IntArray
 from keras_buckets.errors import WorkerError
-from keras_buckets.fields.base import WorkerField
-from keras_buckets.fields.layout import Layout
+from keras_buckets.fields.base import Layout, WorkerField
 from keras_buckets.fields.objects import Objects
 from keras_buckets.load.assemble import Loaded
 from keras_buckets.load.patch_layout import layout_of
 from keras_buckets.load.sample import Forms, Sample, SampleJob, Task, adopt
 from keras_buckets.options import Options, ProcessOptions
 from keras_buckets.pixels.image_ref import FILE
-from keras_buckets.plan.base import Plan
+from keras_buckets.plan.base import Plan, Step
 from keras_buckets.plan.placement import Placement, Warps
-from keras_buckets.plan.step import Step
 from keras_buckets.rows import Rows
 from keras_buckets.store.cache import Cache
 from keras_buckets.store.match import MatchedPack
-from keras_buckets.workers.pool import Pool, worker_count
-from keras_buckets.workers.threads import Ticket
+from keras_buckets.workers.pool import Pool, Ticket, worker_count
 
 _PROBE_ROWS = 64
 _FEW_WORKERS, _TASKS_PER_WORKER = 4, 3

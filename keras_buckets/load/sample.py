@@ -9,8 +9,7 @@ import numpy as np
 
 from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import ImageError, InputError, WorkerError
-from keras_buckets.fields.base import WorkerField
-from keras_buckets.fields.layout import Layout
+from keras_buckets.fields.base import Layout, WorkerField
 from keras_buckets.fields.raster import Raster
 from keras_buckets.load.patch_layout import write_patches
 from keras_buckets.load.pipelines import reseed_generators
@@ -19,8 +18,8 @@ from keras_buckets.options import Options
 from keras_buckets.pixels.decode import Decoder
 from keras_buckets.pixels.geometry import PixelForm, write
 from keras_buckets.pixels.image_ref import ImageRef, RefBlock
+from keras_buckets.plan.base import Step
 from keras_buckets.plan.placement import Placement, Warps
-from keras_buckets.plan.step import Step
 from keras_buckets.plan.warp import Warp
 from keras_buckets.store.pack import Pack
 from keras_buckets.store.reader import ImageReader, Offer, Store

@@ -5,20 +5,57 @@ import io
 from collections.abc import Iterator
 from typing import IO
 
+import cv2
+import numpy as np
+from PIL import Image
+
 from keras_buckets import files
-from keras_buckets.arrays import Array, oriented_size
+from keras_buckets.arrays import Array, oriented_size, with_channels
 from keras_buckets.errors import ImageChangedError, ImageError
 from keras_buckets.formats.base import Decoded, Request, Version
 from keras_buckets.formats.registry import START_BYTES, identify
 from keras_buckets.options import PixelOptions
-from keras_buckets.pixels import colour, geometry
+from keras_buckets.pixels import geometry
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.pixels.resize import resize
 from keras_buckets.plan.warp import Box
 from keras_buckets.sources import Source, source_for
 
+# ITU-R 601 luma, in Pillow's own fixed point, so that every path gives the same grey.
+_LUMA = np.array([19595, 38470, 7471], np.uint64)
 _READ_WHOLE = 16 * 2**20
 _REBUILD = "Rebuild the index: keras-buckets index --update"
+
+
+def convert(pixels: Array, channels: int, dtype: str) -> Array:
+    """Scale the depth, composite on white unless alpha is wanted, and add or merge channels."""
+    if pixels.dtype != dtype:
+        if dtype == "uint16":
+            pixels = pixels * np.uint16(257)
+        else:
+            pixels = with_channels(cv2.convertScaleAbs(pixels, alpha=1 / 257))
+    if pixels.shape[2] == channels:
+        return pixels
+    white = np.iinfo(pixels.dtype).max
+    alpha = None
+    if pixels.shape[2] in (2, 4):
+        pixels, alpha = pixels[:, :, :-1], pixels[:, :, -1:]
+        if channels != 4:
+            ink = (white - pixels).astype(np.uint32) * alpha
+            pixels = (white - (ink + white // 2) // white).astype(pixels.dtype)
+    if channels == 1:
+        return pixels if pixels.shape[2] == 1 else _grey(pixels)
+    if pixels.shape[2] == 1:
+        pixels = cv2.cvtColor(np.ascontiguousarray(pixels), cv2.COLOR_GRAY2RGB)
+    if channels == 3:
+        return pixels
+    return np.dstack([pixels, np.full_like(pixels[:, :, :1], white) if alpha is None else alpha])
+
+
+def _grey(rgb: Array) -> Array:
+    if rgb.dtype == np.uint8:
+        return np.asarray(Image.fromarray(rgb).convert("L"))[:, :, None]
+    return np.asarray((rgb @ _LUMA + 0x8000) >> 16, rgb.dtype)[:, :, None]
 
 
 @contextlib.contextmanager
@@ -75,8 +112,8 @@ class Decoder:
         size, (height, width) = oriented_size(ref.stored_size, orientation), extent or pixels.shape[:2]
         if (height, width) != size:
             channels = options.channels if pixels.shape[2] in (2, 4) else min(options.channels, pixels.shape[2])
-            pixels = colour.convert(pixels, channels, options.dtype)
+            pixels = convert(pixels, channels, options.dtype)
             how = options.filter if options.resizes else "nearest"  # A fax is stretched alike under all filters.
             window, alpha = Box(0, 0, height, width), not options.keeps_values
             pixels = resize(pixels, window, size, how, reduced=extent is not None, alpha=alpha)
-        return geometry.orient(colour.convert(pixels, options.channels, options.dtype), orientation)
+        return geometry.orient(convert(pixels, options.channels, options.dtype), orientation)

@@ -1,43 +1,94 @@
 """What all plans share. A plan gives the steps of every epoch, as a pure function of sizes, options and the epoch."""
 
 import abc
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import IntArray, group_sizes, places_in_runs, stable_order, starts_of
-from keras_buckets.checks import within_limit
-from keras_buckets.errors import InputError
+from keras_buckets.arrays import (
+    Array,
+    BoolArray,
+    FloatArray,
+    IntArray,
+    Size,
+    group_sizes,
+    places_in_runs,
+    stable_order,
+    starts_of,
+)
+from keras_buckets.errors import InputError, whole_number, within_limit
 from keras_buckets.options import PlanOptions
 from keras_buckets.plan.shapes import placed_sizes
 from keras_buckets.plan.sizing import scaled
-from keras_buckets.plan.step import ALONE, Ranks, Step
 
 THIN = 0.5  # Batches that are less full than this get a warning.
 
 
-class PlanInput(NamedTuple):
-    """What a plan knows of each row.
+@dataclass(frozen=True)
+class Ranks:
+    """Says which share of each step this process gets. Its batches are split further over its `devices`."""
 
-    Attributes:
-        sizes: Its (height, width) after the sizing rule.
-        aspects: Its size before that rule, by which `"resize"` chooses its shape.
-        fixed: The sizes are those that a transform gives, so `crop` and `scales` do not change them.
-        widened: Some sizes are wider than their images, which are padded to them.
-        stored: The index's `batch_idx`, which is kept if the options allow.
-        balance: Its value of the column `balance`, as a number.
-        left_out: Whether it comes in no batch.
+    rank: int = 0
+    world_size: int = 1
+    devices: int = 1
+
+    def __post_init__(self) -> None:
+        if whole_number("rank", self.rank, minimum=0) >= whole_number("world_size", self.world_size):
+            raise InputError(f"rank counts from 0, so it must be below world_size={self.world_size}, not {self.rank}.")
+
+
+ALONE = Ranks()
+
+
+class Slots(NamedTuple):
+    """Where the images of a step lie when they are packed as patches. Each array has an entry for each image."""
+
+    shape: tuple[int, int]  # The rows of tokens in the batch, and the slots in each.
+    token_rows: IntArray  # Which row of tokens holds the image.
+    slots: IntArray  # Its number in that row, from 0.
+    firsts: IntArray  # Its first token in that row.
+    canvases: IntArray  # Its (height, width) in pixels, which are whole patches.
+
+    def spread(self, values: Array, empty: Any = 0) -> Array:
+        """One value for each image, as an array whose first two axes are `shape`."""
+        result = np.full((*self.shape, *values.shape[1:]), "" if values.dtype == object else empty, values.dtype)
+        result[self.token_rows, self.slots] = values
+        return result
+
+
+class Step(NamedTuple):
+    """One rank's part of one step. `rows[real:]` are filler: repeats that carry no weight.
+
+    Under `balance`, `copies` tells apart the draws of one row, so that each gets its own augmentation.
+    The images are resized by `scale`, which the `canvas` allows for. With `slots`, they are packed as patches, each
+    has a canvas of its own, and the step's `canvas` is (tokens in a row, 1).
     """
 
-    sizes: IntArray
-    aspects: IntArray | None = None
-    fixed: bool = False
-    widened: bool = False
-    stored: IntArray | None = None
-    balance: IntArray | None = None
-    left_out: NDArray[np.bool_] | None = None
+    epoch: int
+    rows: IntArray
+    real: int
+    copies: IntArray | None
+    canvas: Size
+    scale: float = 1.0
+    slots: Slots | None = None
+
+    def canvas_of(self, position: int) -> Size:
+        if self.slots is None:
+            return self.canvas
+        return self.slots.canvases.item(position, 0), self.slots.canvases.item(position, 1)
+
+
+class PlanInput(NamedTuple):
+    """What a plan knows of each row."""
+
+    sizes: IntArray  # Its (height, width) after the sizing rule.
+    aspects: IntArray | None = None  # Its size before that rule, by which `"resize"` chooses its shape.
+    fixed: bool = False  # The sizes are those that a transform gives, so `crop` and `scales` do not change them.
+    widened: bool = False  # Some sizes are wider than their images, which are padded to them.
+    stored: IntArray | None = None  # The index's `batch_idx`, which is kept if the options allow.
+    balance: IntArray | None = None  # Its value of the column `balance`, as a number.
+    left_out: BoolArray | None = None  # Whether it comes in no batch.
 
 
 class Plan(abc.ABC):
@@ -48,27 +99,20 @@ class Plan(abc.ABC):
 
     Attributes:
         size_ids: Each row's number among the distinct `sizes`.
-        shape_ids: Each row's number among the `shapes`. `canvases` holds those at each of the `scales`.
-        exact: Whether each image has the size of its shape.
-        may_fill: Whether any step can hold filler, so that all batches need weights.
-        batch_length: The first axis of each step, on one rank.
-        weight: That of a real row. Keras averages the loss over filler too, and this factor undoes that in an epoch.
-        chosen: The shapes that were given or chosen, which `like` keeps.
-        stored: The index's `batch_idx`, if each of its batches has one size.
-        slots: Under patch packing, the images that a row of tokens has room for.
     """
 
     batch_size: int
-    shape_ids: IntArray
+    shape_ids: IntArray  # Each row's number among the `shapes`. `canvases` holds those at each of the `scales`.
     shapes: IntArray
     canvases: IntArray
-    exact: bool
-    may_fill: bool
-    batch_length: IntArray
+    exact: bool  # Whether each image has the size of its shape.
+    may_fill: bool  # Whether any step can hold filler, so that all batches need weights.
+    batch_length: IntArray  # The first axis of each step, on one rank.
+    # That of a real row. Keras averages the loss over filler too, and this factor undoes that in an epoch.
     weight: float
-    chosen: IntArray | None = None
-    stored: IntArray | None = None
-    slots: int | None = None
+    chosen: IntArray | None = None  # The shapes that were given or chosen, which `like` keeps.
+    stored: IntArray | None = None  # The index's `batch_idx`, if each of its batches has one size.
+    slots: int | None = None  # Under patch packing, the images that a row of tokens has room for.
 
     def __init__(self, rows: PlanInput, options: PlanOptions, ranks: Ranks = ALONE, *, fill_rare: bool = True) -> None:
         self.rows, self.options, self.ranks, self.fill_rare = rows, options, ranks, fill_rare
@@ -118,7 +162,7 @@ class Plan(abc.ABC):
             return any((shapes[self.shape_of_size] > self.sizes_at(scale)).any() for scale, shapes in pairs)
         return self.shape_mode == "pad" and (self.rows.widened or not self.exact)
 
-    def weights(self, length: int, real: NDArray[np.bool_] | None) -> NDArray[np.float32]:
+    def weights(self, length: int, real: BoolArray | None) -> FloatArray:
         """The weights of a batch in which only the `real` rows count, or all."""
         weights = np.full(length, self.weight, np.float32)
         return weights if real is None else weights * real

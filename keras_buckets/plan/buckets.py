@@ -11,11 +11,9 @@ import numpy as np
 from keras_buckets.arrays import IntArray, group_sizes, places_in_runs, stable_order, starts_of, usable_batches
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.options import AUTO, PlanOptions
-from keras_buckets.plan.automatic import automatic_shapes
-from keras_buckets.plan.base import THIN, Plan, PlanInput
-from keras_buckets.plan.shapes import assign_shapes, best_shapes, own_shapes
+from keras_buckets.plan.base import ALONE, THIN, Plan, PlanInput, Ranks, Step
+from keras_buckets.plan.shapes import assign_shapes, automatic_shapes, best_shapes, own_shapes
 from keras_buckets.plan.sizing import draw_scales, lead_with_unlike_scales, scaled
-from keras_buckets.plan.step import ALONE, Ranks, Step
 from keras_buckets.plan.streams import Stream, generator
 
 _MANY_COMPILES = 50

@@ -8,11 +8,10 @@ height and width that occurs is within reach. When no such move helps, a few cor
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import IntArray
+from keras_buckets.arrays import FloatArray, IntArray
 
-_Floats = NDArray[np.float64]
+_Floats = FloatArray
 _NEAR = np.array([0, 1, -1, 2, -2, 3, -3, 5, -5, 9, -9, 16, -16])
 _FAR = 22
 _MOST_POINTS = 6000

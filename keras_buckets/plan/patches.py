@@ -15,10 +15,9 @@ import numpy as np
 from keras_buckets.arrays import DEFAULT_BATCH_SIZE, IntArray, places_in_runs, stable_order, starts_of
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.options import PlanOptions
-from keras_buckets.plan.base import THIN, Plan, PlanInput
+from keras_buckets.plan.base import ALONE, THIN, Plan, PlanInput, Ranks, Slots, Step
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.plan.shapes import own_shapes
-from keras_buckets.plan.step import ALONE, Ranks, Slots, Step
 from keras_buckets.plan.streams import Stream, generator
 
 # A small table may have no two images of one length to swap. It is packed anew for each epoch, unless that needs more

@@ -1,17 +1,21 @@
 """Choosing a few shapes for many sizes, and giving each size its shape."""
 
+import bisect
+import functools
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from keras_buckets.arrays import IntArray, group_sizes
-from keras_buckets.checks import one_of, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.arrays import Array, FloatArray, IntArray, group_sizes
+from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.options import SHAPE_MODES, PlanOptions
 from keras_buckets.plan.corners import best_corners, cheapest
 
 _RESTARTS, _ITERATIONS, _MOST_SIZES = 8, 40, 6000
+_FEW_SIZES, _SOME_SIZES, _FULL_ENOUGH = 8, 32, 0.85
+_MOST_SHAPES, _MOST_WASTE = 16, 0.1
+_MOST_GAIN = 1.2  # The quick search seldom wastes more than this many times what the thorough one does.
 
 
 def choose_shapes(
@@ -71,7 +75,7 @@ def distinct_sizes(sizes: IntArray, counts: IntArray) -> tuple[IntArray, IntArra
     return sizes[first], np.bincount(ids, counts).astype(np.int64)
 
 
-def own_shapes(sizes: NDArray[Any], shape_mode: str, multiple_of: int) -> IntArray:
+def own_shapes(sizes: Array, shape_mode: str, multiple_of: int) -> IntArray:
     """Each size rounded to `multiple_of`: up for padding, down for cropping, to the nearest for resizing."""
     offset = {"pad": multiple_of - 1, "crop": 0, "resize": multiple_of / 2}[shape_mode]
     steps: IntArray = np.maximum((sizes + offset) // multiple_of, 1).astype(np.int64)
@@ -113,13 +117,13 @@ def padded_and_cut(sizes: IntArray, shapes: IntArray, counts: IntArray, shape_mo
     return float((whole - kept) / real), float((real - kept) / real)
 
 
-def _features(sizes: NDArray[Any]) -> NDArray[np.float64]:
+def _features(sizes: Array) -> FloatArray:
     """Log aspect ratio and log area."""
     height, width = np.log(sizes).T
     return np.stack([width - height, width + height], axis=1)
 
 
-def _nearest(points: NDArray[np.float64], centres: NDArray[np.float64]) -> tuple[IntArray, NDArray[np.float64]]:
+def _nearest(points: FloatArray, centres: FloatArray) -> tuple[IntArray, FloatArray]:
     numbers, least = np.zeros(len(points), np.int64), np.full(len(points), np.inf)
     aspects, areas = np.ascontiguousarray(points.T)
     for number, (aspect, area) in enumerate(centres):
@@ -129,13 +133,13 @@ def _nearest(points: NDArray[np.float64], centres: NDArray[np.float64]) -> tuple
     return numbers, least
 
 
-def _means(points: NDArray[np.float64], weights: NDArray[Any], ids: NDArray[Any]) -> tuple[Any, Any]:
+def _means(points: FloatArray, weights: Array, ids: Array) -> tuple[Any, Any]:
     totals = np.bincount(ids, weights)
     sums = np.stack([np.bincount(ids, weights * column) for column in points.T], axis=1)
     return sums[totals > 0] / totals[totals > 0, None], totals[totals > 0]
 
 
-def _centres(sizes: IntArray, counts: IntArray, number: int) -> NDArray[np.float64]:
+def _centres(sizes: IntArray, counts: IntArray, number: int) -> FloatArray:
     """Weighted k-means, the best of several k-means++ starts, as fractional (height, width)."""
     points, weights, step = _features(sizes), counts.astype(np.float64), 0.01
     while len(points) > max(_MOST_SIZES, 4 * number):
@@ -154,3 +158,40 @@ def _centres(sizes: IntArray, counts: IntArray, number: int) -> NDArray[np.float
         results.append((float((_nearest(points, centres)[1] * weights).sum()), centres))
     aspect, area = min(results, key=lambda result: result[0])[1].T
     return np.stack([np.exp((area - aspect) / 2), np.exp((area + aspect) / 2)], axis=1)
+
+
+def automatic_shapes(sizes: IntArray, counts: IntArray, options: PlanOptions, batch_size: int) -> IntArray | None:
+    """The fewest shapes that waste little on `counts` images of each size, or `None` if the sizes can stay exact.
+    A batch of one rare size is small, and no random sample. Few shapes mend both, and keep compiling short."""
+    mode, multiple_of = options.shape_mode, options.multiple_of
+    exact, rows = distinct_sizes(own_shapes(sizes, mode, multiple_of), counts)
+    if len(exact) <= _FEW_SIZES:
+        return None
+    lengths = np.full(len(exact), batch_size)
+    if options.pixels_per_batch is not None:
+        lengths = np.clip(options.pixels_per_batch // exact.prod(axis=1), 1, batch_size)
+    if len(exact) <= _SOME_SIZES and rows.sum() >= _FULL_ENOUGH * (-(-rows // lengths) * lengths).sum():
+        return None
+
+    @functools.cache
+    def search(number: int, *, thorough: bool) -> tuple[float, IntArray]:
+        shapes = best_shapes(sizes, counts, number, mode, multiple_of, thorough=thorough)
+        return _waste(sizes, assign_shapes(sizes, shapes, options), counts, mode), shapes
+
+    # A quick search finds about the right number. The thorough one may then do with fewer.
+    numbers = range(1, _MOST_SHAPES)
+    number = 1 + bisect.bisect_left(numbers, True, key=lambda each: search(each, thorough=False)[0] <= _MOST_WASTE)
+    while number > 1 and search(number - 1, thorough=False)[0] <= _MOST_WASTE * _MOST_GAIN:
+        if search(number - 1, thorough=True)[0] > _MOST_WASTE:
+            break
+        number -= 1
+    return min(search(number, thorough=True), search(number, thorough=False), key=lambda found: found[0])[1]
+
+
+def _waste(sizes: IntArray, fitted: IntArray, counts: IntArray, shape_mode: str) -> float:
+    """The pixels that are added, cut or resampled away, as a share of the images' own."""
+    padded, cut = padded_and_cut(sizes, fitted, counts, shape_mode)
+    if shape_mode != "resize":
+        return padded + cut
+    own = sizes.prod(axis=1, dtype=np.float64)
+    return cut + float((np.abs(fitted.prod(axis=1) - own) * counts).sum() / (own * counts).sum())

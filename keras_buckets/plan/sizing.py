@@ -3,9 +3,8 @@
 import itertools
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import IntArray
+from keras_buckets.arrays import FloatArray, IntArray
 from keras_buckets.options import PixelOptions
 
 
@@ -30,7 +29,7 @@ def sized(sizes: IntArray, options: PixelOptions, *, stored: bool = False) -> In
     return scaled(sizes, np.minimum(factors, 1) if stored else factors)
 
 
-def scaled(sizes: IntArray, scale: float | NDArray[np.float64]) -> IntArray:
+def scaled(sizes: IntArray, scale: float | FloatArray) -> IntArray:
     """Sizes times one scale, or times a column of scales."""
     return np.asarray(np.maximum(sizes * scale + 0.5, 1).astype(np.int64))
 

@@ -7,9 +7,8 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import FIRST_THAT_SWAPS, MIRRORS_X, MIRRORS_Y, Size, oriented_size
+from keras_buckets.arrays import FIRST_THAT_SWAPS, MIRRORS_X, MIRRORS_Y, FloatArray, Size, oriented_size
 
 # Where an image lies in its shape: the shares of the spare rows and columns that come before it, each below 1.
 Anchor = tuple[float, float]
@@ -28,7 +27,7 @@ class Box(NamedTuple):
     width: float
 
     @classmethod
-    def between(cls, corners: NDArray[np.float64]) -> "Box":
+    def between(cls, corners: FloatArray) -> "Box":
         """The box with two opposite corners, each as (x, y)."""
         (left, top), (right, bottom) = np.sort(corners, axis=0).tolist()
         return cls(top, left, bottom - top, right - left)
@@ -41,7 +40,7 @@ class Box(NamedTuple):
         top, left, height, width = map(round, self)
         return slice(top, top + height), slice(left, left + width)
 
-    def corners(self) -> NDArray[np.float64]:
+    def corners(self) -> FloatArray:
         """The top left and the bottom right corner, each as (x, y)."""
         return np.array([[self.left, self.top], [self.left + self.width, self.top + self.height]], np.float64)
 
@@ -63,7 +62,7 @@ class Warp(NamedTuple):
     target: Box
     canvas: Size
 
-    def points(self, xy: NDArray[np.float64]) -> NDArray[np.float64]:
+    def points(self, xy: FloatArray) -> FloatArray:
         """Where points of the image, as an array whose last axis is (x, y), lie on the canvas."""
         scale, offset = self.scale_and_offset()
         return np.asarray(_oriented(xy, self.size, self.orientation) * scale + offset)
@@ -120,7 +119,7 @@ def _placed(inner: Size, outer: Size, anchor: Anchor) -> Box:
     return Box(int((outer[0] - inner[0] + 1) * anchor[0]), int((outer[1] - inner[1] + 1) * anchor[1]), *inner)
 
 
-def _oriented(xy: NDArray[np.float64], size: Size, orientation: int) -> NDArray[np.float64]:
+def _oriented(xy: FloatArray, size: Size, orientation: int) -> FloatArray:
     if orientation == 1:
         return xy
     moved = np.where([orientation in MIRRORS_X, orientation in MIRRORS_Y], np.array(size[::-1]) - xy, xy)

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_buckets.arrays import with_channels
-from keras_buckets.checks import optional_module, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, optional_module, whole_number
 from keras_buckets.index.classes import class_key
 from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.load.transforms import SampleTransform

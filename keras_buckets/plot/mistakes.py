@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from keras_buckets.checks import whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, whole_number
 from keras_buckets.fields.base import FieldSpec
 from keras_buckets.fields.classes import MultiHot
 from keras_buckets.fields.columns import Columns
@@ -16,8 +15,8 @@ from keras_buckets.index.classes import class_key, label_column
 from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.options import Options
 from keras_buckets.plot.grids import SHOWN_SIDE, grid, new_figure
+from keras_buckets.tables.cells import as_list, is_empty
 from keras_buckets.tables.columns import find_column, require_column
-from keras_buckets.tables.lists import as_list, is_empty
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

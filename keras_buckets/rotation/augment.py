@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from keras_buckets.rotation.weights import PLACES, TILE
+from keras_buckets.rotation.scoring import PLACES, TILE
 
 PAPER = 255
 WINDOW = 480  # The loader cuts a window of this side from each page, and the crops are taken from it.

@@ -21,8 +21,7 @@ from keras_buckets.cores import available_cores
 from keras_buckets.index.build import build
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.index.scan import ScanOptions
-from keras_buckets.rotation.scoring import Scorer
-from keras_buckets.rotation.weights import MAX_SIDE, SHIPPED, TURNS, Weights
+from keras_buckets.rotation.scoring import MAX_SIDE, SHIPPED, TURNS, Scorer, Weights
 
 ACTIONS = TURNED, UPRIGHT, UNSURE, BLANK, FAILED = "turned", "upright", "unsure", "blank", "failed"
 UNCALIBRATED = "the model was never calibrated"

@@ -10,8 +10,24 @@ import numpy as np
 from keras import layers, ops
 
 from keras_buckets.rotation.augment import CROPS_IN_A_WINDOW
-from keras_buckets.rotation.scoring import CLEAR_EDGE, CONTRAST, DOUBT, PICTURE, POWER, SAMPLED, SKEWNESS, STEP, TILES
-from keras_buckets.rotation.weights import CONVOLUTIONS, FAINTEST, PLACES, TILE, TURNS, Weights, turned_copies
+from keras_buckets.rotation.scoring import (
+    CLEAR_EDGE,
+    CONTRAST,
+    CONVOLUTIONS,
+    DOUBT,
+    FAINTEST,
+    PICTURE,
+    PLACES,
+    POWER,
+    SAMPLED,
+    SKEWNESS,
+    STEP,
+    TILE,
+    TILES,
+    TURNS,
+    Weights,
+    turned_copies,
+)
 
 _LAST = {"data_format": "channels_last"}
 

@@ -1,11 +1,23 @@
-"""Judging a page with NumPy alone, by the tiles that hold the most print. `network` does the same in Keras."""
+"""The rotation network in NumPy: its weights, and its verdict on the tiles of a page that hold the most print.
+
+Every filter exists in four turned copies that share their weights. Turning a page therefore only moves the four scores
+round by one place. So the network can learn from upright pages alone, what it learns of one angle holds for all four,
+and blank paper gets four equal scores.
+"""
+
+from pathlib import Path
+from typing import IO, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_buckets.rotation.weights import FAINTEST, TILE, TURNS, Weights
-
+SHIPPED = Path(__file__).with_name("weights.npz")
+TURNS, MAX_SIDE = 4, 1600
+# The filters (before they are turned), the kernel's side and the stride. Together they see 72 pixels at a time.
+CONVOLUTIONS = [(8, 6, 3), (16, 3, 2), (32, 3, 2), (32, 3, 1), (96, 3, 2), (64, 1, 1), (1, 1, 1)]
+TILE, PLACES = 120, 9  # The side of the squares that the network reads, and the places in one that it scores.
+FAINTEST = 6.0  # The contrast of each tile is made equal, unless it is as low as this many shades of grey.
 TILES = (32, 24, 12, 4)  # So many tiles are read at the page's size, at half of it, and so on.
 STEP = 96  # A tile is a square of a grid, with some more pixels on each side.
 SAMPLED = 4  # To find the print, one pixel in so many is looked at, across and down.
@@ -15,6 +27,38 @@ DOUBT = 0.5  # This much weight is given to no answer at all, so that a few spec
 # A tile of a picture has this weight, contrast and, at most, skewness. Print has a little ink on much paper.
 PICTURE, CONTRAST, SKEWNESS = 0.8, 20.0, 2.0
 _FIRST_TILES, _CERTAIN = (4, 3, 2, 1), 0.99  # If so few tiles give this confidence, the others are not read.
+
+
+def turned_copies(shape: tuple[int, ...], side: int) -> np.ndarray:
+    """For each weight of a whole kernel, its place in the flattened kernel of `shape`, which has a column for each
+    filter. A turned filter reads the channels that are turned as far."""
+    places = np.arange(np.prod(shape)).reshape(side, side, -1, shape[1])
+    shift = places.shape[2] // TURNS
+    return np.concatenate([np.roll(np.rot90(places, turn), turn * shift, axis=2) for turn in range(TURNS)], axis=3)
+
+
+class Weights(NamedTuple):
+    """Each convolution's kernel and bias, the factor from scores to probabilities, and the pages' longest side."""
+
+    arrays: list[np.ndarray]
+    sharpness: float
+    max_side: int = MAX_SIDE
+
+    @classmethod
+    def read(cls, file: Path | IO[bytes] = SHIPPED) -> "Weights":
+        with np.load(file) as stored:
+            *arrays, sharpness, max_side = stored.values()
+        return cls(arrays, float(sharpness), int(max_side))
+
+    def write(self, file: IO[bytes]) -> None:
+        np.savez(file, *self.arrays, self.sharpness, self.max_side)
+
+    def layers(self) -> list[tuple[np.ndarray, np.ndarray, int]]:
+        """The whole kernel, the whole bias and the stride of each convolution."""
+        return [
+            (kernel.ravel()[turned_copies(kernel.shape, side)], np.tile(bias, TURNS), stride)
+            for kernel, bias, (_, side, stride) in zip(self.arrays[::2], self.arrays[1::2], CONVOLUTIONS, strict=True)
+        ]
 
 
 def _busiest_tiles(page: np.ndarray, count: int) -> np.ndarray:

@@ -19,8 +19,7 @@ from keras_buckets.files import write_bytes
 from keras_buckets.index.derive import ANGLES
 from keras_buckets.rotation import THRESHOLD, augment
 from keras_buckets.rotation.network import new_network, page_model
-from keras_buckets.rotation.scoring import Scorer, softmax
-from keras_buckets.rotation.weights import MAX_SIDE, SHIPPED, TILE, Weights
+from keras_buckets.rotation.scoring import MAX_SIDE, SHIPPED, TILE, Scorer, Weights, softmax
 
 _CROPS, _PAGES_IN_A_STEP = 40_000, 32  # The default number of epochs gives about this many crops.
 _MOST_DEFAULT_EPOCHS, _MOST_TO_CALIBRATE, _MOST_WRONG = 150, 100, 0.01

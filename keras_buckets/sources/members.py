@@ -1,20 +1,174 @@
-"""Images inside containers, read from the places that their names state."""
+"""Images inside containers, read from the places that their names state, and unpacked in bounded memory.
 
+| codec | the place's `offset` | `skip` |
+| --- | --- | --- |
+| a key of `BLOCK_CODECS` | where a block of `stored` bytes begins | where the image begins in the unpacked block |
+| `targz`, `tarbz2`, `tarxz` | where the image begins in the unpacked file | |
+| `zip` | the number of the member | |
+| `rows` | the number of a Parquet row group; `stored` is that of the column | the row within the group |
+"""
+
+import bz2
+import contextlib
 import functools
 import io
-from typing import IO
+import lzma
+import os
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Hashable
+from typing import IO, Any, Protocol
+
+import cramjam
+from cachetools import LRUCache, cached
 
 from keras_buckets import files
-from keras_buckets.checks import within_limit
-from keras_buckets.errors import ImageChangedError
-from keras_buckets.sources import unpacking
-from keras_buckets.sources.base import Source
+from keras_buckets.errors import ImageChangedError, optional_module, within_limit
+from keras_buckets.sources.base import Source, read_exactly
+from keras_buckets.sources.gzip_stream import GzipStreams
 from keras_buckets.sources.locations import Location, Packing, checksum, location_of
-from keras_buckets.sources.unpacking import Holder
 
+_CACHE_BYTES = 64 * 2**20
+_OPEN_FILES = 8
+_ROWS_AT_ONCE = 16
+_PIECE = 2**20
+ZIP_STEP = 4096  # `zipfile` unpacks all of the LZMA that it reads, so it is asked for little at a time.
+_STREAM_READERS = {"tarbz2": bz2.BZ2File, "tarxz": lzma.LZMAFile}
 _SMALL = 2**20  # A member below this size is not checked against the limit, which takes time to look up.
 _remote_stats: dict[tuple[str, int], tuple[int, float]] = {}
 _checked: set[tuple[Location, float]] = set()
+
+
+class Holder(Protocol):
+    """What holds containers. See `Storage`."""
+
+    def stat(self, name: str) -> tuple[int, float]: ...
+
+    def read_part(self, name: str, offset: int, length: int) -> bytes: ...
+
+
+def _into(decompress_into: Callable[[Any, Any], int]) -> Callable[[bytes, int], Any]:
+    """A decoder that writes into a buffer of the declared size, so that it cannot give more."""
+
+    def decompress(data: bytes, size: int) -> Any:
+        out = bytearray(size)
+        del out[decompress_into(data, out) :]
+        return out
+
+    return decompress
+
+
+def _snappy_blocks(data: bytes, size: int) -> Any:
+    """Blocks from the middle of a Snappy stream. They lack the size with which a stream begins."""
+    digits = [size >> shift & 127 | 128 for shift in range(0, max(size.bit_length(), 1), 7)]
+    digits[-1] &= 127
+    return cramjam.snappy.decompress_raw(bytes(digits) + data)
+
+
+# Each takes the stored bytes and the size that they unpack to.
+BLOCK_CODECS: dict[str, Callable[[bytes, int], Any]] = {
+    "deflate": lambda data, size: zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, size or 1),
+    "bzip2": lambda data, size: bz2.BZ2Decompressor().decompress(data, size),
+    "snappy": _snappy_blocks,
+    "gzip": _into(cramjam.gzip.decompress_into),
+    "zstd": _into(cramjam.zstd.decompress_into),
+    "brotli": _into(cramjam.brotli.decompress_into),
+    "lz4": _into(lambda data, out: cramjam.lz4.decompress_block_into(data, out, output_len=len(out))),
+}
+_FAULTS = (cramjam.DecompressionError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, EOFError, IndexError, KeyError)
+
+
+def name_in_zip(entry: zipfile.ZipInfo, encoding: str | None = None) -> str:
+    """A member's name. Many programs write UTF-8 without its flag, or put it into the field Unicode Path."""
+    if entry.flag_bits & 0x800:
+        return entry.filename
+    stored = entry.orig_filename.encode("cp437")
+    if (at := entry.extra.find(b"\1" + zlib.crc32(stored).to_bytes(4, "little"))) >= 4:
+        return entry.extra[at + 5 : at + int.from_bytes(entry.extra[at - 2 : at], "little")].decode()
+    with contextlib.suppress(UnicodeDecodeError):
+        return stored.decode()
+    return stored.decode(encoding or "cp437")
+
+
+class _Kept:
+    """What one process keeps between reads: the latest blocks, a few open readers, and places in gzip files."""
+
+    def __init__(self) -> None:
+        self.gzip = GzipStreams()
+        self.reading = threading.Lock()  # For the open readers, which have a position.
+        # Both take a key, and a function that makes the value if it is not kept. A huge block is kept alone.
+        self.block = _remembering(LRUCache(_CACHE_BYTES, lambda block: min(len(block), _CACHE_BYTES)))
+        self.reader = _remembering(LRUCache(_OPEN_FILES))
+
+
+def _remembering(cache: "LRUCache[Hashable, Any]") -> Callable[[Hashable, Callable[[], Any]], Any]:
+    return cached(cache, lambda key, make: key, threading.Lock())(lambda key, make: make())
+
+
+@functools.lru_cache(maxsize=1)
+def _kept(process: int) -> _Kept:
+    return _Kept()
+
+
+def _unpacked(holder: Holder, location: Location, packing: Packing, version: Hashable) -> bytes:
+    kept, (codec, stored, unpacked, skip) = _kept(os.getpid()), packing
+    read_part = functools.partial(holder.read_part, location.container)
+    if codec == "deflate" and location.length < unpacked:
+        return kept.gzip.read((version, location.offset), read_part, skip, location.length, location.offset)
+    if codec in BLOCK_CODECS:
+
+        def unpack() -> Any:
+            return BLOCK_CODECS[codec](read_part(location.offset, stored), unpacked)
+
+        block = kept.block((version, location.offset, stored), unpack) if location.is_slow() else unpack()
+        return bytes(memoryview(block)[skip : skip + location.length])
+    if codec == "targz":
+        return kept.gzip.read(version, read_part, location.offset, location.length)
+
+    def file() -> IO[bytes]:
+        return io.BufferedReader(files.PartsFile(read_part, location.container_size), 2**18)
+
+    def piece(start: int) -> Any:
+        with kept.reading:
+            stream = kept.reader(version, lambda: _STREAM_READERS[codec](file()))
+            stream.seek(start)
+            return stream.read(_PIECE)
+
+    if codec in _STREAM_READERS:  # They can only go back by starting again, so the latest pieces are kept.
+        first, skip = divmod(location.offset, _PIECE)
+        starts = range(first * _PIECE, location.offset + location.length, _PIECE)
+        pieces = [kept.block((version, start), functools.partial(piece, start)) for start in starts]
+        return b"".join(pieces)[skip : skip + location.length]
+    with kept.reading:
+        if codec == "zip":
+            archive = kept.reader(version, lambda: zipfile.ZipFile(file()))
+            return read_exactly(archive.open(archive.infolist()[location.offset]), location.length, ZIP_STEP)
+        rows = kept.reader((version, location.offset, stored), lambda: _ParquetRows(file(), location.offset, stored))
+        return bytes(rows.value(skip))
+
+
+class _ParquetRows:
+    """One column of one row group, read forwards by pyarrow. It serves values that no page holds whole."""
+
+    def __init__(self, file: IO[bytes], group: int, column: int) -> None:
+        self._file = optional_module("pyarrow.parquet", extra="parquet").ParquetFile(file, buffer_size=2**20)
+        self._group, self._path = group, self._file.schema.column(column).path
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._batches = self._file.iter_batches(_ROWS_AT_ONCE, [self._group], [self._path], use_threads=False)
+        self._first, self._values = 0, list[Any]()
+
+    def value(self, row: int) -> Any:
+        if row < self._first:
+            self._rewind()
+        while row >= self._first + len(self._values):
+            if (batch := next(self._batches, None)) is None:
+                raise EOFError("the row group has too few rows")
+            self._first, self._values = self._first + len(self._values), batch.column(0).to_pylist()
+        cell = self._values[row - self._first]
+        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
 class MemberSource(Source):
@@ -50,14 +204,17 @@ class MemberSource(Source):
 
     def _read_part(self, whole: Location, offset: int, length: int) -> bytes:
         part = whole._replace(length=length)
-        if part.packing and part.packing.codec in unpacking.BLOCK_CODECS:
+        if part.packing and part.packing.codec in BLOCK_CODECS:
             part, offset = part._replace(packing=part.packing._replace(skip=part.packing.skip + offset)), 0
         return self._bytes_at(part._replace(offset=part.offset + offset), self._container_time(part))
 
     def _bytes_at(self, location: Location, changed: float) -> bytes:
         if location.packing is None:
             return self._holder.read_part(location.container, location.offset, location.length)
-        return unpacking.read(self._holder, location, location.packing, changed)
+        try:  # With the time in the version, nothing is kept from an earlier container.
+            return _unpacked(self._holder, location, location.packing, (*location[:2], changed))
+        except _FAULTS as error:
+            raise ImageChangedError(f"can no longer be unpacked from its container ({error})") from None
 
     def _container_time(self, location: Location) -> float:
         """A remote container is asked once, so that each image costs one request."""

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, TypeVar
 
 from keras_buckets import files
-from keras_buckets.checks import optional_module
-from keras_buckets.errors import without_passwords
+from keras_buckets.errors import optional_module, without_passwords
 from keras_buckets.sources.base import Storage, is_hidden_or_system_file
 
 _T = TypeVar("_T")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_buckets import files
-from keras_buckets.arrays import IntArray
+from keras_buckets.arrays import BoolArray, FloatArray, IntArray
 from keras_buckets.errors import PackError, counted, listing, without_passwords
 from keras_buckets.formats.base import Samples
 from keras_buckets.index.scan import SAME_TIME
@@ -80,7 +80,7 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
     return MatchedPack(pack, stored, options)
 
 
-def _require_proof(pack: Pack, folder: str, entries: NDArray[np.void], times: NDArray[np.float64]) -> None:
+def _require_proof(pack: Pack, folder: str, entries: NDArray[np.void], times: FloatArray) -> None:
     """Files from one archive can agree in name, size and time. Finer times or varied lengths tell them apart."""
     varied = len(np.unique(entries[["height", "width", "file_size"]])) - len(np.unique(entries[["height", "width"]]))
     if np.isnan(times).any() or not ((times % 1).any() or varied >= _VARIED_LENGTHS):
@@ -88,7 +88,7 @@ def _require_proof(pack: Pack, folder: str, entries: NDArray[np.void], times: ND
         raise PackError(f"{problem} If it is their pack, pass their earlier folder as directory=.")
 
 
-def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> NDArray[np.bool_]:
+def _differs_from_index(entries: NDArray[np.void], table_rows: Rows) -> BoolArray:
     differs = np.zeros(len(entries), bool)
     for field in ("height", "width", "out_height", "out_width", "orientation", "file_size"):
         indexed = table_rows.column(field)[table_rows.first_rows]
@@ -116,7 +116,7 @@ def _candidates(directory: Directory, names: list[str], pages: list[int]) -> lis
     return candidates
 
 
-def _changed_on_disk(names: list[str], entries: NDArray[np.void], *, moved: bool) -> NDArray[np.float64]:
+def _changed_on_disk(names: list[str], entries: NDArray[np.void], *, moved: bool) -> FloatArray:
     """For each image, 1 if its file has changed, 0 if not, and NaN if it is absent or remote.
 
     A file is judged by its size and time, and by its bytes if only the time differs. In a folder that the pack was

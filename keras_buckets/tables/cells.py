@@ -1,20 +1,24 @@
-"""Text as spreadsheets save it: encodings, numbers, and cells that look like formulas."""
+"""Cells as spreadsheets save them: encodings, numbers, lists, and text that looks like a formula."""
 
+import ast
+import contextlib
+import json
 import numbers
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import chardet
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from keras_buckets.arrays import first_true
+from keras_buckets.arrays import Array, FloatArray, first_true, object_column
 from keras_buckets.errors import InputError
-from keras_buckets.tables.lists import is_empty
 
+OUTLINE_COLUMNS = ("outlines", "crowds")  # They mix lists and dicts, which Parquet can hold only as text.
+# The end of an item and the gap that NumPy leaves in place of a comma; or the type that it writes before an item.
+_NUMPY = re.compile(r"""\b(?:np\.\w+|array)(?=\()|('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.\]])(\s++(?![,\])}:]))?""")
 # These hide other letters in ASCII, so plain text could be taken for them.
 _ESCAPED = ["utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr"]
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
@@ -35,6 +39,92 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
+
+
+def is_empty(cell: Any) -> bool:
+    """Whether a cell holds nothing at all, as `None` and NaN do."""
+    return bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tuples and sets as lists, at any depth."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return [plain(part) for part in value] if isinstance(value, list | tuple | np.ndarray) else value
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """A cell as a list, also if JSON, Python or NumPy wrote it as text, or if it is empty; `None` for a single value.
+
+    >>> as_list('[[1, 2]]'), as_list("['a' 'b c']"), as_list("[1. 0.]"), as_list(None), as_list("[draft]")
+    ([[1, 2]], ['a', 'b c'], [1.0, 0.0], [], None)
+    """
+    if isinstance(cell, str) and (text := cell.strip()).startswith(("[", "(", "{", "set()")):
+        for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY.sub(_as_python, text))):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                if isinstance(value := plain(parse(text)), list) and ... not in value:
+                    return value
+    if is_empty(cell) or (isinstance(cell, str) and not cell.strip()):
+        return []
+    value = plain(cell)
+    return value if isinstance(value, list) else None
+
+
+def _as_python(found: re.Match[str]) -> str:
+    return (found[1] or "") + "," * bool(found[2])
+
+
+def label_lists(cells: list[Any], separator: str | None, classes: Collection[Any]) -> list[list[Any]]:
+    """The labels in each cell. Without a `separator`, that is the one among `,;|` which the cells use.
+    A cell that is one of the known `classes` stays whole. Raises `ValueError` if the cells can be read in two ways."""
+    lists, known = list(map(as_list, cells)), set(map(str, classes))
+    texts = [str(cell).strip() for cell, labels in zip(cells, lists, strict=True) if labels is None]
+    if any(isinstance(cell, float) and cell % 1 > 0 and str(cell) not in known for cell in cells):
+        raise ValueError("its cells were read as fractions. Keep them as they are written, with text_cols=")
+    if cut := next((text for text in texts if text.startswith("[") and "..." in text), None):
+        raise ValueError(f"{cut!r:.100} was cut short when it was saved. Save lists, and not arrays")
+    brackets, others = "[]" * all(text.startswith("[") for text in texts), set(texts) - known
+    marks = [separator] if separator else [mark for mark in ",;|" if any(mark in text for text in others)]
+    if len(marks := marks or [","] * bool(brackets)) > 1:
+        raise ValueError(f"its cells hold both {marks[0]!r} and {marks[1]!r}. Name one with label_separator=")
+    if joined := sorted(text for text in others if not marks and _joins(text, others)):
+        raise ValueError(f"{joined[0]!r} may be several classes. Pass label_separator=, or list it in class_names")
+    for row, cell in enumerate(cells):
+        if lists[row] is None and marks and (separator or str(cell).strip() in others):
+            parts = str(class_name(cell)).strip(brackets).split(marks[0].strip() or marks[0])
+            lists[row] = [part for part in parts if part.strip()]
+    return [[cell] if labels is None else labels for cell, labels in zip(cells, lists, strict=True)]
+
+
+def _joins(text: str, classes: set[str]) -> bool:
+    return len(parts := re.split("[ +/]", text)) > 1 and classes.issuperset(parts)
+
+
+def class_name(label: Any) -> Any:
+    """A label as a plain Python value, without the padding of a cell or the `.0` of a float column."""
+    label = label.item() if isinstance(label, np.generic) else label
+    if isinstance(label, float) and label.is_integer():
+        return int(label)
+    return label if isinstance(label, int | float) else unicodedata.normalize("NFC", str(label).strip())
+
+
+def with_plain_lists(table: pd.DataFrame, *, as_text: bool) -> pd.DataFrame:
+    """For writing: arrays in cells as lists, or with `as_text` as JSON."""
+
+    def convert(cell: Any, *, as_text: bool) -> Any:
+        nested = isinstance(cell, np.ndarray) and cell.ndim > 1
+        if not nested and not (as_text and isinstance(cell, list | tuple | np.ndarray)):
+            return cell
+        return json.dumps(plain(cell), ensure_ascii=False, default=str) if as_text else plain(cell)
+
+    result = table.copy()
+    for position, dtype in enumerate(table.dtypes):
+        if pd.api.types.is_object_dtype(dtype) and pd.api.types.infer_dtype(table.iloc[:, position]) != "string":
+            cells, text = table.iloc[:, position].tolist(), as_text or table.columns[position] in OUTLINE_COLUMNS
+            result.isetitem(position, object_column([convert(cell, as_text=text) for cell in cells]))
+    return result
 
 
 def decode_text(data: bytes, name: str, encoding: str | None, *, is_short: bool = False) -> str:
@@ -109,7 +199,7 @@ def typed(cells: list[str], column: str, places: "pd.Index[Any]", *, delimiter: 
     return pd.Series(np.array([cell or None for cell in distinct], dtype=object)[codes], index=places, dtype=object)
 
 
-def _values(distinct: list[str], delimiter: str) -> NDArray[Any] | int | None:
+def _values(distinct: list[str], delimiter: str) -> Array | int | None:
     """Parse the cells. Return their values, or the position of a cell with two readings, or `None` if one is text."""
     plain = [unicodedata.normalize("NFKC", cell).replace("\u2212", "-") for cell in distinct]
     if all(_INTEGER.fullmatch(cell) for cell in plain):
@@ -129,7 +219,7 @@ def _values(distinct: list[str], delimiter: str) -> NDArray[Any] | int | None:
     return with_comma if delimiter == ";" else with_point
 
 
-def _are_codes(distinct: list[str], values: NDArray[Any], *, is_label: bool) -> bool:
+def _are_codes(distinct: list[str], values: Array, *, is_label: bool) -> bool:
     if values.dtype.kind != "f":
         return False
     written = dict(zip(distinct, values.tolist(), strict=True))
@@ -159,7 +249,7 @@ def to_numbers(cells: "pd.Series[Any]") -> "pd.Series[Any]":
     return pd.to_numeric(cells, errors="coerce")
 
 
-def _as_numbers(cells: list[str], mark: str) -> NDArray[np.float64] | None:
+def _as_numbers(cells: list[str], mark: str) -> FloatArray | None:
     if not all(_NUMBERS[mark].fullmatch(cell) for cell in cells if cell):
         return None
     bare = str.maketrans({**dict.fromkeys(".,' "), mark: "."})

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from keras_buckets.errors import InputError, without_passwords
-from keras_buckets.tables.lists import is_empty
+from keras_buckets.tables.cells import is_empty
 
 NOTES = "whole_table"  # The key in `attrs` of what a table remembers beside its cells, as one JSON string.
 

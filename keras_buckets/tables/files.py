@@ -11,14 +11,12 @@ import pandas as pd
 
 from keras_buckets import files
 from keras_buckets.arrays import object_column
-from keras_buckets.checks import optional_module
-from keras_buckets.errors import InputError, warn, without_passwords
+from keras_buckets.errors import InputError, optional_module, warn, without_passwords
 from keras_buckets.sources import source_for, storage_for
 from keras_buckets.tables import parquet, pickles, sheets
-from keras_buckets.tables.cells import decode_text, escape_formula, reads_back_as_text
+from keras_buckets.tables.cells import decode_text, escape_formula, reads_back_as_text, with_plain_lists
 from keras_buckets.tables.columns import as_column, find_column, from_column
 from keras_buckets.tables.delimited import read_delimited
-from keras_buckets.tables.lists import with_plain_lists
 
 WRITABLE_SUFFIXES = (".pkl", ".pickle", ".parquet", ".csv", ".json", ".jsonl")
 TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm")

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import pandas as pd
 
-from keras_buckets.checks import check_expansion, limit, optional_module
+from keras_buckets.errors import check_expansion, limit, optional_module
 
 _LEAST_ROW_BYTES = 64  # What a row costs in Python, even if it is empty.
 

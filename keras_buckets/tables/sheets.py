@@ -9,8 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from keras_buckets.checks import check_expansion, optional_module
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, check_expansion, optional_module
 from keras_buckets.tables.cells import typed, unescape_formula
 from keras_buckets.tables.columns import normalise_column_name
 

@@ -23,9 +23,8 @@ import psutil
 
 import keras_buckets as kb
 from keras_buckets.options import PlanOptions
-from keras_buckets.plan.base import PlanInput
+from keras_buckets.plan.base import PlanInput, Ranks
 from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.plan.step import Ranks
 
 PAGES = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": common.WORKERS}
 

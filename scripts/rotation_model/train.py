@@ -17,7 +17,7 @@ from pages import render_pages
 
 import keras_buckets as kb
 from keras_buckets.files import atomic_write
-from keras_buckets.rotation.weights import SHIPPED, Weights
+from keras_buckets.rotation.scoring import SHIPPED, Weights
 
 RATE, WEIGHT_DECAY = 0.006, 0.04
 SCALE = 0.6  # The pages are rendered larger than the model is to read them, as a scanner sees more than it keeps.

@@ -20,7 +20,7 @@ from PIL import Image
 
 import keras_buckets as kb
 from keras_buckets.cli import main
-from keras_buckets.sources import gzip_stream, unpacking
+from keras_buckets.sources import gzip_stream, members
 
 GREYS = [encoded(np.full((20, 40), grey, np.uint8), "BMP") for grey in range(4)]
 WRITERS = {
@@ -315,11 +315,11 @@ def test_a_lying_container_is_refused_under_a_memory_cap(tmp_path):
 def test_a_long_gzip_stream_is_read_from_a_bounded_number_of_places(tmp_path, monkeypatch):
     """It is several gzip files in a row, as bgzip and cat write them."""
     monkeypatch.setattr(gzip_stream, "_MOST_POINTS", 4)
-    unpacking._kept.cache_clear()
+    members._kept.cache_clear()
     pixels = [noise(300, 300, seed=row) // 16 for row in range(40)]
     whole = write_tar(tmp_path / "a.tar", samples([encoded(each, "BMP") for each in pixels])).read_bytes()
     parts = (gzip.compress(whole[start : start + 700_001], 1) for start in range(0, len(whole), 700_001))
     (tmp_path / "a.tgz").write_bytes(b"".join(parts))
     found = {int(y[0]): x[0, :, :, 0].copy() for x, y in loader(tmp_path / "a.tgz", shuffle=True, batch_size=1)}
     assert all(np.array_equal(found[row], each) for row, each in enumerate(pixels))
-    assert 0 < sum(map(len, unpacking._kept(os.getpid()).gzip._points.values())) <= 4
+    assert 0 < sum(map(len, members._kept(os.getpid()).gzip._points.values())) <= 4

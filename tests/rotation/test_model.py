@@ -15,9 +15,8 @@ from PIL import Image, ImageDraw, ImageOps
 import keras_buckets as kb
 from keras_buckets.cli import main
 from keras_buckets.rotation import THRESHOLD
-from keras_buckets.rotation.scoring import Scorer, softmax
+from keras_buckets.rotation.scoring import SHIPPED, Scorer, Weights, softmax
 from keras_buckets.rotation.train import best_sharpness
-from keras_buckets.rotation.weights import SHIPPED, Weights
 
 FORMS = runpy.run_path(str(ROOT / "scripts" / "forms.py"))
 ANGLES = (0, 90, 180, 270)

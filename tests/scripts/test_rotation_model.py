@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, python
 from PIL import Image
 
-from keras_buckets.rotation.weights import Weights
+from keras_buckets.rotation.scoring import Weights
 
 SCRIPTS = ROOT / "scripts" / "rotation_model"
 

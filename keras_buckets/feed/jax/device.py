@@ -13,7 +13,7 @@ from keras_buckets.feed.jax.samplers import jax
 from keras_buckets.feed.ranks import Engine, jax_engine
 from keras_buckets.fields.collection import Fields
 from keras_buckets.nested import is_text, mapped
-from keras_buckets.plan.step import Ranks
+from keras_buckets.plan.base import Ranks
 
 
 def one_ahead(batches: Iterable[Any]) -> Iterator[Any]:

@@ -7,8 +7,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from keras_buckets.checks import one_of, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.jax.device import one_ahead
 from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of

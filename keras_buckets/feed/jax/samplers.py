@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.arrays import IntArray
-from keras_buckets.checks import optional_module, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, optional_module, whole_number
 
 jax = optional_module("jax", extra="jax")
 

@@ -7,8 +7,7 @@ keeps its dtype until `normalize`.
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from keras_buckets.checks import finite_number, optional_module, whole_number
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, finite_number, optional_module, whole_number
 
 jax = optional_module("jax", extra="jax")
 jnp = jax.numpy

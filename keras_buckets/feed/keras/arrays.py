@@ -10,8 +10,8 @@ from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
 from keras_buckets.feed.keras.clock import Consumer, EpochClock
 from keras_buckets.feed.keras.reports import TrueReports
 from keras_buckets.feed.ranks import Engine, keras_engine
-from keras_buckets.load.chance import is_random
 from keras_buckets.load.items.arrays import Arrays
+from keras_buckets.load.pipelines import is_random
 from keras_buckets.nested import is_text
 from keras_buckets.options import PlanOptions
 from keras_buckets.plan.base import Plan

@@ -6,14 +6,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_buckets.checks import batch_index
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, batch_index
 from keras_buckets.feed import keras_internals
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.keras.clock import Consumer, EpochClock, pass_beginning_at
-from keras_buckets.feed.keras.engine import refuse_what_keras_gets_wrong
 from keras_buckets.feed.keras.reports import TrueReports
-from keras_buckets.feed.keras.supervision import Supervision, unknown_keras
+from keras_buckets.feed.keras.supervision import Supervision, refuse_what_keras_gets_wrong, unknown_keras
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.items.arrays import named_arrays
 from keras_buckets.nested import is_text, mapped

@@ -16,8 +16,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_buckets.checks import finite_number
-from keras_buckets.errors import InputError, warn
+from keras_buckets.errors import InputError, finite_number, warn
 from keras_buckets.feed import keras_internals
 from keras_buckets.nested import to_numpy
 from keras_buckets.patching import Patch

@@ -8,16 +8,15 @@ import numpy as np
 
 from keras_buckets import files
 from keras_buckets.arrays import IntArray
-from keras_buckets.checks import batch_index
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, batch_index
 from keras_buckets.feed import keras_internals
 from keras_buckets.feed.arrange import arrange
 from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
 from keras_buckets.feed.keras.batch_norm import CureCallback
 from keras_buckets.feed.keras.clock import Consumer, EpochClock
-from keras_buckets.feed.keras.engine import Keras
 from keras_buckets.feed.keras.reports import TrueReports, with_marks
+from keras_buckets.feed.keras.supervision import Keras
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.load.loader import Loader

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.checks import optional_module
+from keras_buckets.errors import optional_module
 from keras_buckets.feed.arrange import Arranged, Framework
 from keras_buckets.feed.ranks import Engine, torch_engine
 from keras_buckets.fields.collection import SINGLE, Fields

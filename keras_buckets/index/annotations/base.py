@@ -17,61 +17,40 @@ _FAULTS = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, R
 
 
 class Shape(NamedTuple):
-    """One object, or with `is_crowd` a region whose objects are not marked one by one.
-
-    Attributes:
-        box: Four numbers in the format of the annotations. By default it is the box around the outline or the points.
-        outline: See `outlines.py`. It is `None` if the box itself was drawn, and so can serve as the outline.
-        points: The x, y and visibility of each keypoint, end to end.
-        degrees: How far the box is turned clockwise about its centre.
-    """
+    """One object, or with `is_crowd` a region whose objects are not marked one by one."""
 
     label: Any
+    # Four numbers in the format of the annotations. By default it is the box around the outline or the points.
     box: Sequence[float] = NO_BOX
-    outline: Any = ()
-    points: Sequence[float] = ()
-    degrees: float = 0
+    outline: Any = ()  # See `outlines.py`. It is `None` if the box itself was drawn, and so can serve as the outline.
+    points: Sequence[float] = ()  # The x, y and visibility of each keypoint, end to end.
+    degrees: float = 0  # How far the box is turned clockwise about its centre.
     is_crowd: bool = False
 
 
 @dataclass
 class Annotated:
-    """The objects of one image.
+    """The objects of one image."""
 
-    Attributes:
-        names: What the image may be called, the likeliest first. A name need not have a suffix.
-        where: The file, and the place in it, for messages.
-        size: The (height, width) that the annotation states, if it does.
-        more: Further columns for the image's row.
-    """
-
-    names: list[str]
-    where: str
-    size: tuple[float, float] | None = None
+    names: list[str]  # What the image may be called, the likeliest first. A name need not have a suffix.
+    where: str  # The file, and the place in it, for messages.
+    size: tuple[float, float] | None = None  # The (height, width) that the annotation states, if it does.
     shapes: list[Shape] = field(default_factory=list)
-    more: Mapping[str, Any] = field(default_factory=dict)
+    more: Mapping[str, Any] = field(default_factory=dict)  # Further columns for the image's row.
 
 
 @dataclass
 class Annotations:
-    """What a file or a folder says.
-
-    Attributes:
-        box_format: The usual one of its format. If it is relative, so are the outlines and the keypoints.
-        classes: Those that it declares, in their order.
-        unused: The shapes that are no objects, as messages name them.
-        flip_pairs: Each way in which a mirror swaps the keypoints of some object.
-        omits_empty: Whether the format has no entry for an image without objects.
-        on_stored_pixels: Whether its tools ignore the orientation tag.
-    """
+    """What a file or a folder says."""
 
     images: list[Annotated]
-    box_format: str = "xyxy"
-    classes: list[Any] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
+    box_format: str = "xyxy"  # The usual one of its format. If it is relative, so are the outlines and the keypoints.
+    classes: list[Any] = field(default_factory=list)  # Those that it declares, in their order.
+    unused: list[str] = field(default_factory=list)  # The shapes that are no objects, as messages name them.
+    # Each way in which a mirror swaps the keypoints of some object.
     flip_pairs: set[tuple[tuple[int, int], ...]] = field(default_factory=set)
-    omits_empty: bool = False
-    on_stored_pixels: bool = False
+    omits_empty: bool = False  # Whether the format has no entry for an image without objects.
+    on_stored_pixels: bool = False  # Whether its tools ignore the orientation tag.
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from keras_buckets.errors import InputError
 from keras_buckets.index.annotations.base import NO_BOX, Annotated, Annotations, Shape, reading, stated_size
 from keras_buckets.index.annotations.outlines import as_outline, swapped_pairs
 from keras_buckets.index.classes import distinct_names
-from keras_buckets.tables.lists import class_name
+from keras_buckets.tables.cells import class_name
 
 _SIDE = re.compile(r"(?i:left|right|(?<![a-z])[lr](?![a-z]))|^[LRlr](?=[A-Z])")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}

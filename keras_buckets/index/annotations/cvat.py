@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.checks import within_limit
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, within_limit
 from keras_buckets.index.annotations.base import Annotated, Annotations, Shape, reading, stated_size
 from keras_buckets.index.annotations.outlines import as_outline, of_patch, within_box
-from keras_buckets.tables.lists import class_name
+from keras_buckets.tables.cells import class_name
 
 
 def read_cvat(root: Any, name: str) -> Annotations:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.checks import within_limit
+from keras_buckets.errors import within_limit
 from keras_buckets.formats import pillow
 from keras_buckets.index.annotations.base import Annotated, Annotations, Shape, names_of_image, reading, stated_size
 from keras_buckets.index.annotations.outlines import box_around, of_patch, within_box

@@ -8,13 +8,12 @@ import pandas as pd
 
 from keras_buckets.arrays import MIRRORS_X, MIRRORS_Y, Array, first_true, object_column
 from keras_buckets.box_formats import to_xyxy
-from keras_buckets.checks import check_expansion
-from keras_buckets.errors import InputError, counted, listing, warn
+from keras_buckets.errors import InputError, check_expansion, counted, listing, warn
 from keras_buckets.index.annotations.base import NO_BOX, Annotations, Shape, reading
 from keras_buckets.index.annotations.outlines import box_around, within_box
 from keras_buckets.index.scan import ScanOptions
+from keras_buckets.tables.cells import class_name, is_empty
 from keras_buckets.tables.columns import note
-from keras_buckets.tables.lists import class_name, is_empty
 
 _SLACK = 0.02  # A box may reach over the edge by this share of the image, and still count as inside.
 _MOST_OUTSIDE = 0.1  # The share of the boxes that may leave their images without raising doubt about their format.

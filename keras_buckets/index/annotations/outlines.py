@@ -8,7 +8,7 @@ import pandas as pd
 from pycocotools import mask as coco_mask
 
 from keras_buckets.arrays import Array, object_column
-from keras_buckets.tables.lists import OUTLINE_COLUMNS, as_list
+from keras_buckets.tables.cells import OUTLINE_COLUMNS, as_list
 
 _FARTHEST = 1e6  # Drawing takes memory for each pixel along a polygon's edges.
 _CORNERS_OF_AN_ELLIPSE = 64

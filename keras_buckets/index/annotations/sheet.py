@@ -13,9 +13,8 @@ from keras_buckets.index.annotations.base import Annotated, Annotations, Shape, 
 from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.annotations.objects import with_objects
 from keras_buckets.index.scan import ScanOptions
-from keras_buckets.tables.cells import to_numbers
+from keras_buckets.tables.cells import is_empty, plain, to_numbers
 from keras_buckets.tables.columns import find_column, noted, require_column, row_name
-from keras_buckets.tables.lists import is_empty, plain
 
 LABEL_COLUMNS = "label class class_name label_name category category_name name class_id category_id".split()
 _BOX_KEYS, CLASS_KEYS = ("bbox", "bboxes", "boxes"), ("category", "categories", "label", "labels", "category_id")

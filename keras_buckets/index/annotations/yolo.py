@@ -9,8 +9,7 @@ import numpy as np
 import yaml
 
 from keras_buckets import files
-from keras_buckets.checks import check_expansion
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, check_expansion
 from keras_buckets.index.annotations.base import Annotated, Shape, read_bytes, reading
 from keras_buckets.index.annotations.outlines import swapped_pairs
 from keras_buckets.index.classes import distinct_names

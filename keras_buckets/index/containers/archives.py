@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, cast
 
 from keras_buckets import files
-from keras_buckets.checks import check_expansion
-from keras_buckets.errors import ImageError
+from keras_buckets.errors import ImageError, check_expansion
 from keras_buckets.formats.base import read_at
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES
 from keras_buckets.index.containers.base import Container, check_size, plain_path
 from keras_buckets.sources.base import is_hidden_or_system_file, read_exactly
 from keras_buckets.sources.locations import Packing, location_of
-from keras_buckets.sources.unpacking import ZIP_STEP, name_in_zip
+from keras_buckets.sources.members import ZIP_STEP, name_in_zip
 
 SIDECARS = (".cls", ".txt", ".json")
 LARGEST_SIDECAR = 16 * 2**20

@@ -5,7 +5,7 @@ import re
 from typing import IO, Any
 
 from keras_buckets import files
-from keras_buckets.checks import within_limit
+from keras_buckets.errors import within_limit
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import START_BYTES
 from keras_buckets.index.scan import Scanner, ScanOptions, Scans

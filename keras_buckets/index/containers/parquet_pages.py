@@ -11,7 +11,7 @@ from keras_buckets.errors import ImageError
 from keras_buckets.index.containers import thrift
 from keras_buckets.index.containers.base import Container, check_size
 from keras_buckets.sources.locations import Packing
-from keras_buckets.sources.unpacking import BLOCK_CODECS
+from keras_buckets.sources.members import BLOCK_CODECS
 
 _CODECS = {0: "", 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4"}
 _DICTIONARY_PAGE = 2

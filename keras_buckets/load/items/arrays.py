@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from keras_buckets.checks import takes_rng
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, takes_rng
 from keras_buckets.load.items.draws import Draws
 from keras_buckets.plan.streams import Stream, generator
 

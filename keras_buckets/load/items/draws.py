@@ -12,17 +12,12 @@ _loader = threading.local()
 
 
 class Draw(int):
-    """A row number from a sampler, which also says for which seed and epoch it was drawn.
-
-    Attributes:
-        repeat: How many passes over this epoch were broken off before.
-        table_length: The number of rows in the sampler's table.
-    """
+    """A row number from a sampler, which also says for which seed and epoch it was drawn."""
 
     seed: int
     epoch: int
-    repeat: int
-    table_length: int
+    repeat: int  # How many passes over this epoch were broken off before.
+    table_length: int  # The number of rows in the sampler's table.
 
     def __new__(cls, row: int, seed: int, epoch: int, repeat: int, table_length: int) -> "Draw":
         draw = super().__new__(cls, row)

@@ -11,8 +11,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from keras_buckets.checks import optional_module
-from keras_buckets.errors import ImageError
+from keras_buckets.errors import ImageError, optional_module
 from keras_buckets.formats import pillow
 from keras_buckets.formats import tiff as tiff_format
 from keras_buckets.formats.exif import Directories
