@@ -7,4 +7,4 @@ import lazy_loader
 
 __version__ = "0.2.0"
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
-__all__ = [name for name in _names if name not in ("datasets", "jax", "layers", "plot", "rotation")]
+__all__ = [name for name in _names if name not in ("datasets", "hf", "jax", "layers", "plot", "rotation")]

@@ -1,4 +1,5 @@
 from . import datasets as datasets
+from . import hf as hf
 from . import jax as jax
 from . import layers as layers
 from . import plot as plot
@@ -9,6 +10,7 @@ from .errors import ImageError as ImageError
 from .errors import InputError as InputError
 from .errors import PackError as PackError
 from .errors import WorkerError as WorkerError
+from .feed.coco import to_coco as to_coco
 from .feed.iterable import BucketLoader as BucketLoader
 from .feed.keras.arrays import ArraySequence as ArraySequence
 from .feed.keras.buckets import BucketSequence as BucketSequence

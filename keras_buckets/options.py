@@ -28,8 +28,11 @@ IMAGE_KEY, MASK_KEY, PATCH_KEYS = "image", "padding_mask", ("patches", "position
 TRANSFORMS = ("transform", "batch_transform", "map_batch")
 OF_EACH_PICTURE = ("color_mode", "dtype", "interpolation")  # Each may be a dict with an entry for each picture.
 MEASURES = ("height", "min_side", "area")
-SHAPE_MODES = ("pad", "crop", "resize")
+RESAMPLING = ("resize", "stretch")
+SHAPE_MODES = ("pad", "crop", *RESAMPLING)
 REPEAT, BACKGROUND = FILLS = ("repeat", "background")
+MEAN = "mean"  # The padding that is 0 after normalising.
+TORCHVISION, TRANSFORMERS = BATCH_FORMATS = ("torchvision", "transformers")
 AFTER_TRANSFORM = "after_transform"  # As the key of a dict, it marks a pad_value that is in the transform's units.
 AREA_WEIGHT = 0.01  # In the choice of a shape, nine times the area counts as much as 2% of aspect.
 _CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
@@ -119,6 +122,7 @@ class PixelOptions:
     height: int | None = option(None, saved=True)
     min_side: int | None = option(None, saved=True)
     area: int | None = option(None, saved=True)
+    round_down: bool = option(False, public=False)  # `min_side` rounds the long side as transformers does.
 
     def __post_init__(self) -> None:
         if isinstance(self.color_mode, numbers.Integral):
@@ -164,16 +168,24 @@ class SampleOptions:
 
     transform: Any = option(None, hashed=False)
     output_size: Size | None = option(None, saved=True)
-    pad_value: Any = option(BACKGROUND, saved=True)
+    pad_value: Any = option(None, saved=True)
     rescale: float | None = option(None, saved=True)
+    mean: Any = option(None, saved=True)
+    std: Any = option(None, saved=True)
     on_error: str = option("raise")
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("raise", "skip"))
         if isinstance(self.pad_value, str):
             one_of("pad_value, if it is no number,", self.pad_value, FILLS)
-        else:
+        elif self.pad_value is not None:
             finite_number("pad_value", self.padding)
+        for name in ("mean", "std") if self.normalises else ():
+            given = float(name == "std") if getattr(self, name) is None else getattr(self, name)
+            values = tuple(finite_number(f"Each value of {name}", each) for each in np.ravel(given).tolist())
+            if not values or (name == "std" and min(values) <= 0):
+                raise InputError(f"{name} needs a number, or one for each channel, and std is above 0; got {given!r}.")
+            object.__setattr__(self, name, values)
         if self.rescale is not None and finite_number("rescale", self.rescale) <= 0:
             raise InputError(f"rescale is a factor above 0, such as 1 / 255, not {self.rescale!r}.")
         if self.transform is not None:
@@ -185,14 +197,20 @@ class SampleOptions:
                 raise InputError(f'{problem} To resize, pass shapes=[(height, width)] and shape_mode="resize".')
 
     @property
+    def normalises(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+    @property
     def padding(self) -> Any:
         """`pad_value` as a number or the name of a fill."""
+        if self.pad_value is None:
+            return MEAN if self.normalises else BACKGROUND
         return self.pad_value.get(AFTER_TRANSFORM) if isinstance(self.pad_value, Mapping) else self.pad_value
 
     @property
     def pads_in_file_units(self) -> bool:
         """Whether `pad_value` is a number that means a shade of the files."""
-        return not isinstance(self.pad_value, str | Mapping)
+        return not isinstance(self.pad_value, str | Mapping | None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,6 +258,8 @@ class PlanOptions:
     pixels_per_batch: int | None = option(None, saved=True)
     remainder: str = option("keep")
     balance: Any = option(None)
+    repeat_col: Any = option(None)
+    batch_format: str | None = option(None, saved=True, public=False)  # Only `BucketLoader` takes it.
     scales: Any = option(None)
     crop: Size | None = option(None)
     align: str = option("center", saved=True)
@@ -262,6 +282,9 @@ class PlanOptions:
         one_of("shape_mode", self.shape_mode, SHAPE_MODES)
         one_of("remainder", self.remainder, ("keep", "drop", "fill"))
         one_of("align", self.align, ("center", "top_left", "random"))
+        one_of("batch_format", self.batch_format, (*BATCH_FORMATS, None))
+        if self.balance is not None and self.repeat_col is not None:
+            raise InputError("balance and repeat_col both say how often a row comes. Give only one of them.")
         if self.shapes is not None:
             self._check_shapes()
         if self.scales is not None:
@@ -278,7 +301,7 @@ class PlanOptions:
             whole_number(name, getattr(self, name), maximum=_MOST_TOKENS)
         if self.images_per_row is not None:
             whole_number("images_per_row", self.images_per_row, maximum=self.tokens_per_row)
-        for name in ("max_shapes", "shapes", "pixels_per_batch", "scales"):
+        for name in ("max_shapes", "shapes", "pixels_per_batch", "scales", "batch_format"):
             if getattr(self, name) is not None:
                 raise InputError(f"With patch_size, all batches have one shape, so {name} does not apply. Omit it.")
 
@@ -365,6 +388,8 @@ class Options:
     processes: ProcessOptions = ProcessOptions()
 
     def __post_init__(self) -> None:
+        round_down = self.plan.batch_format == TRANSFORMERS and self.pixels.min_side is not None
+        object.__setattr__(self, "pixels", replace(self.pixels, round_down=round_down))
         if self.plan.patch_size is None:
             return
         if self.batch.return_mask:

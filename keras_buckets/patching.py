@@ -1,11 +1,18 @@
-"""Giving attributes of a library's objects other values for a while."""
+"""Reaching into a library: reading its frames, and giving attributes of its objects other values for a while."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 _MISSING = object()
 Patch = tuple[Any, str, Any]  # An object, the name of one of its attributes, and the value that this is to have.
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from keras_buckets.cli.arguments import make_parser
 from keras_buckets.plan.summary import Summary
 
 MODULES = {"kb": kb, "kb.layers": kb.layers, "kb.plot": kb.plot, "kb.jax": kb.jax, "kb.datasets": kb.datasets}
-MODULES["kb.rotation"] = kb.rotation
+MODULES |= {"kb.hf": kb.hf, "kb.rotation": kb.rotation}
 INTRODUCTION = """<!-- scripts/write_api_reference.py writes this page from the docstrings. -->
 # API reference
 
@@ -79,12 +79,13 @@ def members(kind: type, seen: dict[tuple[type, str], str]) -> Iterator[str]:
     """The package's own members of a class. One that an earlier class has too is only named."""
     shared: dict[str, list[str]] = {}
     ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("keras_buckets")]
-    owners = {name: base for base in ours for name in vars(base) if not name.startswith("_") or name == "__call__"}
+    documented = ((name, base) for base in ours for name, member in vars(base).items() if member.__doc__)
+    owners = {name: base for name, base in documented if not name.startswith("_") or name == "__call__"}
     for name, base in sorted(owners.items()):
         if (first := seen.setdefault((base, name), kind.__name__)) != kind.__name__:
             shared.setdefault(first, []).append(f"`{name}`")
             continue
-        member = getattr(kind, name)
+        member = getattr(base, name)
         yield from described(f"#### {kind.__name__}.{name}", member.__doc__, member if callable(member) else None)
     for first, names in shared.items():
         yield f"`{kind.__name__}` shares these members with `{first}`: {', '.join(names)}."
@@ -107,9 +108,11 @@ def blocks() -> Iterator[str]:
             thing, title = getattr(module, name), f"### {prefix}.{name}"
             if inspect.isclass(thing) and issubclass(thing, Exception):
                 yield from described(title, f"{thing.__doc__} It is a kind of `{thing.__base__.__name__}`.")
+            elif module is kb.hf:  # Its parameters and methods are those of transformers.
+                yield from described(title, thing.__doc__)
             else:
                 yield from described(title, thing.__doc__, thing.__init__ if inspect.isclass(thing) else thing)
-            if inspect.isclass(thing) and module is not kb.layers:
+            if inspect.isclass(thing) and module not in (kb.layers, kb.hf):
                 yield from members(thing, seen)
     yield from described("## Summary", Summary.__doc__)
     yield ABOUT_THE_COMMAND

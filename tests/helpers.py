@@ -1,6 +1,7 @@
 """Images painted with their own row number, so that any mix-up of order, label or bucket shows in the pixels."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -96,6 +97,12 @@ def eventually(condition, seconds=10):
     while not condition():
         assert time.monotonic() < end, "it did not happen in time"
         time.sleep(0.02)
+
+
+def free_address():
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 def python(*arguments, cwd=None, check=True, **environment):

@@ -44,7 +44,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--min-side": {"type": int, "help": "Scale each image until its short side has this many pixels."},
     "--area": {"type": int, "help": "Scale each image to about this many pixels, keeping its aspect."},
     "--max-shapes": {"type": _count_or_auto, "help": "The most shapes to fit the images into, or the word auto."},
-    "--shape-mode": _choice("pad crop resize", "How an image is fitted into its shape."),
+    "--shape-mode": _choice("pad crop resize stretch", "How an image is fitted into its shape."),
     "--multiple-of": {"type": int, "default": 1, "help": "Make both sides of every shape multiples of this number."},
     "--y-col": {"help": "The column of labels. By default it is label, rotation, or the only column of your own."},
     "--storage-options": {"type": _json_object, "metavar": "JSON", "help": "Settings that fsspec needs to open URLs."},
@@ -94,7 +94,11 @@ def _add_predict(commands: Any) -> None:
     add = _command(commands, "predict", "Predict classes, numbers or text for images with a saved model.", *_READING)
     add("model", help="The model, as a .keras file.")
     add("source", help="A folder of images, one image, or an index.")
-    add("-o", "--output", help="The table to write. By default, CSV goes to standard output.")
+    text = "The table to write, in place of CSV on standard output. A stopped run resumes from OUTPUT.parts."
+    add("-o", "--output", help=text)
+    add("--per", metavar="COLUMN", help="Give one row for each value of this column, such as filename.")
+    add("--rank", type=int, help="The number of this process, from 0, if several divide the images and share --output.")
+    add("--world-size", type=int, help="The number of those processes. The last one to end writes the table.")
     add("--config", help="The JSON file that holds the result of get_config(). The default is MODEL.buckets.json.")
     add("--no-transform", action="store_true", help="Confirm that the transforms used in training can be left out.")
     text = "Say whether the model's scores are logits or probabilities. By default its last layer tells."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from argparse import Namespace
 
 from keras_buckets import files
@@ -21,27 +22,39 @@ def predict(options: Namespace) -> Result:
         raise InputError(f"There is no model {options.model}.")
     if not os.path.isfile(config):
         raise InputError(f"There is no config {config}. Save seq.get_config() there as JSON, or pass --config.")
+    if options.world_size and options.output is None:
+        raise InputError("Several processes need --output, beside which they keep their parts.")
     if options.output is not None:
         tables.check_writable(output_name(options, options.source, config))
-    overrides = {name: getattr(options, name) for name in ("on_error", "workers", "storage_options", "exif", "dpi")}
+    overrides = {
+        name: getattr(options, name)
+        for name in ("on_error", "workers", "storage_options", "exif", "dpi", "rank", "world_size")
+    }
     overrides.update({"batch_size": options.batch_size} if options.batch_size is not None else {})
     overrides.update(dict.fromkeys(TRANSFORMS) if options.no_transform else {})
     keywords = keywords_from(config, overrides)
     reading = chosen_reading({}, exif=keywords.get("exif"), dpi=keywords.get("dpi"))
     table = open_source(options.source, options, options.on_error, **reading)
-    inputs = [find_column(table, name) for name in keywords.get("inputs") or ()]
+    inputs = [find_column(table, name) for name in (*(keywords.get("inputs") or ()), options.per)]
     table = table[[column for column in table.columns if column in ("filename", *columns.RESERVED, *inputs)]]
 
     from keras_buckets.feed.keras.buckets import BucketSequence
     from keras_buckets.layers import load_model
 
+    out, model = options.output and files.absolute(options.output) + ".parts", load_model(options.model)
     with BucketSequence.from_config(config, table, x_col="filename", **overrides) as sequence:
-        result = sequence.predict_table(load_model(options.model), top_k=options.top_k, from_logits=options.from_logits)
-    naming = [column for column in ("filename", "page", "turn") if column in result.columns]
-    result = result[naming + [column for column in result.columns if column not in sequence.table.columns]]
+        if options.world_size and not sequence.predict(model, out=out).complete:
+            return Result(f"Wrote this rank's parts to {out}.", {"output": None, "parts": out})
+        result = sequence.predict_table(
+            model, top_k=options.top_k, from_logits=options.from_logits, per=options.per, out=out
+        )
+    named = ("filename", "page", "turn", inputs[-1])
+    result = result[[column for column in result.columns if column in named or column not in sequence.table.columns]]
     if options.output is None:
         text = tables.as_csv(result).replace("\r\n", "\n").rstrip("\n")
         return Result(text, {"rows": len(result), "predictions": json.loads(result.to_json(orient="records"))})
     tables.write_table(result, files.absolute(options.output), storage_options=options.storage_options)
+    if not options.world_size and not files.is_url(out):  # Other ranks may still be reading them.
+        shutil.rmtree(out)
     rows = len(result)
     return Result(f"Wrote {options.output}: {counted(rows, 'row')}.", {"output": options.output, "rows": rows})

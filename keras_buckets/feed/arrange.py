@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError
+from keras_buckets.feed.batch_formats import in_format
 from keras_buckets.feed.ranks import Engine, running_engine
 from keras_buckets.fields.base import Weights
 from keras_buckets.fields.collection import SINGLE, Fields
@@ -36,6 +37,10 @@ def arrange(batch: Batch, options: Options, finish: Callable[[Array, Weights], A
     y = batch.targets if several else batch.targets.get(SINGLE)
     if options.batch.map_batch is not None:
         x, y, own = _mapped_by_user(options.batch.map_batch, x, y, batch.info())
+    if options.plan.batch_format is not None:
+        if own is not None:
+            raise InputError("A batch_format has no place for weights. Let map_batch return (x, y).")
+        return Arranged(*in_format(batch, x, y, options), weights=None)
 
     def weights_of(name: Any, given: Any) -> Any:
         if (ours := batch.weights.get(name if several else SINGLE, batch.row_weights)) is None:
@@ -98,5 +103,5 @@ class Framework:
         """This framework for batches that are not shared with other processes."""
         return self
 
-    def call(self, function: Any, x: Any) -> Any:
-        return function(x)
+    def call(self, function: Any, *x: Any, **named: Any) -> Any:
+        return function(*x, **named)

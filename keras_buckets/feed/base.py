@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
+from keras_buckets import files
 from keras_buckets.config import ConfigLike, keywords_from, make_config
 from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.feed import predict
 from keras_buckets.feed.arrange import Framework
+from keras_buckets.feed.parts import PredictionParts
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.feed.results import predicted_table
 from keras_buckets.fields import text
@@ -24,15 +26,18 @@ from keras_buckets.index.measure import is_index
 from keras_buckets.index.scan import ScanOptions, check_reading, chosen_reading, reading_of
 from keras_buckets.index.store import open_index
 from keras_buckets.load.loader import Loader
+from keras_buckets.load.old_states import migrated
 from keras_buckets.nested import to_numpy
 from keras_buckets.options import Options, options_that_are
+from keras_buckets.plan.base import Plan
 from keras_buckets.plan.summary import Summary
+from keras_buckets.state import Cursor, Resumable, State
 from keras_buckets.tables.columns import find_column
 
 _OURS = ("_chosen", "_config_only", "_left_behind", "_table_copy")  # Collections that are nothing of a subclass.
 
 
-class BaseLoader:
+class BaseLoader(Resumable):
     """Presents a `Loader` to one framework. `_options` are the user's own, before any default is filled in."""
 
     _options: Options
@@ -55,10 +60,22 @@ class BaseLoader:
 
     def _begin_at_epoch(self, epoch: int) -> None:
         """Start the position at `epoch`, for a new loader."""
+        self._cursor, self._agreed = Cursor(epoch), False
+
+    def _predictor(self, model: Any) -> tuple[Self, Callable[[Any], Any]]:
+        """The result of `_predicting`, and what calls the model on one of its `x`."""
         raise NotImplementedError
 
-    def predict(self, model: Any, *, original_size: bool = False) -> Any:
-        raise NotImplementedError
+    def _fingerprint(self, plan: Plan | None = None) -> str:
+        return self._bucket_loader.fingerprint(plan)
+
+    def _migrated(self, state: State) -> State:
+        return migrated(self._bucket_loader, state)
+
+    def _plan_for(self, engine: Engine) -> None:
+        """Plan again, for an engine that was not running at construction."""
+        self._bucket_loader.close()
+        self._build_loader(self._bucket_loader.table, self._bucket_loader.folder, engine, self._cursor.epoch)
 
     def _open(self, index: IndexLike, options: Options) -> None:
         options = options.override(**self._config_only)
@@ -68,6 +85,9 @@ class BaseLoader:
         self._options = options
         self._build_loader(table, folder, self._own_engine(self._framework.engine()), epoch)
         self._plan.advise(compiling=self._framework.compiles_each_shape)
+
+    def _follow_ranks(self) -> None:
+        """Take the ranks of an engine that has started since."""
 
     def _own_engine(self, found: Engine) -> Engine:
         return found.overridden(self._options.processes)
@@ -92,13 +112,11 @@ class BaseLoader:
         """The options that apply to this table."""
         return self._options.override(data_format=self._options.batch.data_format or self._framework.data_format)
 
-    def _current_epoch(self) -> int:
-        raise NotImplementedError
-
     def _predicting(self, engine: Engine, model: Any) -> Self:
         """A copy of `self`, with a subclass's `__getitem__`, that gives each row once, in this process alone."""
         engine, other = engine.alone(), copy.copy(self)
-        other._use(self._loader_for_predicting(engine, model), engine, self._current_epoch())
+        other._options = self._options.override(rank=0, world_size=1)
+        other._use(self._loader_for_predicting(engine, model), engine, 0)
         return other
 
     def _loader_for_predicting(self, engine: Engine, model: Any) -> Loader:
@@ -107,10 +125,6 @@ class BaseLoader:
         loader = loader.for_predicting(engine.ranks, full=full, crop=crop)
         predict.refuse_chance(loader)
         return loader
-
-    def _outputs(self, run: Callable[[Any], Any], model: Any, original_size: bool) -> Any:
-        """Call `run(x)` on every batch of a copy from `_predicting`, and return the results in the table's order."""
-        return predict.in_table_order(self, self._bucket_loader, self._current_epoch(), run, model, original_size)
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
@@ -125,9 +139,39 @@ class BaseLoader:
 
     def summary(self) -> Summary:
         """Return figures about the current epoch, as an object that prints as a table."""
-        return self._bucket_loader.summary(self._current_epoch())
+        self._follow_ranks()
+        return self._bucket_loader.summary(self._cursor.epoch)
 
-    def predict_table(self, model: Any, *, top_k: int = 1, from_logits: bool | None = None) -> pd.DataFrame:
+    def predict(self, model: Any, *, original_size: bool = False, out: files.PathLike | None = None) -> Any:
+        """Return one prediction for each row of the table, in the table's order.
+
+        The result is a NumPy array, or a list if the predictions differ in size. For a model with several outputs,
+        there is one such result for each. If an output lies on the pixels, as a mask does, the padding is cut from it.
+        Random windows and sizes are left out, and a random transform is refused.
+
+        Args:
+            model: A model, or any function that takes a batch's `x`. Under `framework="torch"`, a module runs in
+                evaluation mode, on its own device and without gradients.
+            original_size: Whether masks, images, boxes and keypoints come back in the pixels of the image files.
+            out: A folder to write the predictions to, in parts. A second call goes on where the first ended, and the
+                ranks divide the work. The result then gives `(rows, predictions)` for each part, or all by `read()`.
+        """
+        self._follow_ranks()
+        view, run = self._predictor(model)
+        predictor = predict.Predictor(view, view._bucket_loader, run, model, original_size)
+        if out is None:
+            return predictor.result(predictor.predicted(range(len(view))))
+        return PredictionParts(predictor, files.absolute(out), self._engine)
+
+    def predict_table(
+        self,
+        model: Any,
+        *,
+        top_k: int = 1,
+        from_logits: bool | None = None,
+        per: str | None = None,
+        out: files.PathLike | None = None,
+    ) -> pd.DataFrame:
         """Return a copy of the table with the columns `predicted` and `confidence`.
 
         Depending on `label_mode`, `predicted` is a class name, a list of class names, a number or a text. Numbers have
@@ -139,10 +183,13 @@ class BaseLoader:
                 on.
             from_logits: Whether the scores are logits and not probabilities. By default the model's last layer or its
                 loss tells. If neither does, the likeliest of several classes comes without a confidence.
+            per: A column such as `"filename"`. The result has one row for each of its values, from the mean of the
+                probabilities or numbers of its rows, and keeps the columns in which those rows agree.
+            out: A folder in which the model's outputs are kept, as in `predict`.
         """
         one_of("from_logits", from_logits, (True, False, None))
         scoring = Scoring(whole_number("top_k", top_k), from_logits)
-        return predicted_table(self._bucket_loader, self.predict, model, scoring)
+        return predicted_table(self._bucket_loader, functools.partial(self.predict, out=out), model, scoring, per)
 
     def decode_text(self, outputs: Any, *, output: str | None = None) -> list[str]:
         """Return the strings that `outputs` stand for, under `label_mode="text"`, in reading order.

@@ -1,20 +1,25 @@
 """The loader without Keras."""
 
 import copy
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
 
 from keras_buckets.arrays import IntArray
 from keras_buckets.errors import InputError, batch_index, one_of
 from keras_buckets.feed.arrange import Framework, arrange
 from keras_buckets.feed.base import BaseLoader
+from keras_buckets.feed.batch_formats import check_batch_format, kept_rows, predict_in_format
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
+from keras_buckets.feed.trainers import Prepared, as_data_loader, caller, lightnings_count
 from keras_buckets.index.build import IndexLike
-from keras_buckets.load.old_states import migrated
 from keras_buckets.options import Options
-from keras_buckets.state import Cursor
+from keras_buckets.plan.base import Plan
 
 _thread = threading.local()  # While a pass reads a batch, `reading` holds the loader and the epoch of that pass.
 
@@ -43,35 +48,85 @@ class BucketLoader(BaseLoader):
     Args:
         index: An index file or DataFrame, or anything else that `build_index` takes.
         framework: With `"numpy"`, batches hold NumPy arrays. With `"jax"`, they are put on the device a step ahead.
-            With `"torch"`, they hold tensors with the channels first and int64 classes, in pinned memory if there is
-            CUDA.
+            With `"torch"`, they hold tensors with the channels first and int64 classes, in pinned memory once the
+            process uses CUDA. The default is `"numpy"`, or `"torch"` with a `batch_format`.
         sharding: For JAX, a device, or a sharding whose first axis splits the rows. It also decides each process's
             rank.
+        batch_format: With `"torchvision"`, a batch is the `(images, targets)` that its detectors take. With
+            `"transformers"`, it is a dict of `pixel_values`, `labels`, any `pixel_mask` and the further inputs.
         options: Any option of `BucketSequence` except `batch_norm`, which needs `fit`.
     """
 
-    def __init__(self, index: IndexLike, *, framework: str = "numpy", sharding: Any = None, **options: Any) -> None:
+    _prepared: Prepared | None = None
+    _counted = False
+
+    def __init__(
+        self,
+        index: IndexLike,
+        *,
+        framework: str | None = None,
+        sharding: Any = None,
+        batch_format: str | None = None,
+        **options: Any,
+    ) -> None:
         if options.get("batch_norm", "auto") != "auto":
             raise InputError("batch_norm is an option of BucketSequence. A loader never changes your model's layers.")
-        self._choose(framework, sharding)
-        self._open(index, Options.from_keywords(**options))
+        batch_format = batch_format or self._config_only.get("batch_format")
+        self._choose(framework or ("torch" if batch_format else "numpy"), sharding)
+        self._open(index, Options.from_keywords(**options, batch_format=batch_format))
 
     def _choose(self, framework: str, sharding: Any) -> None:
         self._chosen, self._framework = (framework, sharding), _framework(framework, sharding)
+        self._prepared, self._counted = None, False
 
-    def _begin_at_epoch(self, epoch: int) -> None:
-        self._cursor, self._agreed = Cursor(epoch), False
+    def _options_for(self, table: pd.DataFrame) -> Options:
+        if self._options.plan.batch_format is not None and self._chosen[0] != "torch":
+            raise InputError('batch_format makes batches for PyTorch, so it needs framework="torch".')
+        check_batch_format(self._options)
+        return super()._options_for(table)
 
-    def _current_epoch(self) -> int:
-        return self._cursor.epoch
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            found = as_data_loader(self) if name[0] != "_" and name not in self._left_behind else {}
+            return found[name] if name in found else super().__getattr__(name)
+
+        @property
+        def __class__(self) -> type:
+            """Accelerate prepares only a `DataLoader`, and leaves one as it is if that says that it is prepared."""
+            if sys._getframe(1).f_globals.get("__name__") != "accelerate.accelerator":
+                return type(self)
+            if self._prepared is None:
+                counted = self._counted and self._engine.ranks.world_size > 1
+                self._prepared = Prepared(caller("accelerate.accelerator"), counted=counted)
+            self._is_accelerate_prepared = True
+            return sys.modules["torch"].utils.data.DataLoader
+
+    def _follow_ranks(self) -> None:
+        """A trainer starts its processes' group after the loader is built. When a group ends, the ranks stay."""
+        if getattr(_thread, "reading", None) or not (found := self._framework.engine()).name:
+            return
+        if (engine := self._own_engine(found)).ranks != self._engine.ranks:
+            state = super().state_dict() if self._cursor.resuming else None
+            self._cursor.epoch = self._cursor.next_epoch()
+            self._plan_for(engine)
+            if state is not None:
+                super().load_state_dict(state)
+        self._engine = engine
 
     def __len__(self) -> int:
+        self._follow_ranks()
+        self._counted = True
         return len(self._plan)
 
     def __getitem__(self, index: int) -> Any:
         """Batch `index` of the current epoch. It does not move the loader."""
-        index, loader = batch_index(index, len(self._plan)), self._bucket_loader
-        batch = loader.batch(self._epoch(), index, upcoming=range(index + 1, len(self._plan)))
+        if not getattr(_thread, "reading", None) and caller("torch.utils.data._utils.fetch") is not None:
+            raise InputError("A BucketLoader takes the place of a DataLoader. For transformers, use kb.hf.Trainer.")
+        self._follow_ranks()
+        index, loader, epoch = batch_index(index, len(self._plan)), self._bucket_loader, self._epoch()
+        upcoming, plan = range(index + 1, len(self._plan)), self._cursor.plan_in(epoch)
+        batch = loader.batch(epoch, index, upcoming=upcoming, plan=plan)
         make_room()
         return self._framework.convert(arrange(batch, loader.options), loader.fields)
 
@@ -79,8 +134,10 @@ class BucketLoader(BaseLoader):
         reader, epoch = getattr(_thread, "reading", None) or (None, 0)
         return epoch if reader is self else self._cursor.epoch
 
-    def _read(self, epoch: int, index: int) -> Any:
+    def _read(self, plan: Plan, epoch: int, index: int) -> Any:
         """A batch of a pass. It goes through `__getitem__`, in which a subclass may change it."""
+        if plan is not self._plan:
+            raise InputError("The process group began during this pass. Start it before the loop.")
         before, _thread.reading = getattr(_thread, "reading", None), (self, epoch)
         try:
             return self[index]
@@ -88,48 +145,44 @@ class BucketLoader(BaseLoader):
             _thread.reading = before
 
     def __iter__(self) -> Iterator[Any]:
-        """The next epoch's batches, or after `load_state_dict` the rest of the saved epoch."""
+        """The next epoch's batches, or the rest of a saved one. Nothing happens before the first is asked for."""
+        self._follow_ranks()
         if self._framework.compiles_each_shape and self._plan.options.shuffle:
             refuse_too_many_programs(self._plan.compiled_shapes())
         if not self._agreed and self._engine.gather is not None:
-            self._engine.check_agreement(self._bucket_loader.fingerprint, self._cursor.epoch)
-        self._agreed = True
-        this = self._cursor.begin_pass()
-        batches = (self._read(this.epoch, index) for index in range(this.start, len(self)))
-        return this.to_the_next_epoch(self._framework.ahead(batches))
+            self._engine.check_agreement(self._fingerprint(), self._cursor.epoch)
+        self._agreed, plan, this = True, self._plan, self._cursor.begin_pass()
+        batches = self._framework.ahead(self._read(plan, this.epoch, index) for index in range(this.start, len(plan)))
+        yield from this.to_the_next_epoch(
+            self._prepared.passing(self, batches, this.start) if self._prepared else batches
+        )
 
     def rows(self, index: int) -> IntArray:
         """Return the positions in the table of the rows in batch `index` of this epoch.
 
         A row that only fills up the batch, or that was skipped, has the position -1.
         """
-        return self._bucket_loader.rows(self._epoch(), batch_index(index, len(self)))
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the next pass. If `load_state_dict` set a position in that epoch, it is kept."""
-        self._cursor.set_epoch(epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
-        return self._cursor.state(self._bucket_loader.fingerprint)
+        index, epoch = batch_index(index, len(self)), self._epoch()
+        rows = self._bucket_loader.rows(epoch, index, self._cursor.plan_in(epoch))
+        return np.asarray(rows[kept_rows(self._options, rows >= 0)])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, without reading the batches before it."""
-        self._cursor.load(state, self._bucket_loader.fingerprint, len(self), partial(migrated, self._bucket_loader))
+        super().load_state_dict(state)
+        if (count := lightnings_count()) is not None:  # On other ranks than before, it is at another step.
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(count, name, max(getattr(count, name) + self._cursor.next_batch - state["batch"], 0))
+        if self._prepared is not None and self._cursor.next_batch == len(self):  # Its users go on with the next epoch.
+            self._cursor.finish(len(self))
 
-    def predict(self, model: Any, *, original_size: bool = False) -> Any:
-        """Return one prediction for each row of the table, in its order, as NumPy arrays.
-
-        Args:
-            model: Any function that takes a batch's `x`. A PyTorch module runs in evaluation mode, on its own device
-                and without gradients.
-            original_size: Whether masks, images, boxes and keypoints come back in the pixels of the image files.
-        """
+    def _predictor(self, model: Any) -> tuple[Self, Callable[[Any], Any]]:
         framework = self._framework.alone()
         view = self._predicting(framework.engine(), model)
         view._framework = framework
-        run = getattr(model, "predict_on_batch", None) or partial(framework.call, model)
-        return view._outputs(run, model, original_size)
+        if self._options.plan.batch_format is not None:
+            return view, partial(
+                predict_in_format, framework.call, model, self._options.override(class_names=self.class_names)
+            )
+        return view, getattr(model, "predict_on_batch", None) or partial(framework.call, model)
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:
         """Return a loader for `index`, as `BucketSequence.like` does.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import keras
 
-from keras_buckets.patching import Patch, patched
+from keras_buckets.patching import Patch, outwards, patched
 
 _ADAPTER_MODULE = "keras.src.trainers.data_adapters.py_dataset_adapter"
 _LOOPS = ("fit", "evaluate", "predict")
@@ -23,14 +23,8 @@ def _in_keras(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("keras.")
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _loop_frames(innermost: FrameType) -> Iterator[FrameType]:
-    return (frame for frame in _outwards(innermost) if frame.f_code.co_name in _LOOPS and _in_keras(frame))
+    return (frame for frame in outwards(innermost) if frame.f_code.co_name in _LOOPS and _in_keras(frame))
 
 
 def _adapter_in(frame: FrameType) -> Any:
@@ -39,7 +33,7 @@ def _adapter_in(frame: FrameType) -> Any:
 
 def calling_adapter() -> Any:
     """The object through which the calling `fit`, validation, `evaluate` or `predict` reads, if one is calling."""
-    for frame in _outwards(sys._getframe(1)):
+    for frame in outwards(sys._getframe(1)):
         if frame.f_globals.get("__name__") == _ADAPTER_MODULE and "self" in frame.f_code.co_varnames:
             return frame.f_locals["self"]
     return None
@@ -64,7 +58,7 @@ class KerasCall(NamedTuple):
 
 def starting_call() -> KerasCall | None:
     """Return the call whose adapter is being made by the caller, if one is. Each call begins by making one."""
-    frames = (frame for frame in _outwards(sys._getframe(1)) if frame.f_globals.get("__name__") == _ADAPTER_MODULE)
+    frames = (frame for frame in outwards(sys._getframe(1)) if frame.f_globals.get("__name__") == _ADAPTER_MODULE)
     if (made := next(frames, None)) is None or made.f_code.co_name != "__init__":
         return None
     adapter = made.f_locals["self"]
@@ -78,7 +72,7 @@ def starting_call() -> KerasCall | None:
 
 def calling_model() -> Any:
     """The model whose `fit` is the caller, found by any means, or `None`."""
-    frames = (frame for frame in _outwards(sys._getframe(1)) if frame.f_code.co_name == "fit" and _in_keras(frame))
+    frames = (frame for frame in outwards(sys._getframe(1)) if frame.f_code.co_name == "fit" and _in_keras(frame))
     return next((each for frame in frames for each in frame.f_locals.values() if isinstance(each, keras.Model)), None)
 
 
@@ -141,7 +135,7 @@ class Steps:
 
     def __call__(self, *arguments: Any) -> Any:
         caller, once, self._once = sys._getframe(1), self._once, []
-        methods = (each for each in _outwards(caller) if _in_keras(each) and "self" in each.f_code.co_varnames)
+        methods = (each for each in outwards(caller) if _in_keras(each) and "self" in each.f_code.co_varnames)
         frame = next(methods, caller)
         adapter = _adapter_in(frame)
         with self._served[adapter]() if adapter in self._served else contextlib.nullcontext([]) as served:

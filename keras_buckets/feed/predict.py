@@ -1,8 +1,10 @@
 """A model's outputs, back in the table's order."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from keras_buckets.load.pipelines import is_random
 from keras_buckets.nested import by_path, leaves, mapped, to_numpy
 from keras_buckets.options import Options, PlanOptions
 from keras_buckets.plan.base import Slots
+from keras_buckets.plan.placement import Warps
 from keras_buckets.progress import progress_bar
 
 
@@ -54,41 +57,99 @@ def output_names(keys: Sequence[Any], fields: Collection[str], model: Any) -> di
     return dict(enumerate(own if own and set(own) == set(fields) else fields))
 
 
-def in_table_order(view: Any, loader: Loader, epoch: int, run: Any, model: Any, original_size: bool) -> Any:
-    """Call `run(x)` on each batch of `view`, which gives each row once. Sort the results by row, and restore them."""
-    if original_size and (loader.options.sample.output_size is not None or loader.transform_moves()):
-        way_out = "Predict with like(table, transform=None, batch_transform=None), and size with max_side or shapes."
-        raise InputError(f"original_size cannot undo a transform that moves pixels or changes sizes. {way_out}")
-    count, results = len(loader.table), []
-    with progress_bar(count, "Predicting", unit="image") as bar:
-        for index in range(len(view)):
-            batch = view[index]
-            outputs, rows = run(batch[0] if isinstance(batch, tuple) else batch), view.rows(index)
-            slots = loader.plan.step(epoch, index).slots
-            rows = (rows if slots is None else rows[slots.token_rows, slots.slots]).tolist()
-            copied = mapped(lambda each: np.array(to_numpy(each)), outputs)  # They may be views of a buffer.
-            results.append((copied, rows, slots))
-            bar.update(sum(row >= 0 for row in rows))
-    is_keras = hasattr(model, "predict_on_batch")
-    listed = not is_keras and _lists_images([(outputs, len(rows)) for outputs, rows, _ in results])
-    template = results[0][0][0] if listed else results[0][0]
-    columns: Outputs = {path: [None] * count for path in by_path(template)}
-    warps: list[Any] = [None] * count
-    for index, (outputs, rows, slots) in enumerate(results):
-        results[index] = None, [], None
-        plan = loader.plan.options
-        each = map(by_path, outputs) if listed else _by_image(by_path(outputs), len(rows), slots, plan, is_keras)
-        for row, own, placed in zip(rows, each, loader.warps(epoch, index), strict=False):
-            if own.keys() != columns.keys():
-                raise InputError(f"The model gave the outputs {[*columns]} for one image, and {[*own]} for another.")
-            if row >= 0:
-                warps[row] = placed.both()
-                for path, value in own.items():
-                    columns[path][row] = value
-    columns = _restored(columns, loader, model, Restorer(warps, loader.options, original_size=original_size))
-    if listed and () not in columns:
-        return [warps[row] and _filled(template, (each[row] for each in columns.values())) for row in range(count)]
-    return _filled(template, map(_stacked, columns.values()))
+class Predicted(NamedTuple):
+    """The outputs for some `rows` of the table, in its order."""
+
+    rows: list[int]
+    columns: Outputs
+    template: Any  # The nesting of the model's outputs.
+    listed: bool  # Whether the model gave a list with such a nesting for each image.
+
+
+class Detections:
+    """A result with boxes, which remembers the classes and units that `to_coco` needs."""
+
+    class_names: list[Any] | None
+    box_format: str | None  # It is `None` unless the boxes are in the pixels of the files.
+
+
+class ListedDetections(list[Any], Detections): ...
+
+
+class KeyedDetections(dict[Any, Any], Detections): ...
+
+
+@dataclass
+class Predictor:
+    """Calls `run(x)` on the batches of a `view`, which gives each row once. Sorts the results, and restores them."""
+
+    view: Any
+    loader: Loader
+    run: Callable[[Any], Any]
+    model: Any
+    original_size: bool
+
+    def __post_init__(self) -> None:
+        if self.original_size and (self.loader.options.sample.output_size or self.loader.transform_moves()):
+            way_out = (
+                "Predict with like(table, transform=None, batch_transform=None), and size with max_side or shapes."
+            )
+            raise InputError(f"original_size cannot undo a transform that moves pixels or changes sizes. {way_out}")
+
+    def outputs(self, index: int) -> tuple[Any, list[int], list[Warps], Slots | None]:
+        """What the model gives for a batch, and the rows, warps and slots of its images."""
+        batch, slots = self.view[index], self.loader.plan.step(0, index).slots
+        outputs, rows = self.run(batch[0] if isinstance(batch, tuple) else batch), self.view.rows(index)
+        rows = (rows if slots is None else rows[slots.token_rows, slots.slots]).tolist()
+        warps = self.loader.warps(0, index)
+        if len(rows) < len(warps):  # A batch format has no skipped rows.
+            warps = list(itertools.compress(warps, self.loader.rows(0, index) >= 0))
+        return mapped(lambda each: np.array(to_numpy(each)), outputs), rows, warps, slots  # They may be views.
+
+    def predicted(self, indices: Sequence[int], known: Mapping[int, Any] | None = None) -> Predicted:
+        """The rows of these batches. The `known` results of `outputs` help to tell what lies on the pixels."""
+        loader, results, is_keras = self.loader, dict(known or {}), hasattr(self.model, "predict_on_batch")
+        with progress_bar(len(indices), "Predicting", unit="batch") as bar:
+            for index in indices:
+                results[index] = results.get(index) or self.outputs(index)
+                bar.update()
+        steps = (loader.plan.step(0, index) for index in indices)
+        own_rows = sorted(row for step in steps for row in step.rows[: step.real].tolist())
+        others = {row for _, rows, *_ in (known or {}).values() for row in rows}.difference(own_rows, [-1])
+        places = {row: place for place, row in enumerate([*own_rows, *others])}
+        listed = not is_keras and _lists_images([(outputs, len(rows)) for outputs, rows, *_ in results.values()])
+        template = results[0][0][0] if listed else results[0][0]
+        columns: Outputs = {path: [None] * len(places) for path in by_path(template)}
+        warps: list[Any] = [None] * len(places)
+        while results:
+            (outputs, rows, placed, slots), plan = results.popitem()[1], loader.plan.options
+            each = map(by_path, outputs) if listed else _by_image(by_path(outputs), len(rows), slots, plan, is_keras)
+            for row, own, both in zip(rows, each, placed, strict=False):
+                if own.keys() != columns.keys():
+                    raise InputError(
+                        f"The model gave the outputs {[*columns]} for one image, and {[*own]} for another."
+                    )
+                for path, value in own.items() if row >= 0 else ():
+                    warps[places[row]], columns[path][places[row]] = both.both(), value
+        restorer = Restorer(warps, loader.options, original_size=self.original_size)
+        columns = {
+            path: each[: len(own_rows)] for path, each in _restored(columns, loader, self.model, restorer).items()
+        }
+        return Predicted(own_rows, columns, template, listed)
+
+    def result(self, predicted: Predicted) -> Any:
+        """The predictions as the user gets them."""
+        _, columns, template, listed = predicted
+        if listed and () not in columns:
+            rows = zip(*columns.values(), strict=True)
+            result: Any = [None if row[0] is None else _filled(template, iter(row)) for row in rows]
+        else:
+            result = _filled(template, map(_stacked, columns.values()))
+        if ("boxes",) in columns:
+            result, fields = (ListedDetections if listed else KeyedDetections)(result), self.loader.fields
+            result.class_names = None if isinstance(fields.class_names, dict) else fields.class_names
+            result.box_format = self.loader.options.fields.bounding_box_format if self.original_size else None
+        return result
 
 
 def _lists_images(batches: list[tuple[Any, int]]) -> bool:

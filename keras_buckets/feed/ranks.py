@@ -1,5 +1,6 @@
 """Asking the running framework for this process's rank. No framework is started here."""
 
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -35,6 +36,10 @@ class Engine:
         """Return a copy with the same devices, in which this process gets the whole table."""
         return Engine(Ranks(devices=self.ranks.devices), self.name)
 
+    def wait_for_all(self) -> None:
+        if self.gather is not None and self.ranks.world_size > 1:
+            self.gather(np.zeros(1, np.int32))
+
     def check_agreement(self, fingerprint: str, epoch: int) -> None:
         """Fail on every rank if any two would plan differently. Every rank has to call this."""
         if self.gather is None or self.ranks.world_size == 1:
@@ -56,7 +61,10 @@ def torch_engine() -> Engine:
         return Engine()
 
     def gather(values: Any) -> Any:
-        everyone = [None] * distributed.get_world_size()
+        everyone, cuda = [None] * distributed.get_world_size(), sys.modules["torch"].cuda
+        # NCCL hangs if two ranks are on one GPU, which is the first unless a program has chosen or used one.
+        if "nccl" in distributed.get_backend() and not (cuda.current_device() or cuda.memory_allocated(0)):
+            cuda.set_device(int(os.environ.get("LOCAL_RANK", distributed.get_rank())) % cuda.device_count())
         distributed.all_gather_object(everyone, values)
         return everyone
 

@@ -15,6 +15,7 @@ from keras_buckets.arrays import Size, oriented_size
 from keras_buckets.config import ConfigLike, keywords_from
 from keras_buckets.errors import SERVING, ImageError, InputError, counted, whole_number, within_limit
 from keras_buckets.feed.arrange import arrange
+from keras_buckets.feed.batch_formats import check_batch_format
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.numbers import InputColumn
@@ -63,6 +64,7 @@ class Preprocessor:
         self._construction = config, exif, dpi, overrides
         keywords = keywords_from(config, {**overrides, "exif": exif, "dpi": dpi})
         options = Options.from_keywords(**keywords | {"batch_size": 1, "remainder": "keep", "on_error": "raise"})
+        check_batch_format(options)
         self._reading = chosen_reading({}, exif=options.table.exif, dpi=options.table.dpi)
         self._options = options = replace(options, pixels=options_for(options.pixels))
         self._fields, self._forms = Fields(options, labelled=False), Forms()

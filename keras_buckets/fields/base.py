@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from keras_buckets.arrays import ALIGNMENT, Array, BoolArray, FloatArray, IntArray, Size
+from keras_buckets.errors import InputError
 from keras_buckets.fields.restoring import Outputs, Restorer, Scoring
 from keras_buckets.options import Options
 from keras_buckets.pixels.image_ref import ImageRef
@@ -159,6 +160,10 @@ class Field:
     def columns(self, outputs: list[Array], scoring: Scoring) -> dict[str, list[Any]]:
         """The columns of `predict_table`, given a model's output for each row."""
         raise NotImplementedError
+
+    def to_average(self, outputs: list[Array], scoring: Scoring) -> tuple[Any, Scoring]:
+        """The outputs in the form in which a document's pages are averaged, and how `columns` must read the mean."""
+        raise InputError("per= takes the mean of classes or numbers. Join the texts of the pages yourself.")
 
     def titles(self, values: Any) -> list[str]:
         """A batch's values in words, if they are not drawn."""

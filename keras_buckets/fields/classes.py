@@ -16,11 +16,22 @@ def _ranked(scores: Array, chances: Array, names: list[Any], count: int) -> tupl
     return object_column(names)[order], np.take_along_axis(chances, order, axis=1)
 
 
-class ClassNumbers(Field):
+class _Scored(Field):
+    fits_table = one_for_each_image = True
+    class_names: list[Any]
+
+    def to_average(self, outputs: list[Array], scoring: Scoring) -> tuple[Any, Scoring]:
+        scores = as_matrix(outputs, (len(self.class_names), 1), "one score for each class")
+        if not scoring.from_logits:
+            return scores, scoring
+        exclusive = scores.shape[1] > 1 and not isinstance(self, MultiHot)
+        return scoring.chances(scores, exclusive=exclusive), scoring._replace(from_logits=False)
+
+
+class ClassNumbers(_Scored):
     """`"int"`."""
 
-    holds_class_numbers = fits_table = one_for_each_image = True
-    class_names: list[Any]
+    holds_class_numbers = True
 
     def read_table(self, columns: Columns) -> None:
         numbers, self.class_names = columns.classes(self.column, self.class_names)
@@ -64,12 +75,11 @@ class Binary(OneHot):
         return self.cells[rows].astype(np.float32)[:, None]
 
 
-class MultiHot(Field):
+class MultiHot(_Scored):
     """`"multi"`: any number of classes for each row. Its cells hold those of all rows end to end."""
 
-    verbatim = mixable = fits_table = one_for_each_image = True
+    verbatim = mixable = True
     own_options = ("label_separator",)
-    class_names: list[Any]
 
     def read_table(self, columns: Columns) -> None:
         separator, given = self.options.label_separator, self.class_names

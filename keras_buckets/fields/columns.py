@@ -1,16 +1,23 @@
 """A table's columns as checked, plain values. Fields are built from these, so they need no pandas."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, first_true, object_column
-from keras_buckets.errors import InputError
+from keras_buckets.errors import InputError, finite_number
 from keras_buckets.index.annotations.outlines import checked_outlines
-from keras_buckets.index.classes import class_weights, declared_classes, encode, encode_cells, refuse_two_labels
+from keras_buckets.index.classes import (
+    class_numbers,
+    class_weights,
+    declared_classes,
+    encode,
+    encode_cells,
+    refuse_two_labels,
+)
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.options import FieldOptions
@@ -82,20 +89,39 @@ class Columns:
 
     def weights(self, options: FieldOptions, names: list[Any] | None) -> tuple[Array | None, Array | None]:
         """The weight of each row, and of each of the classes `names`, if the user gave any."""
-        of_rows = None if options.weight_col is None else self.numbers(options.weight_col, "weight_col")
-        if of_rows is not None and of_rows.ndim != 1:
-            raise InputError("weight_col must be one column with one number in each row.")
-        if of_rows is not None and (row := first_true(of_rows < 0)) is not None:
-            raise InputError(f"row {row}: the weight {of_rows[row]} is negative.")
+        of_rows = None if options.weight_col is None else self.amounts(options.weight_col, "weight_col")
         if options.class_weight is not None and names is None:
             problem = "class_weight needs classes: a label_mode that has them, or class_names for masks."
             raise InputError(f"{problem} Otherwise put the weights in a column, as weight_col.")
         of_classes = None if options.class_weight is None else class_weights(options.class_weight, names or [])
-        return None if of_rows is None else of_rows.astype(np.float32), of_classes
+        return of_rows, of_classes
 
-    def values_of(self, name: Any, argument: str) -> IntArray:
-        """A number for each distinct value."""
-        return np.unique(encode(self._table, self._one(name, argument), None)[0], return_inverse=True)[1]
+    def balance(self, given: Any, y_col: Any) -> tuple[IntArray, FloatArray | None]:
+        """A number for each row's value in the column that is to be balanced, and any shares that those are given."""
+        name, shares = (y_col, given) if isinstance(given, Mapping) else (given, None)
+        if shares and len(shares) == 1 and isinstance(next(iter(shares.values())), Mapping):
+            ((name, shares),) = shares.items()
+        if isinstance(name, Mapping | None):
+            raise InputError("balance needs the column that these shares are of: balance={column: {value: share}}.")
+        numbers, names = encode(self._table, self._one(name, "balance"), None)
+        present, numbers = np.unique(numbers, return_inverse=True)
+        if shares is None:
+            return numbers, None
+        places = class_numbers(list(shares), names := [names[number] for number in present])
+        if None in places or len(places) != len(names) or len(set(places)) != len(names):
+            raise InputError(f"balance needs a share for each of {names}, the values of {name!r}, not {list(shares)}.")
+        values = np.array([finite_number(f"balance[{key!r}]", share) for key, share in shares.items()])
+        if values.min() <= 0:
+            raise InputError(f"The shares of balance must be above 0, unlike {values.min()}. Remove those rows.")
+        return numbers, values[np.argsort(np.array(places))]
+
+    def amounts(self, name: Any, argument: str) -> Array:
+        """A column of numbers of which none is negative."""
+        if (values := self.numbers(name, argument)).ndim != 1:
+            raise InputError(f"{argument} must be one column with one number in each row.")
+        if (row := first_true(values < 0)) is not None:
+            raise InputError(f"row {row}: the {argument.removesuffix('_col')} {values[row]} is negative.")
+        return values.astype(np.float32)
 
     def classes(self, name: Any, class_names: Sequence[Any] | None) -> tuple[IntArray, list[Any]]:
         """Each row's class number, and the classes. A part of a split has those of the whole table."""

@@ -52,6 +52,9 @@ class Numbers(Field):
             return {f"predicted_{name}": each.tolist() for name, each in zip(self.column, values.T, strict=True)}
         return {"predicted": [float(row.item()) if row.size == 1 else row.tolist() for row in outputs]}
 
+    def to_average(self, outputs: list[Array], scoring: Scoring) -> tuple[Any, Scoring]:
+        return [np.array(each, np.float64) for each in outputs], scoring
+
     def titles(self, values: Any) -> list[str]:
         return [np.array2string(row, precision=3, threshold=8) for row in values]
 

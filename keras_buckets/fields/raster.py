@@ -25,9 +25,9 @@ from keras_buckets.fields.restoring import Outputs, Restorer
 from keras_buckets.formats.base import Format, Header
 from keras_buckets.formats.registry import identify, read_headers
 from keras_buckets.index.names import NameFinder
-from keras_buckets.options import OF_EACH_PICTURE, Options
+from keras_buckets.options import MEAN, OF_EACH_PICTURE, Options
 from keras_buckets.pixels.decode import Decoder, as_image_error
-from keras_buckets.pixels.geometry import PixelForm, orient, warped
+from keras_buckets.pixels.geometry import PixelForm, Scaling, orient, warped
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.warp import Warp
@@ -104,11 +104,22 @@ class Image(Raster):
         super().__init__(spec, options)
         own = {name: value for name, value in self.settled.items() if name in OF_EACH_PICTURE}
         self.pixels = pixels = options_for(replace(options.pixels, **own)) if own else options.pixels
-        rescale = options.sample.rescale if options.batch.batch_transform is None else None
-        has_alpha = pixels.color_mode == "rgba"
-        self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, has_alpha, options.sample.padding, rescale)
-        kind, pad_value = np.dtype(pixels.dtype), options.sample.pad_value
+        sample, kind, pad_value = options.sample, np.dtype(pixels.dtype), options.sample.pad_value
         limits = np.finfo(kind) if kind.kind == "f" else np.iinfo(kind)
+        self.scaling = rescale = Scaling.of(sample)
+        padding, has_alpha = sample.padding, pixels.color_mode == "rgba"
+        if options.batch.batch_transform is not None:
+            shade = np.divide(sample.mean, sample.rescale or 1) if padding == MEAN else None
+            rescale, padding = None, padding if shade is None else tuple(shade if kind.kind == "f" else shade.round())
+        self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, has_alpha, padding, rescale)
+        if self.scaling is not None and sample.normalises and sample.transform is None:
+            self.scaling.apply(blank := np.zeros((1, pixels.channels), np.float32), blank)  # It checks the channels.
+            white = float(limits.max) * (sample.rescale or 1)
+            are_shares = sample.rescale is None and not pixels.keeps_values and 0 < max(sample.std) < 1
+            if are_shares or max(sample.mean) > white:
+                problem = f"mean and std apply after rescale, where white is {white:g}, so they cannot be so"
+                way_out = f"pass rescale=1 / {limits.max}" if are_shares else "leave out rescale"
+                raise InputError(f"{problem} {'small' if are_shares else 'large'}. If they are right, {way_out}.")
         if options.sample.pads_in_file_units:
             scaled = isinstance(pad_value, float) and 0 < pad_value <= 1 and options.sample.transform is not None
             if not float(limits.min) <= pad_value <= float(limits.max) or (scaled and kind.kind != "f"):

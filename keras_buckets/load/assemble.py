@@ -11,11 +11,11 @@ from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, oriente
 from keras_buckets.errors import InputError, listing, warn
 from keras_buckets.fields.base import BatchContext, Field, Weights
 from keras_buckets.fields.collection import Fields
-from keras_buckets.fields.raster import Raster
+from keras_buckets.fields.raster import Image, Raster
 from keras_buckets.load.batch_transform import BatchTransform, Contents
 from keras_buckets.load.patch_layout import packed_inputs
 from keras_buckets.nested import leaves, mapped
-from keras_buckets.options import IMAGE_KEY, MASK_KEY, Options
+from keras_buckets.options import IMAGE_KEY, MASK_KEY, TRANSFORMERS, Options
 from keras_buckets.plan.base import Plan, Slots, Step
 from keras_buckets.plan.placement import Warps
 from keras_buckets.plan.streams import Stream, generator
@@ -56,6 +56,8 @@ class Batch:
     targets: dict[str, Any]  # The targets, if the table has any.
     weights: dict[str, Weights]  # Those of each target, if the batches carry weights.
     row_weights: Weights | None  # Those of the rows or slots, if the batches carry weights.
+    real: BoolArray  # For each image, whether it is neither filler nor skipped.
+    inside: BoolArray | None  # It is false on the padding, if anything needs to know.
     info: Callable[[], BatchInfo]  # Gives what `map_batch` is told.
 
 
@@ -89,7 +91,8 @@ class Assembler:
         self.has_gaps = bool(targets) and (needed or plan.weight > 1 or (self.per_pixel and plan.may_pad))
         asked = fields.row_weights is not None or any(field.class_weights is not None for field in targets)
         self._weighted = plan.may_fill or asked or self.has_gaps
-        self._needs_inside = options.batch.return_mask or (self.per_pixel and self._weighted)
+        has_mask = options.batch.return_mask or (options.plan.batch_format == TRANSFORMERS and plan.may_pad)
+        self._needs_inside = has_mask or (self.per_pixel and self._weighted)
 
     def __call__(self, loaded: Loaded, index: int, served: Mapping[Field, Array] | None = None) -> Batch:
         """Batch `index`. `served` holds the values of the inputs that come from a client, and not from a table."""
@@ -120,7 +123,10 @@ class Assembler:
             of_rows, inside = self._transformed(self.transform, values, of_rows, inside, draw)
         factors = 1 if of_rows is None else of_rows
         weights = Weights(self._plan.weights(len(rows), real) * factors, real) if self._weighted else None
-        batch, context = Batch({}, {}, {}, weights, info), BatchContext(rows, step.canvas, weights, inside)
+        batch, context = (
+            Batch({}, {}, {}, weights, real, inside, info),
+            BatchContext(rows, step.canvas, weights, inside),
+        )
         for field in fields.all:
             (batch.inputs if field.is_input else batch.targets)[field.name], own = field.finish(values[field], context)
             if own is not None and not field.is_input:
@@ -137,8 +143,10 @@ class Assembler:
         labels = {field: values[field] for field in self._fields.targets.values() if field not in rasters}
         transform(contents := Contents(rasters, labels, of_rows, inside), self._options.plan.seed, draw)
         for field, pixels in contents.rasters.items():
-            factor = self._options.sample.rescale if field.is_picture else None
-            pixels = pixels if factor is None else np.multiply(pixels, np.float32(factor), dtype=np.float32)
+            if isinstance(field, Image) and field.scaling is not None:
+                given, pixels = pixels, np.empty(pixels.shape, np.float32)
+                axes = (0, 2, 3, 1) if field.planar else (0, 1, 2, 3)
+                field.scaling.apply(given.transpose(axes), pixels.transpose(axes))
             values[field] = {"pixels": pixels}
         values |= contents.labels
         return contents.weights, contents.inside
@@ -148,7 +156,7 @@ class Assembler:
         patches = packed_inputs(batch.inputs.pop(IMAGE_KEY), slots, self._options.plan.patch_size or 1, failed)
         weights = batch.row_weights and Weights(*map(slots.spread, batch.row_weights[:2]))
         inputs, targets = mapped(slots.spread, (batch.inputs, batch.targets))
-        return Batch(patches | inputs, targets, {}, weights, batch.info)
+        return Batch(patches | inputs, targets, {}, weights, batch.real, None, batch.info)
 
     def _note_skipped(self, loaded: Loaded) -> None:
         step, failed = loaded.step, loaded.failed

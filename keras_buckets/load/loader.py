@@ -1,7 +1,6 @@
 """The loader that all frameworks share. It takes a table and options, and gives batches."""
 
 import copy
-import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +19,7 @@ from keras_buckets.load.assemble import Assembler, Batch
 from keras_buckets.load.prefetch import Prefetcher
 from keras_buckets.load.sample import SampleJob
 from keras_buckets.nested import mapped
-from keras_buckets.options import AUTO, IMAGE_KEY, Options
+from keras_buckets.options import AUTO, IMAGE_KEY, TORCHVISION, Options
 from keras_buckets.pixels.image_ref import FILE
 from keras_buckets.plan.base import ALONE, Plan, PlanInput, Ranks
 from keras_buckets.plan.placement import Placement, Warps
@@ -62,6 +61,8 @@ class Loader:
             self._pack = match(Pack(local_pack_path(options.store.pack)), self.table_rows, options.pixels)
             pixels = self._pack.options
         options = replace(options, pixels=replace(pixels, interpolation=pixels.filter))
+        if options.plan.batch_format == TORCHVISION and options.sample.rescale is None and pixels.dtype[0] == "u":
+            options = options.override(rescale=1 / np.iinfo(pixels.dtype).max)
         columns = Columns(table, folder, options.table.x_col, options.table.storage_options)
         self.fields = fields = Fields(options, columns, labelled=labelled)
         pads_unasked = fields.targets and all(field.pads_unasked for field in fields.targets.values())
@@ -91,7 +92,19 @@ class Loader:
                 if field.left_out.all():
                     raise InputError('All images show only crowds. Use label_mode="instances", which marks them.')
                 rows = rows._replace(left_out=field.left_out)
-        return rows._replace(balance=None if options.balance is None else columns.values_of(options.balance, "balance"))
+        if options.repeat_col is not None:
+            repeats = columns.amounts(options.repeat_col, "repeat_col").astype(np.float64)
+            rows = rows._replace(
+                repeats=repeats, left_out=(repeats == 0) | (rows.left_out is not None and rows.left_out)
+            )
+            if np.all(rows.left_out):
+                raise InputError(
+                    f"The column {options.repeat_col!r} of repeat_col leaves no row. Give some a number above 0."
+                )
+        if options.balance is not None:
+            values, shares = columns.balance(options.balance, self.options.fields.y_col)
+            rows = rows._replace(balance=values, shares=shares)
+        return rows
 
     def _keep_detail(self, plan: Plan) -> None:
         """No image is decoded or stored below the size that a batch gives it, as far as its file has the pixels."""
@@ -124,6 +137,7 @@ class Loader:
         largest = plan.largest_batch(*self._prefetcher.row_bytes())
         within_limit("MAX_BATCH_BYTES", largest, "bytes in one batch (see pixels_per_batch)")
         self._prefetcher.expect(plan)
+        self._fingerprints: dict[Plan, str] = {}
         self.plan, self.assembler = plan, Assembler(self.options, self.fields, plan, self._skipped)
         self._placement = Placement.of(plan, self.options.sample.output_size, centred=self._predicts)
 
@@ -149,15 +163,15 @@ class Loader:
         loaded = self._prefetcher.load(self.plan, self._placement, 0, 0, ())
         return (assemble(loaded._replace(arrays=mapped(np.copy, loaded.arrays)), number) for number in range(8))
 
-    def batch(self, epoch: int, index: int, *, upcoming: Sequence[int] = ()) -> Batch:
-        """One batch. The `upcoming` ones of the same epoch are read ahead."""
+    def batch(self, epoch: int, index: int, *, upcoming: Sequence[int] = (), plan: Plan | None = None) -> Batch:
+        """One batch, of the own plan or of a `Cursor`'s. The `upcoming` ones of the same epoch are read ahead."""
         if not self._predicts:
             self.fields.refuse_faults()
-        return self.assembler(self._prefetcher.load(self.plan, self._placement, epoch, index, upcoming), index)
+        return self.assembler(self._prefetcher.load(plan or self.plan, self._placement, epoch, index, upcoming), index)
 
-    def rows(self, epoch: int, index: int) -> IntArray:
+    def rows(self, epoch: int, index: int, plan: Plan | None = None) -> IntArray:
         """The table positions of a batch, or of its rows and slots of tokens. Filler and unread rows have -1."""
-        step = self.plan.step(epoch, index)
+        step = (plan or self.plan).step(epoch, index)
         rows = step.rows.copy()
         rows[step.real :] = -1
         if self._skipped:
@@ -168,13 +182,15 @@ class Loader:
         """Where the rows of a batch lie in it."""
         return self._prefetcher.warps(self.plan.step(epoch, index), self._placement)
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
+    def fingerprint(self, plan: Plan | None = None) -> str:
         """What a state is saved with. Loaders with the same batches have the same, wherever their files lie."""
-        usual, own = (as_json(each.keywords("hashed")) for each in (Options(), self.options))
-        # Only what differs counts, so that a new option spoils no state.
-        described = json.dumps({name: value for name, value in own.items() if value != usual[name]}, sort_keys=True)
-        return fingerprint(described, *self.plan.identity(), self.table_rows.identity(), *self.fields.identity())
+        if (plan := plan or self.plan) not in self._fingerprints:
+            usual, own = (as_json(each.keywords("hashed")) for each in (Options(), self.options))
+            # Only what differs counts, so that a new option spoils no state.
+            options = json.dumps({name: value for name, value in own.items() if value != usual[name]}, sort_keys=True)
+            parts = *plan.identity(), self.table_rows.identity(), *self.fields.identity()
+            self._fingerprints = {plan: fingerprint(options, *parts)}
+        return self._fingerprints[plan]
 
     def summary(self, epoch: int) -> Summary:
         """The plan's figures, and what has been skipped and cached so far."""

@@ -34,7 +34,7 @@ def migrated(loader: Loader, state: State) -> State:
         sample = options.sample
         rest = ((options.pixels.color_mode, name, padding, sample.rescale, sample.on_error) for name in filters)
         if state.get("fingerprint") in [fingerprint(*parts, list(map(str, each))) for each in rest]:
-            state = {**state, "fingerprint": loader.fingerprint}
+            state = {**state, "fingerprint": loader.fingerprint()}
             if fingerprint(*old.identity()) != fingerprint(*plan.identity()):
                 finished = state["batch"] == len(old)
                 warn(

@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 
 from keras_buckets.arrays import Array, oriented_size
-from keras_buckets.options import BACKGROUND, REPEAT
+from keras_buckets.errors import InputError
+from keras_buckets.options import BACKGROUND, MEAN, REPEAT, SampleOptions
 from keras_buckets.pixels.resize import resize
 from keras_buckets.plan.warp import Warp
 
@@ -15,9 +16,35 @@ _ROTATIONS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_CO
 _MIRRORED = {2: 1, 4: 3, 5: 6, 7: 8}
 _QUARTERS = {8: 1, 3: 2, 6: 3}
 _OPENCV_DTYPES = (np.uint8, np.uint16, np.int32, np.float32)
-# One of the FILLS, a number, or a number for each channel.
+# One of the FILLS, MEAN, a number, or a number for each channel.
 Padding = str | float | tuple[float, ...]
 _EDGE_SAMPLES = 64
+
+
+class Scaling(NamedTuple):
+    """Pixels become `pixels * factors + offsets`. Each holds one number, or one for each channel."""
+
+    factors: tuple[float, ...]
+    offsets: tuple[float, ...]
+
+    @classmethod
+    def of(cls, options: SampleOptions) -> "Scaling | None":
+        if not options.normalises:
+            return None if options.rescale is None else cls((options.rescale,), (0.0,))
+        if len(options.mean) != len(options.std) and min(len(options.mean), len(options.std)) > 1:
+            raise InputError(f"mean has {len(options.mean)} values and std {len(options.std)}. Give one per channel.")
+        mean, std = np.broadcast_arrays(options.mean, options.std)
+        return cls(tuple(((options.rescale or 1) / std).tolist()), tuple((-mean / std).tolist()))
+
+    def apply(self, pixels: Array, out: Array, channel: slice = slice(None)) -> Array:
+        """Write to `out`, which has the channels last, or is only one `channel`."""
+        factors, offsets = (np.array(each[channel] if len(each) > 1 else each, np.float32) for each in self)
+        if len(factors) not in (1, out.shape[-1]):
+            raise InputError(f"mean and std are for {len(factors)} channels, but a picture has {out.shape[-1]}.")
+        if len(factors) > 1:  # NumPy is several times as fast on whole lines as on a few channels.
+            factors, offsets = np.tile(factors, (out.shape[-2], 1)), np.tile(offsets, (out.shape[-2], 1))
+        np.multiply(pixels, factors, out=out, dtype=np.float32)
+        return np.add(out, offsets, out=out) if any(self.offsets) else out
 
 
 class PixelForm(NamedTuple):
@@ -28,7 +55,7 @@ class PixelForm(NamedTuple):
     filter: str = "nearest"
     has_alpha: bool = False
     padding: Padding = 0
-    rescale: float | None = None
+    rescale: Scaling | None = None
 
 
 def orient(pixels: Array, orientation: int) -> Array:
@@ -64,21 +91,21 @@ def warped(pixels: Array, warp: Warp, how: str | PixelForm, out: Array | None = 
     return out
 
 
-def write(pixels: Array, out: Array, rescale: float | None = None) -> None:
+def write(pixels: Array, out: Array, rescale: Scaling | None = None, channel: slice = slice(None)) -> None:
     """Copy `pixels` to `out`, which may be a view of a channels-first batch, and rescale them."""
-    if out.shape[2] > 1 and out.strides[2] > out.strides[0]:
+    if out.shape[2] > 1 and out.strides[2] > out.strides[0] and (not rescale or len(rescale[0]) in (1, out.shape[2])):
         # OpenCV separates channels several times as fast as NumPy's strided copy.
         fast = pixels.dtype in (np.uint8, np.uint16, np.float32) and out.shape[2] <= 4
-        for channel, plane in enumerate(cv2.split(pixels) if fast else pixels.transpose(2, 0, 1)):
-            write(plane[:, :, None], out[:, :, channel : channel + 1], rescale)
+        for at, plane in enumerate(cv2.split(pixels) if fast else pixels.transpose(2, 0, 1)):
+            write(plane[:, :, None], out[:, :, at : at + 1], rescale, slice(at, at + 1))
     elif rescale is None:
         out[...] = pixels
     else:
-        np.multiply(pixels, np.float32(rescale), out=out, dtype=np.float32)
+        rescale.apply(pixels, out, channel)
 
 
-def pad(canvas: Array, rows: slice, columns: slice, fill: Padding, rescale: float | None = None) -> None:
-    """Fill the `canvas` around the image that lies in these `rows` and `columns`. Numbers are multiplied by `rescale`.
+def pad(canvas: Array, rows: slice, columns: slice, fill: Padding, rescale: Scaling | None = None) -> None:
+    """Fill the `canvas` around the image that lies in these `rows` and `columns`. Numbers are rescaled as its pixels.
 
     >>> line = np.array([0, 0, 0, 1, 2, 0, 0, 0]).reshape(1, 8, 1)
     >>> pad(line, slice(0, 1), slice(3, 5), REPEAT)
@@ -89,9 +116,9 @@ def pad(canvas: Array, rows: slice, columns: slice, fill: Padding, rescale: floa
         _repeat(canvas[rows].swapaxes(0, 1), columns)
         _repeat(canvas, rows)
         return
-    value = _background(canvas[rows, columns]) if fill == BACKGROUND else np.asarray(fill)
-    if rescale is not None and fill != BACKGROUND:
-        value = value.astype(np.float32) * np.float32(rescale)
+    value = _background(canvas[rows, columns]) if fill == BACKGROUND else np.asarray(0 if fill == MEAN else fill)
+    if rescale is not None and not isinstance(fill, str):
+        value = rescale.apply(value, np.empty_like(canvas[0, :1]))
     # NumPy copies whole lines several times as fast as it broadcasts a few channels.
     line = np.empty_like(canvas[0])
     line[...] = value

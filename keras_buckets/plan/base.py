@@ -13,12 +13,10 @@ from keras_buckets.arrays import (
     IntArray,
     Size,
     group_sizes,
-    places_in_runs,
-    stable_order,
-    starts_of,
 )
-from keras_buckets.errors import InputError, whole_number, within_limit
-from keras_buckets.options import PlanOptions
+from keras_buckets.errors import InputError, whole_number
+from keras_buckets.options import RESAMPLING, PlanOptions
+from keras_buckets.plan.repeats import Balance, Repeats
 from keras_buckets.plan.shapes import placed_sizes
 from keras_buckets.plan.sizing import scaled
 
@@ -60,7 +58,7 @@ class Slots(NamedTuple):
 class Step(NamedTuple):
     """One rank's part of one step. `rows[real:]` are filler: repeats that carry no weight.
 
-    Under `balance`, `copies` tells apart the draws of one row, so that each gets its own augmentation.
+    If rows repeat, `copies` tells apart the draws of one row, so that each gets its own augmentation.
     The images are resized by `scale`, which the `canvas` allows for. With `slots`, they are packed as patches, each
     has a canvas of its own, and the step's `canvas` is (tokens in a row, 1).
     """
@@ -89,6 +87,8 @@ class PlanInput(NamedTuple):
     stored: IntArray | None = None  # The index's `batch_idx`, which is kept if the options allow.
     balance: IntArray | None = None  # Its value of the column `balance`, as a number.
     left_out: BoolArray | None = None  # Whether it comes in no batch.
+    shares: FloatArray | None = None  # Not of a row: the share of each value of `balance`, if they are not equal.
+    repeats: FloatArray | None = None  # How often it comes in an epoch, on average.
 
 
 class Plan(abc.ABC):
@@ -113,6 +113,8 @@ class Plan(abc.ABC):
     chosen: IntArray | None = None  # The shapes that were given or chosen, which `like` keeps.
     stored: IntArray | None = None  # The index's `batch_idx`, if each of its batches has one size.
     slots: int | None = None  # Under patch packing, the images that a row of tokens has room for.
+    repeating: Balance | Repeats | None = None
+    ending: "tuple[int, Plan] | None" = None  # From this step on, another plan gives the steps; see `resuming.py`.
 
     def __init__(self, rows: PlanInput, options: PlanOptions, ranks: Ranks = ALONE, *, fill_rare: bool = True) -> None:
         self.rows, self.options, self.ranks, self.fill_rare = rows, options, ranks, fill_rare
@@ -127,10 +129,13 @@ class Plan(abc.ABC):
         if self.batch_size % self.ranks.devices:
             problem = f"batch_size={self.batch_size} cannot be split over {self.ranks.devices} local devices."
             raise InputError(f"{problem} Pass a multiple of {self.ranks.devices}.")
-        ids, values = self.shape_ids[self.drawn_rows], self.rows.balance
-        self._balance = None if values is None else Balance(self.drawn_rows, ids, values[self.drawn_rows])
-        ids, quotas = (ids, None) if self._balance is None else (self._balance.shape_ids, self._balance.quotas)
-        self.draw_counts = np.bincount(ids, quotas, minlength=len(self.shapes)).astype(np.int64)
+        rows, ids, given = self.drawn_rows, self.shape_ids[self.drawn_rows], self.rows
+        if given.repeats is not None:
+            self.repeating = Repeats(rows, ids, given.repeats[rows], self.options.seed)
+        elif given.balance is not None:
+            self.repeating = Balance(rows, ids, given.balance[rows], given.shares)
+        counts = np.bincount(ids) if self.repeating is None else self.repeating.counts
+        self.draw_counts = np.pad(counts, (0, len(self.shapes) - len(counts)))
 
     def sizes_at(self, scale: float) -> IntArray:
         """`sizes` as they are fitted into the canvases of one of the scales."""
@@ -144,7 +149,7 @@ class Plan(abc.ABC):
     @property
     def enlarges(self) -> bool:
         """Whether batches can need more of a file's pixels than the sizing rule keeps."""
-        can_grow = max(self.scales) > 1 or self.options.shape_mode == "resize"
+        can_grow = max(self.scales) > 1 or self.options.shape_mode in RESAMPLING
         return can_grow and self.options.keep_detail and not self.rows.fixed
 
     @property
@@ -184,15 +189,19 @@ class Plan(abc.ABC):
         """All that the steps depend on, except the rank."""
         options, world_size = self.options, int(self.ranks.world_size)
         settings = int(options.seed), bool(options.shuffle), options.shape_mode, options.remainder, world_size
-        return settings, self.size_ids, self.sizes, self.shapes
+        return settings, self.size_ids, self.sizes, self.shapes, *[self.rows.repeats] * (self.rows.repeats is not None)
 
     def shapes_in_use(self) -> int:
         """The number of heights and widths that the batches have, at one scale."""
         return 1
 
-    @abc.abstractmethod
     def step(self, epoch: int, index: int) -> Step:
         """This rank's part of one step."""
+        first, plan = self.ending if self.ending is not None and index >= self.ending[0] else (0, self)
+        return plan._step(epoch, index - first)
+
+    @abc.abstractmethod
+    def _step(self, epoch: int, index: int) -> Step: ...
 
     @abc.abstractmethod
     def rows_and_filler(self, epoch: int) -> tuple[int, int]:
@@ -217,31 +226,3 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def advise(self, *, compiling: bool) -> None:
         """Warn of rows that are never seen, and of what makes the plan slow."""
-
-
-class Balance:
-    """Draws every value as often as the commonest. No row is left out; the rarer values' rows are repeated.
-
-    The repeats are shared out over the shapes once, and within a shape anew in each epoch. `quotas` holds the draws
-    of each pair of a value and a shape, and `shape_ids` that shape.
-    """
-
-    def __init__(self, rows: IntArray, shape_ids: IntArray, values: IntArray) -> None:
-        self._rows, (_, values, totals) = rows, np.unique(values, return_inverse=True, return_counts=True)
-        repeats = int(totals.max()) * len(totals) - len(values)
-        within_limit("MAX_REPEATS", repeats, "rows repeated in an epoch by balance")
-        keys, first, self._cells = np.unique(shape_ids * len(totals) + values, return_index=True, return_inverse=True)
-        self._sizes = np.bincount(self._cells)
-        by_value = stable_order(values[first])
-        value, reached = values[first][by_value], np.cumsum(self._sizes[by_value])
-        due = value * totals.max() + (reached - starts_of(totals)[value]) * totals.max() // totals[value]
-        self.quotas = np.empty_like(self._sizes)
-        self.quotas[by_value] = np.diff(due, prepend=0)
-        self.shape_ids = keys // len(totals)
-
-    def draw(self, rng: np.random.Generator) -> IntArray:
-        """An epoch's rows, sorted by shape."""
-        rows = rng.permutation(len(self._cells))
-        rows = rows[stable_order(self._cells[rows])]
-        starts, sizes = (np.repeat(array, self.quotas) for array in (starts_of(self._sizes), self._sizes))
-        return self._rows[rows[starts + places_in_runs(self.quotas) % sizes]]

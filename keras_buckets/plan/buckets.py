@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_buckets.arrays import IntArray, group_sizes, places_in_runs, stable_order, starts_of, usable_batches
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.options import AUTO, PlanOptions
+from keras_buckets.options import AUTO, RESAMPLING, PlanOptions
 from keras_buckets.plan.base import ALONE, THIN, Plan, PlanInput, Ranks, Step
 from keras_buckets.plan.shapes import assign_shapes, automatic_shapes, best_shapes, own_shapes
 from keras_buckets.plan.sizing import draw_scales, lead_with_unlike_scales, scaled
@@ -43,7 +43,7 @@ class BucketPlan(Plan):
         self._count_draws()
         self.may_fill = options.remainder == "fill" or ranks.world_size * ranks.devices > 1
         plain = self.exact and not self.may_fill and options.remainder == "keep" and not options.pixels_per_batch
-        if self.stored is not None and plain and rows.balance is None and rows.left_out is None:
+        if self.stored is not None and plain and self.repeating is None and rows.left_out is None:
             self._keep_stored(self.stored)
         else:
             self._cut()
@@ -73,7 +73,7 @@ class BucketPlan(Plan):
         if self.crop is not None:
             return np.zeros_like(self.size_ids), np.array([self.crop], np.int64)
         ids, sizes, aspects = self.size_ids, self.sizes, None
-        if self.shape_mode == "resize" and self.rows.aspects is not None and self.options.area_weight < 1:
+        if self.shape_mode in RESAMPLING and self.rows.aspects is not None and self.options.area_weight < 1:
             ids, aspects = group_sizes(*self.rows.aspects.T)
             sizes = np.empty_like(aspects)
             sizes[ids] = self.rows.sizes
@@ -122,7 +122,7 @@ class BucketPlan(Plan):
         return real, int(self.batch_length.sum()) * self.ranks.world_size - real
 
     def fill(self) -> float:
-        room = np.full(len(self), self.batch_size)
+        room = np.full(len(self.batch_length), self.batch_size)
         if self.options.pixels_per_batch is not None:
             room = np.clip(self.options.pixels_per_batch // self._most_pixels[self.batch_shape], 1, room)
         return float(self.batch_real.sum() / (np.maximum(room, self.batch_length).sum() * self.ranks.world_size))
@@ -157,6 +157,10 @@ class BucketPlan(Plan):
             rows = [f"row {row}: {name(*self.shapes[self.shape_ids[row]])}" for row in over]
             problem = f"Over pixels_per_batch={options.pixels_per_batch:,}, and so alone in a batch:{listing(rows)}"
             warn(f"{problem}\nShrink them with max_side, or raise the budget.")
+        asked = np.inf if self.rows.repeats is None else self.rows.repeats[self.drawn_rows].sum()
+        if self.draw_counts.sum() > 1.05 * asked + 1:
+            problem = f"Each shape needs a whole number of rows, so an epoch has {self.draw_counts.sum():,},"
+            warn(f"{problem} where repeat_col asks for {asked:,.0f}. Use fewer shapes, with max_shapes.")
         fewer = ("max_shapes=8" if self.chosen is None else "a lower max_shapes") + (where and f" in {where}")
         automatic = options.max_shapes == AUTO and self.chosen is not None
         if options.shuffle and len(self.shapes) > 1 and (fill := self.fill()) < THIN and not automatic and not where:
@@ -168,29 +172,32 @@ class BucketPlan(Plan):
     def identity(self) -> tuple[Any, ...]:
         return *super().identity(), self.batch_shape, self.batch_real, self.batch_length, self.draw_counts, self._rows
 
-    def step(self, epoch: int, index: int) -> Step:
+    def _step(self, epoch: int, index: int) -> Step:
         """This rank's batch at one step. Rows are dealt to the ranks in turn, which spreads the filler."""
         state = self._epoch
         if state is None or state.number != epoch:
             state = self._epoch = self._draw(epoch)
+        return self._batch(state, index, self.ranks)
+
+    def _batch(self, state: _Epoch, index: int, ranks: Ranks) -> Step:
         number = state.order.item(index)
         start, real = self._batch_start.item(number), self.batch_real.item(number)
         length = self.batch_length.item(number)
-        rank, world = self.ranks.rank, self.ranks.world_size
+        rank, world = ranks.rank, ranks.world_size
         step = state.draws[start : start + real]
         copies = None
-        if world > 1 or real < length or self._balance is not None:
+        if world > 1 or real < length or self.repeating is not None:
             dealt = np.arange(rank, length * world, world) % real
-            step, copies = step[dealt], None if self._balance is None else start + dealt
+            step, copies = step[dealt], None if self.repeating is None else start + dealt
         scale = state.scales.item(index)
         height, width = self.canvases[scale, self.batch_shape.item(number)].tolist()
-        return Step(epoch, step, len(range(rank, real, world)), copies, (height, width), self.scales[scale])
+        return Step(state.number, step, len(range(rank, real, world)), copies, (height, width), self.scales[scale])
 
     def _draw(self, epoch: int) -> _Epoch:
-        options = self.options
+        options, batches = self.options, len(self.batch_length)
         rng = generator(options.seed, Stream.PLAN, epoch)
-        draws = self._rows.copy() if self._balance is None else self._balance.draw(rng)
-        order = np.arange(len(self), dtype=np.int64)
+        draws = self._rows.copy() if self.repeating is None else self.repeating.draw(epoch, rng)
+        order = np.arange(batches, dtype=np.int64)
         if options.shuffle or options.remainder == "drop":
             kept = np.bincount(self.batch_shape, self.batch_real, minlength=len(self.shapes)).astype(np.int64)
             runs = np.stack([starts_of(self.draw_counts), self.draw_counts, kept], axis=1)
@@ -201,12 +208,48 @@ class BucketPlan(Plan):
         if options.shuffle:
             rng.shuffle(order)
         _lead_with_unlike_pair(order, self.shapes[self.batch_shape[order]])
-        scales = np.zeros(len(self), np.int64)
+        scales = np.zeros(batches, np.int64)
         if len(self.scales) > 1:
-            scales = draw_scales(generator(options.seed, Stream.SCALES, epoch), len(self.scales), len(self))
-            if len(self) > 1:
+            scales = draw_scales(generator(options.seed, Stream.SCALES, epoch), len(self.scales), batches)
+            if batches > 1:
                 lead_with_unlike_scales(scales, self.canvases[:, self.batch_shape[order[:2]]], self.canvases)
         return _Epoch(epoch, draws, order, scales)
+
+
+class UnevenPlan(BucketPlan):
+    """For batches that have no weights with which to mark filler. PyTorch's ranks need not share a shape or a length.
+    So each takes whole batches, and the largest batches are halved until all ranks get equally many."""
+
+    def __init__(self, rows: PlanInput, options: PlanOptions, ranks: Ranks = ALONE, *, fill_rare: bool = True) -> None:
+        super().__init__(rows, options, ALONE, fill_rare=fill_rare)
+        while len(self.batch_real) % ranks.world_size and (real := self.batch_real.max()) > 1:
+            again = np.append(np.arange(len(self.batch_real)), largest := int(self.batch_real.argmax()))
+            self.batch_real, self.batch_shape = self.batch_real[again], self.batch_shape[again]
+            self._batch_start, self.batch_real[[largest, -1]] = self._batch_start[again], (real // 2, real - real // 2)
+            self._batch_start[-1] += real // 2
+            self.batch_length = self.batch_length[again] if options.remainder == "fill" else self.batch_real
+        self.ranks, self._spare = ranks, -len(self.batch_real) % ranks.world_size
+
+    def __len__(self) -> int:
+        return -(-len(self.batch_real) // self.ranks.world_size)
+
+    def rows_and_filler(self, epoch: int) -> tuple[int, int]:
+        real, spare = int(self.batch_real.sum()), len(self) * self.ranks.world_size - len(self.batch_real)
+        return real, int(self.batch_length.sum() + spare * self.batch_length[0]) - real
+
+    def fill(self) -> float:
+        return super().fill() * self.ranks.world_size
+
+    def advise(self, *, compiling: bool, where: str = "") -> None:
+        super().advise(compiling=compiling, where=where)
+        if self._spare:
+            problem = f"Batches of one row cannot be halved, so {counted(self._spare, 'rank')} will repeat a row"
+            warn(f"{problem} in the last step, where rows() gives -1. A larger batch_size or fewer shapes avoid that.")
+
+    def _batch(self, state: _Epoch, index: int, ranks: Ranks) -> Step:
+        rounds, number = divmod(index * ranks.world_size + ranks.rank, len(self.batch_real))
+        step = super()._batch(state, number, ALONE)
+        return step._replace(real=0) if rounds else step
 
 
 def _lead_with_unlike_pair(order: IntArray, shapes: IntArray) -> None:

@@ -16,7 +16,7 @@ from keras_buckets.arrays import DEFAULT_BATCH_SIZE, IntArray, places_in_runs, s
 from keras_buckets.errors import InputError, counted, listing, warn
 from keras_buckets.options import PlanOptions
 from keras_buckets.plan.base import ALONE, THIN, Plan, PlanInput, Ranks, Slots, Step
-from keras_buckets.plan.buckets import BucketPlan
+from keras_buckets.plan.buckets import BucketPlan, UnevenPlan
 from keras_buckets.plan.shapes import own_shapes
 from keras_buckets.plan.streams import Stream, generator
 
@@ -119,7 +119,7 @@ class PatchPlan(Plan):
     def identity(self) -> tuple[Any, ...]:
         return *super().identity(), self.batch_length, self.shape_ids, self.slots, *self.bins
 
-    def step(self, epoch: int, index: int) -> Step:
+    def _step(self, epoch: int, index: int) -> Step:
         """This rank's rows of tokens. Those of the last step that no image is left for stay empty."""
         state = self._packed
         if state is None or state.number != epoch:
@@ -133,13 +133,13 @@ class PatchPlan(Plan):
         firsts = before - before[np.arange(len(items)) - slots]
         token_rows = np.repeat(np.arange(len(bins)), counts)
         places = Slots((length, self.slots), token_rows, slots, firsts, self.shapes[self.shape_ids[rows]])
-        copies = None if self._balance is None else items
+        copies = None if self.repeating is None else items
         return Step(epoch, rows, len(rows), copies, (self.tokens_per_row, 1), slots=places)
 
     def _pack(self, epoch: int) -> _PackedEpoch:
         options, bins = self.options, self.bins
         rng = generator(options.seed, Stream.PLAN, epoch)
-        draws = self.drawn_rows if self._balance is None else self._balance.draw(rng)
+        draws = self.drawn_rows if self.repeating is None else self.repeating.draw(epoch, rng)
         if options.shuffle:
             draws = rng.permutation(draws)
             for _ in range(_TRIES if len(draws) <= _PACKED_ANEW_UP_TO and options.remainder != "drop" else 0):
@@ -154,6 +154,8 @@ class PatchPlan(Plan):
 
 
 def kind_of_plan(options: PlanOptions) -> type[Plan]:
+    if options.batch_format is not None and options.remainder != "drop":
+        return UnevenPlan
     return BucketPlan if options.patch_size is None else PatchPlan
 
 

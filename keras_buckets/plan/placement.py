@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from keras_buckets.arrays import Size
+from keras_buckets.options import TRANSFORMERS
 from keras_buckets.plan.base import Plan
 from keras_buckets.plan.streams import Stream, generator
-from keras_buckets.plan.warp import CENTRE, TOP_LEFT, TURNS, Warp, covering, fit, whole
+from keras_buckets.plan.warp import CENTRE, TOP_LEFT, TURNS, Warp, fit, resampled, whole
 
 
 class Warps(NamedTuple):
@@ -31,13 +32,16 @@ class Placement(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, output_size: Size | None, *, centred: bool = False) -> "Placement":
-        return cls(plan.shape_mode, plan.options.align, plan.options.crop, plan.options.seed, output_size, centred)
+        options = plan.options
+        is_masked = (options.batch_format, options.shape_mode, options.align) == (TRANSFORMERS, "pad", "center")
+        align = "top_left" if is_masked else options.align
+        return cls(plan.shape_mode, align, options.crop, options.seed, output_size, centred)
 
     def warps(self, size: Size, turn: int, planned: Size, canvas: Size, draw: tuple[int, ...]) -> Warps:
         """For an image of the displayed `size`, which is to have the `planned` size once it is turned.
         `draw` is the epoch, the row and the number of its repeat. With the seed it decides all that is random."""
-        if self.shape_mode == "resize" and self.output_size is None:  # So the image is resampled before a transform.
-            planned = covering(planned, canvas)
+        if self.output_size is None:  # So the image is resampled before a transform.
+            planned = resampled(planned, canvas, self.shape_mode)
         before, window, anchor = whole(size, TURNS[turn], planned), CENTRE, CENTRE
         if not self.centred and (self.crop is not None or self.align == "random"):
             top, left, down, across = generator(self.seed, Stream.SIZING, *draw).random(4).tolist()

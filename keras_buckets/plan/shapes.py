@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from keras_buckets.arrays import Array, FloatArray, IntArray, group_sizes
 from keras_buckets.errors import InputError, one_of, whole_number
-from keras_buckets.options import SHAPE_MODES, PlanOptions
+from keras_buckets.options import RESAMPLING, SHAPE_MODES, PlanOptions
 from keras_buckets.plan.corners import best_corners, cheapest
 
 _RESTARTS, _ITERATIONS, _MOST_SIZES = 8, 40, 6000
@@ -31,7 +31,7 @@ def choose_shapes(
         max_shapes: The most shapes to choose. You get fewer if fewer do as well.
         multiple_of: Both sides of each shape are multiples of this number.
         shape_mode: What counts as waste. For `"pad"` it is the pixels that are added, and for `"crop"` those that are
-            cut. For `"resize"` it is the squared distance in the logarithms of aspect and area.
+            cut. For `"resize"` and `"stretch"` it is the squared distance in the logarithms of aspect and area.
 
     >>> choose_shapes([10, 11, 30], [20, 19, 8], max_shapes=2).tolist()
     [[11, 20], [30, 8]]
@@ -52,7 +52,7 @@ def best_shapes(
     points, merged = distinct_sizes(own_shapes(sizes, shape_mode, multiple_of), counts)
     if len(points) <= max_shapes:
         shapes = points
-    elif shape_mode == "resize":
+    elif shape_mode in RESAMPLING:
         shapes = own_shapes(_centres(*distinct_sizes(sizes, counts), max_shapes), shape_mode, multiple_of)
     else:
         sign = 1 if shape_mode == "pad" else -1
@@ -77,7 +77,7 @@ def distinct_sizes(sizes: IntArray, counts: IntArray) -> tuple[IntArray, IntArra
 
 def own_shapes(sizes: Array, shape_mode: str, multiple_of: int) -> IntArray:
     """Each size rounded to `multiple_of`: up for padding, down for cropping, to the nearest for resizing."""
-    offset = {"pad": multiple_of - 1, "crop": 0, "resize": multiple_of / 2}[shape_mode]
+    offset = {"pad": multiple_of - 1, "crop": 0}.get(shape_mode, multiple_of / 2)
     steps: IntArray = np.maximum((sizes + offset) // multiple_of, 1).astype(np.int64)
     return steps * multiple_of
 
@@ -91,7 +91,7 @@ def assign_shapes(
     own = own_shapes(sizes, shape_mode, multiple_of)
     if shapes is None:
         return own
-    if shape_mode == "resize":
+    if shape_mode in RESAMPLING:
         points, weights = _features(sizes), np.array([1, options.area_weight])
         points[:, 0] = points[:, 0] if aspects is None else _features(aspects)[:, 0]
         return shapes[_nearest(points * weights, _features(shapes) * weights)[0]]
@@ -102,15 +102,15 @@ def assign_shapes(
 
 
 def placed_sizes(sizes: IntArray, shapes: IntArray, shape_mode: str) -> IntArray:
-    """The sizes that whole images have when they are put into their shapes; see `warp.covering`."""
+    """The sizes that whole images have when they are put into their shapes; see `warp.resampled`."""
     if shape_mode != "resize":
-        return sizes
+        return shapes if shape_mode == "stretch" else sizes
     return np.asarray(np.maximum(np.rint(sizes * (shapes / sizes).max(axis=1, keepdims=True)), shapes), np.int64)
 
 
 def padded_and_cut(sizes: IntArray, shapes: IntArray, counts: IntArray, shape_mode: str) -> tuple[float, float]:
     """The pixels added and those lost, as shares of the images' own, when `counts` of each size get their shape."""
-    own, outer = sizes.astype(np.float64), shapes.astype(np.float64)
+    own, outer = sizes.astype(np.float64), (sizes if shape_mode == "stretch" else shapes).astype(np.float64)
     if shape_mode == "resize":
         outer = np.minimum(outer / (outer / own).max(axis=1, keepdims=True), own)
     real, whole, kept = ((each.prod(axis=1) * counts).sum() for each in (own, outer, np.minimum(own, outer)))
@@ -189,9 +189,9 @@ def automatic_shapes(sizes: IntArray, counts: IntArray, options: PlanOptions, ba
 
 
 def _waste(sizes: IntArray, fitted: IntArray, counts: IntArray, shape_mode: str) -> float:
-    """The pixels that are added, cut or resampled away, as a share of the images' own."""
-    padded, cut = padded_and_cut(sizes, fitted, counts, shape_mode)
-    if shape_mode != "resize":
+    """The pixels that are added, cut, distorted or resampled away, as a share of the images' own."""
+    padded, cut = padded_and_cut(sizes, fitted, counts, "resize" if shape_mode == "stretch" else shape_mode)
+    if shape_mode not in RESAMPLING:
         return padded + cut
     own = sizes.prod(axis=1, dtype=np.float64)
     return cut + float((np.abs(fitted.prod(axis=1) - own) * counts).sum() / (own * counts).sum())

@@ -26,7 +26,8 @@ def sized(sizes: IntArray, options: PixelOptions, *, stored: bool = False) -> In
     side = sizes[:, :1] if kind == "height" and not stored else short  # After a quarter turn the width is the height.
     factors = np.sqrt(value / (long * short)) if kind == "area" else value / side
     factors = np.minimum(factors, (options.max_side or np.inf) / long)
-    return scaled(sizes, np.minimum(factors, 1) if stored else factors)
+    result = scaled(sizes, factors := np.minimum(factors, 1) if stored else factors)
+    return np.where(factors == value / side, sizes * value // side, result) if options.round_down else result
 
 
 def scaled(sizes: IntArray, scale: float | FloatArray) -> IntArray:

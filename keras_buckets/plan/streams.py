@@ -8,7 +8,7 @@ import numpy as np
 class Stream(enum.IntEnum):
     """What a generator is for. The numbers decide users' batches, so they never change."""
 
-    PLAN, SAMPLE, BATCH, SIZING, SCALES, MAP_BATCH = 0, 1, 2, 3, 4, 5
+    PLAN, SAMPLE, BATCH, SIZING, SCALES, MAP_BATCH, TURNS = range(7)
 
 
 def generator(seed: int, stream: Stream, *draw: int) -> np.random.Generator:

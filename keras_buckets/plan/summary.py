@@ -24,8 +24,8 @@ class Summary:
         padding: The pixels that are added, as a share of the images' own.
         cropped: The share of the images' pixels that is cut off.
         filler_rows: The number of repeats that only fill up a batch.
-        dropped_rows: The number of rows that are left out, by `remainder="drop"` or because they show only crowds.
-        repeated_rows: The number of rows that `balance` adds.
+        dropped_rows: The number of rows that are left out, by `remainder="drop"` or `repeat_col`, or as crowds.
+        repeated_rows: The number of rows that `balance` or `repeat_col` adds.
         largest_batch_bytes: The size of the largest batch.
         shape_accuracy: The best accuracy that a model could reach on this table from the shape alone.
         majority_accuracy: The accuracy of always answering the commonest class.
@@ -71,7 +71,8 @@ def summarise(plan: Plan, classes: IntArray | None, row_bytes: tuple[int, int] =
     fitted = zip(map(plan.sizes_at, plan.scales), plan.canvases[:, plan.shape_of_size], strict=True)
     shares = [padded_and_cut(sizes, shapes, counts, plan.shape_mode) for sizes, shapes in fitted]
     padding, cropped = np.mean(shares, axis=0).tolist()
-    repeated, (real, filler) = int(plan.draw_counts.sum()) - len(plan.drawn_rows), plan.rows_and_filler(epoch)
+    draws = plan.drawn_rows if plan.repeating is None else plan.repeating.draw(epoch, np.random.default_rng(0))
+    repeated, (real, filler) = len(draws) - int(np.count_nonzero(np.bincount(draws))), plan.rows_and_filler(epoch)
     return Summary(
         rows=len(plan.size_ids),
         sizes=len(plan.sizes),

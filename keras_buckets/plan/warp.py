@@ -100,15 +100,17 @@ def whole(size: Size, orientation: int, canvas: Size) -> Warp:
 
 @functools.lru_cache(maxsize=4096)
 def fit(size: Size, canvas: Size, shape_mode: str, anchor: Anchor = CENTRE) -> Warp:
-    """An image placed on a canvas, cut or padded on each axis. `"resize"` first scales it to cover the canvas."""
-    scaled = covering(size, canvas) if shape_mode == "resize" else size
+    """An image placed on a canvas, cut or padded on each axis. It may first be resampled to cover the canvas."""
+    scaled = resampled(size, canvas, shape_mode)
     kept = min(scaled[0], canvas[0]), min(scaled[1], canvas[1])
     window = _placed(kept, scaled, anchor).scaled(size[0] / scaled[0], size[1] / scaled[1])
     return Warp(size, 1, window, _placed(kept, canvas, anchor), canvas)
 
 
-def covering(size: Size, canvas: Size) -> Size:
-    """The least size with the same aspect that covers the canvas."""
+def resampled(size: Size, canvas: Size, shape_mode: str) -> Size:
+    """The size of a whole image on the canvas. For `"resize"`, it is the least of the same aspect that covers it."""
+    if shape_mode != "resize":
+        return canvas if shape_mode == "stretch" else size
     scale = max(canvas[0] / size[0], canvas[1] / size[1])
     return max(round(size[0] * scale), canvas[0]), max(round(size[1] * scale), canvas[1])
 

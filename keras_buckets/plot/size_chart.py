@@ -32,7 +32,7 @@ def sizes(
         source: An index, or a `BucketSequence`, which brings its own shapes.
         max_shapes: For an index, the most shapes to choose, or `"auto"` for those that a sequence takes by default.
         shapes: For an index, the shapes to draw, if you want to choose them yourself.
-        shape_mode: `"pad"`, `"crop"` or `"resize"`, as in `BucketSequence`.
+        shape_mode: `"pad"`, `"crop"`, `"resize"` or `"stretch"`, as in `BucketSequence`.
         multiple_of: Both sides of every chosen shape are multiples of this number.
     """
     options = PlanOptions(max_shapes=max_shapes, shapes=shapes, shape_mode=shape_mode, multiple_of=multiple_of)

@@ -51,7 +51,8 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
         del built["interpolation"], wanted["interpolation"]
     if keys := [key for key in built | wanted if built.get(key) != wanted.get(key)]:
         had, asked = (", ".join(f"{key}={values.get(key)!r}" for key in keys) for values in (built, wanted))
-        raise PackError(f"The pack {pack.path} was built with {had}, not {asked}. Pass the same options. Or: {REBUILD}")
+        way_out = "Give both the same batch_format" if keys == ["round_down"] else "Pass the same options"
+        raise PackError(f"The pack {pack.path} was built with {had}, not {asked}. {way_out}. Or: {REBUILD}")
 
     rows = table_rows.first_rows
     names = table_rows.names[rows].tolist()

@@ -18,7 +18,7 @@ from keras_buckets.errors import ImageChangedError, ImageError, InputError, Pack
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.options import PixelOptions, ProcessOptions
+from keras_buckets.options import Options, PixelOptions, ProcessOptions
 from keras_buckets.pixels.decode import Decoder
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.rows import Rows
@@ -49,6 +49,7 @@ def build_pack(
     height: int | None = None,
     min_side: int | None = None,
     area: int | None = None,
+    batch_format: str | None = None,
 ) -> None:
     """Decode every image once, and store the pixels without loss in one file for `pack=`.
 
@@ -70,8 +71,10 @@ def build_pack(
         height: The height to which the sequence will scale each image.
         min_side: The short side to which the sequence will scale each image.
         area: The number of pixels to which the sequence will scale each image.
+        batch_format: That of the loader. Under `"transformers"`, `min_side` rounds the long side down.
     """
-    options = PixelOptions(**{name: value for name, value in locals().items() if name in vars(PixelOptions())})
+    given = {name: value for name, value in locals().items() if name in vars(PixelOptions())}
+    options = Options(pixels=PixelOptions(**given)).override(batch_format=batch_format).pixels
     worker_options = ProcessOptions(workers=workers)
     target = pack.local_pack_path(path)
     table, _ = open_index(index, x_col=x_col, directory=directory, options=ScanOptions(storage_options=storage_options))

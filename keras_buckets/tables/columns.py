@@ -51,8 +51,8 @@ def _file_of(table: pd.DataFrame) -> str:
 
 
 def noted(table: pd.DataFrame, column: Any, kind: str) -> list[Any]:
-    """What the table remembers of a column: its `"declared"` classes, its `"flip_pairs"`, or what it had before it was
-    split, which are its `"classes"`, its `"characters"`, and the `"items"` of its lists."""
+    """What the table remembers of a column: its `"declared"` classes and their `"ids"`, its `"flip_pairs"`, or what it
+    had before it was split, which are its `"classes"`, its `"characters"`, and the `"items"` of its lists."""
     return list(json.loads(table.attrs.get(NOTES, "{}")).get(str(column), {}).get(kind, ()))
 
 

@@ -3,24 +3,17 @@
 import importlib.metadata
 import json
 import os
-import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, noisy, python, script
+from helpers import ROOT, free_address, noisy, python, script
 
 import keras_buckets as kb
 
 EXAMPLES = ROOT / "scripts" / "distributed"
 SIZES = [(8, 8)] * 11 + [(8, 12)] * 9 + [(12, 8)] * 1
-
-
-def free_address():
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 def launches(engine):

@@ -1,9 +1,9 @@
 """A data loader for JAX loops."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -11,16 +11,19 @@ from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.jax.device import one_ahead
 from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of
+from keras_buckets.feed.ranks import torch_engine
+from keras_buckets.feed.trainers import is_under_a_trainer
 from keras_buckets.load.items.arrays import ArrayDataset
 from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
 from keras_buckets.options import PlanOptions, ProcessOptions
+from keras_buckets.plan.base import Plan
 from keras_buckets.plan.buckets import BucketPlan
-from keras_buckets.state import Cursor, fingerprint
+from keras_buckets.state import Cursor, Resumable, fingerprint
 from keras_buckets.workers.pool import Pool
 
 
-class JaxDataLoader:
+class JaxDataLoader(Resumable):
     """Batches of NumPy arrays from any dataset, for a JAX loop. Each pass over it is the next epoch.
 
     Args:
@@ -77,7 +80,7 @@ class JaxDataLoader:
         self._workers = ProcessOptions(workers=workers, use_multiprocessing=use_multiprocessing)
         self._workers = replace(self._workers, max_queue_size=max_queue_size)
         self._pool: Pool | None = None
-        self._cursor = Cursor()
+        self._cursor, self._has_sampler = Cursor(), sampler is not None
 
         # A subclass's own __getitem__ must not be bypassed.
         getter, batched = type(dataset).__getitem__, batch_size is not None
@@ -101,7 +104,7 @@ class JaxDataLoader:
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, plan: Plan | None = None) -> str:
         content = None
         if isinstance(self.dataset, ArrayDataset):
             content = self.dataset._arrays.identity()
@@ -111,19 +114,15 @@ class JaxDataLoader:
         key = seed_of(sampler._first) if isinstance(sampler, RandomSampler) else None
         return fingerprint(self._settings, len(self.dataset), len(self), key, content)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the next pass. If `load_state_dict` set a position in that epoch, it is kept."""
-        self._cursor.set_epoch(epoch)
+    if not TYPE_CHECKING:
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the epoch and the next batch, as JSON values."""
-        return self._cursor.state(self._fingerprint())
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, without reading the batches before it."""
-        self._cursor.load(state, self._fingerprint(), len(self))
+        def __getattr__(self, name: str) -> Any:
+            """Lightning tells the epoch only to a loader's `sampler`."""
+            return self if name == "sampler" else object.__getattribute__(self, name)
 
     def __iter__(self) -> Iterator[Any]:
+        if not self._has_sampler and torch_engine().ranks.world_size > 1 and is_under_a_trainer():
+            raise InputError("A JaxDataLoader would give every rank all rows. Give the trainer a kb.BucketLoader.")
         if isinstance(self._sampler, BucketPlan) and self._sampler.options.shuffle:
             refuse_too_many_programs(self._sampler.compiled_shapes(), where="a kb.BucketLoader in its place")
         this = self._cursor.begin_pass()
@@ -139,7 +138,7 @@ class JaxDataLoader:
             batches = (self.dataset._arrays.batch(rows, self._seed, (epoch, at)) for at, rows in enumerate(keys, start))
         else:
             batches = self._from_workers(keys, epoch)
-        return this.to_the_next_epoch(batches if self._device is None else one_ahead(map(self._put, batches)))
+        yield from this.to_the_next_epoch(batches if self._device is None else one_ahead(map(self._put, batches)))
 
     def _from_workers(self, keys: Iterable[Any], epoch: int) -> Iterator[Any]:
         if self._pool is None or not self._pool.usable:

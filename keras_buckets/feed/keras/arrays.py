@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_buckets.errors import InputError
 from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
-from keras_buckets.feed.keras.clock import Consumer, EpochClock
+from keras_buckets.feed.keras.clock import Consumer
 from keras_buckets.feed.keras.reports import TrueReports
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.items.arrays import Arrays
@@ -54,13 +54,13 @@ class ArraySequence(EpochSequence):
 
     def _set_plan(self, engine: Engine, epoch: int) -> None:
         self._plan, self._engine = BucketPlan.of_rows(len(self._arrays), self._options, engine.ranks), engine
-        self._clock, self._agreed = EpochClock(len(self._plan), epoch), False
+        self._begin_at_epoch(epoch)
 
     def _plan_for(self, engine: Engine) -> None:
-        self._set_plan(engine, self._clock.cursor.epoch)
+        self._set_plan(engine, self._cursor.epoch)
 
-    def _fingerprint(self) -> str:
-        return fingerprint(*self._plan.identity(), self._arrays.identity())
+    def _fingerprint(self, plan: Plan | None = None) -> str:
+        return fingerprint(*(plan or self._plan).identity(), self._arrays.identity())
 
     def _in_table_order(self, model: Any) -> Plan:
         plan, transform = self._plan.every_row_once(self._engine.ranks, full=False, crop=False), self._arrays.transform
@@ -75,7 +75,7 @@ class ArraySequence(EpochSequence):
         return TrueReports(self._plan.weight, per_pixel=False) if self._plan.weight > 1 else None
 
     def _batch_at(self, consumer: Consumer, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
-        step = (consumer.ordered or self._plan).step(epoch, index)
+        step = (consumer.ordered or self._cursor.plan_in(epoch) or self._plan).step(epoch, index)
         batch = self._arrays.batch(step.rows, self._options.seed, (epoch, index, self._engine.ranks.rank))
         if self._arrays.y is None:
             return (batch,)

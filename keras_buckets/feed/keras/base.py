@@ -15,14 +15,12 @@ from keras_buckets.feed.keras.supervision import Supervision, refuse_what_keras_
 from keras_buckets.feed.ranks import Engine, keras_engine
 from keras_buckets.load.items.arrays import named_arrays
 from keras_buckets.nested import is_text, mapped
-from keras_buckets.plan.base import Plan
-from keras_buckets.state import State
+from keras_buckets.state import Resumable
 
 
-class EpochSequence(keras.utils.Sequence):
+class EpochSequence(Resumable, keras.utils.Sequence):
     """The base of the Keras sequences. It tells Keras of one worker, because Keras's own pool repeats batches."""
 
-    _plan: Plan
     _engine: Engine
     _clock: EpochClock
     _agreed = _has_cure_callback = False
@@ -44,12 +42,9 @@ class EpochSequence(keras.utils.Sequence):
     def _refuse_faults(self) -> None:
         """Refuse now what would fail at the first batch."""
 
-    def _migrated(self, state: State) -> State:
-        """A state of version 1 as the newest."""
-        return state
-
-    def _fingerprint(self) -> str:
-        raise NotImplementedError
+    def _begin_at_epoch(self, epoch: int) -> None:
+        self._clock, self._agreed, self._has_cure_callback = EpochClock(len(self._plan), epoch), False, False
+        self._cursor = self._clock.cursor
 
     def _plan_for(self, engine: Engine) -> None:
         """Plan again, for an engine that was not running at construction."""
@@ -70,9 +65,6 @@ class EpochSequence(keras.utils.Sequence):
         if self._engine.name != "mirrored":
             return batch
         return mapped(lambda x: x.astype(np.float32) if getattr(x, "dtype", None) == np.bool_ else x, batch)
-
-    def __len__(self) -> int:
-        return len(self._plan)
 
     def __getitem__(self, index: int) -> Any:
         index = batch_index(index, len(self._plan))
@@ -106,7 +98,7 @@ class EpochSequence(keras.utils.Sequence):
 
     def _agree(self) -> None:
         if self._engine.gather is not None and not self._agreed:
-            self._engine.check_agreement(self._fingerprint(), self._clock.cursor.epoch)
+            self._engine.check_agreement(self._fingerprint(), self._cursor.epoch)
             self._agreed = True
 
     def _keras_starts(self, call: keras_internals.KerasCall) -> None:
@@ -169,7 +161,6 @@ class EpochSequence(keras.utils.Sequence):
         self._clock.pass_ends()
 
     def set_epoch(self, epoch: int) -> None:
-        """Give the batches of `epoch` from now on. If `load_state_dict` set a position in that epoch, it is kept."""
         self._clock.set_epoch(epoch)
 
     def epoch_callback(self) -> Any:
@@ -179,13 +170,9 @@ class EpochSequence(keras.utils.Sequence):
         """
         return _EpochCallback(self)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the epoch, the next batch, and a fingerprint of the table and options, as JSON values."""
-        return self._clock.cursor.state(self._fingerprint())
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to the position that `state` holds. The next `for batch in seq` gives the rest of that epoch."""
-        self._clock.load(state, self._fingerprint(), self._migrated)
+        super().load_state_dict(state)
+        self._clock.loaded()
 
     def to_tf_dataset(self) -> Any:
         """Return the batches as a `tf.data.Dataset`. Each full pass over it is the next epoch.
@@ -206,7 +193,7 @@ class EpochSequence(keras.utils.Sequence):
         signature, options = tf.nest.map_structure(spec, *samples), tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         dataset = tf.data.Dataset.from_generator(self.__iter__, output_signature=signature).with_options(options)
-        half_read = self._clock.cursor.resuming and self._clock.cursor.next_batch
+        half_read = self._cursor.resuming and self._cursor.next_batch
         return dataset if half_read else dataset.apply(tf.data.experimental.assert_cardinality(len(self)))
 
 

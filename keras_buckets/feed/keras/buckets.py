@@ -1,7 +1,7 @@
 """The Keras sequence of same-shape image batches."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -14,15 +14,13 @@ from keras_buckets.feed.arrange import arrange
 from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
 from keras_buckets.feed.keras.batch_norm import CureCallback
-from keras_buckets.feed.keras.clock import Consumer, EpochClock
+from keras_buckets.feed.keras.clock import Consumer
 from keras_buckets.feed.keras.reports import TrueReports, with_marks
 from keras_buckets.feed.keras.supervision import Keras
-from keras_buckets.feed.ranks import Engine, keras_engine
+from keras_buckets.feed.ranks import keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.load.loader import Loader
-from keras_buckets.load.old_states import migrated
 from keras_buckets.options import Options, options_that_are
-from keras_buckets.state import State
 
 _KEYWORDS = frozenset(options_that_are("public"))
 
@@ -52,6 +50,8 @@ class BucketSequence(BaseLoader, EpochSequence):
         dtype: The type of the pixels. `"uint16"` keeps 16-bit samples, and stretches 8-bit ones. Arrays keep their own
             type, unless you name a wider one.
         rescale: A factor for the pixels, such as `1 / 255`. The batches are then float32.
+        mean: A number, or one for each channel, that is taken from the pixels after `rescale`.
+        std: What they are then divided by, in the same form.
         max_side: Larger images are shrunk until their long side has this many pixels. They keep their aspect.
         interpolation: The filter for resizing. `"fast"`, `"bilinear"`, `"box"`, `"bicubic"` and `"lanczos"` antialias,
             and `"nearest"` does not. The default is the filter that the pack was built with, or else `"fast"`.
@@ -67,15 +67,18 @@ class BucketSequence(BaseLoader, EpochSequence):
         max_shapes: The images are fitted into at most this many shapes, which are chosen to waste the fewest pixels.
             `"auto"` pads many rare sizes to a few shapes for training, and `None` keeps every size exact.
         shapes: The shapes to use, each as (height, width), if you want to choose them yourself.
-        shape_mode: How an image is fitted into its shape: `"pad"`, `"crop"` or `"resize"`.
+        shape_mode: How an image is fitted into its shape: `"pad"`, `"crop"`, `"resize"`, which keeps its aspect and
+            cuts the rest, or `"stretch"`, which distorts it.
         pad_value: What the padding holds: `"background"` for the shade of each image's edges, `"repeat"` for repeats of
-            the image, or a number in the files' units.
+            the image, or a number in the files' units. The default is `"background"`, or 0 after `mean` and `std`.
         multiple_of: Both sides of every shape are multiples of this number.
         pixels_per_batch: The most pixels in a batch. Large shapes then get fewer images.
         remainder: What happens to the short last batch of each shape. `"keep"` leaves it short, `"drop"` leaves it out,
             and `"fill"` fills it up with repeats that have the weight zero.
         return_mask: Whether `x` is a pair `(images, mask)`. The mask is False on the padding.
-        balance: A column whose values are all drawn equally often. The rows of rarer values are repeated.
+        balance: A column whose values are all drawn equally often, a dict with the share of each class, or
+            `{column: {value: share}}`. No row is left out, and those of values that are too rare are repeated.
+        repeat_col: A column that says how often each row comes in an epoch on average, such as 3, 2.5 or 0.1.
         cache: The memory in which decoded images are kept, as a number of bytes or as a size such as `"2GB"`.
         pack: A file made by `build_pack`, from which the decoded images are read.
         transform: An albumentations pipeline, or any callable for which `transform(image=...)["image"]` is the new
@@ -135,6 +138,8 @@ class BucketSequence(BaseLoader, EpochSequence):
         color_mode: str | int | Mapping[str, str | int] = "rgb",
         dtype: str | Mapping[str, str] = "uint8",
         rescale: float | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
         max_side: int | None = None,
         interpolation: str | Mapping[str, str] | None = None,
         shuffle: bool = True,
@@ -146,12 +151,13 @@ class BucketSequence(BaseLoader, EpochSequence):
         max_shapes: int | str | None = "auto",
         shapes: Sequence[tuple[int, int]] | IntArray | None = None,
         shape_mode: str = "pad",
-        pad_value: float | str = "background",
+        pad_value: float | str | None = None,
         multiple_of: int = 1,
         pixels_per_batch: int | None = None,
         remainder: str = "keep",
         return_mask: bool = False,
-        balance: str | None = None,
+        balance: str | Mapping[Any, Any] | None = None,
+        repeat_col: str | None = None,
         cache: int | str | None = None,
         pack: files.PathLike | None = None,
         transform: Callable[..., Mapping[str, Any]] | None = None,
@@ -187,28 +193,18 @@ class BucketSequence(BaseLoader, EpochSequence):
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name in _KEYWORDS}
         super().__init__()
+        if self._config_only.get("batch_format") is not None:
+            raise InputError("The config has a batch_format, which is for BucketLoader. Pass batch_format=None.")
         self._framework = Keras()
         self._open(index, Options.from_keywords(**keywords))
 
-    def _begin_at_epoch(self, epoch: int) -> None:
-        self._clock, self._agreed, self._has_cure_callback = EpochClock(len(self._plan), epoch), False, False
-
-    def _current_epoch(self) -> int:
-        return self._clock.cursor.epoch
-
-    def _plan_for(self, engine: Engine) -> None:
-        self._bucket_loader.close()
-        self._build_loader(self._bucket_loader.table, self._bucket_loader.folder, engine, self._clock.cursor.epoch)
-
-    def _fingerprint(self) -> str:
-        return self._bucket_loader.fingerprint
-
-    def _migrated(self, state: State) -> State:
-        return migrated(self._bucket_loader, state)
+    _begin_at_epoch = EpochSequence._begin_at_epoch
 
     def _batch_at(self, consumer: Consumer, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
         loader = consumer.ordered or self._bucket_loader
-        batch = loader.batch(epoch, index, upcoming=upcoming)
+        batch = loader.batch(
+            epoch, index, upcoming=upcoming, plan=None if consumer.ordered else self._cursor.plan_in(epoch)
+        )
         marks = with_marks if consumer.is_keras and loader.assembler.has_gaps else None
         return arrange(batch, loader.options, marks).as_tuple()
 
@@ -266,7 +262,9 @@ class BucketSequence(BaseLoader, EpochSequence):
         """
         consumer, epoch = self._clock.caller()
         loader: Loader = consumer.ordered or self._bucket_loader
-        return loader.rows(epoch, batch_index(index, len(self._plan)))
+        return loader.rows(
+            epoch, batch_index(index, len(self)), None if consumer.ordered else self._cursor.plan_in(epoch)
+        )
 
     def batch_norm_callback(self, *, after: float = 1.0) -> Any:
         """Return a callback that does for BatchNormalization what `batch_norm="auto"` does, and can then freeze it.
@@ -280,17 +278,7 @@ class BucketSequence(BaseLoader, EpochSequence):
         self._has_cure_callback = True
         return CureCallback(after, random_samples=self._plan.mixes_rows())
 
-    def predict(self, model: Any, *, original_size: bool = False) -> Any:
-        """Return one prediction for each row of the table, in the table's order.
-
-        The result is an array, or a list if the predictions differ in size. For a model with several outputs, there is
-        one such result for each. If an output lies on the pixels, as a mask does, the padding is cut from it.
-        Random windows and sizes are left out, and a random transform is refused.
-
-        Args:
-            model: A Keras model, or any function that takes a batch's `x`.
-            original_size: Whether masks, images, boxes and keypoints come back in the pixels of the image files.
-        """
+    def _predictor(self, model: Any) -> tuple[Self, Callable[[Any], Any]]:
         engine = keras_engine(getattr(model, "distribute_strategy", None))
         if engine.ranks.world_size > 1 and engine.name != "torch":
             way_out = "Save the model, and predict in one process."
@@ -301,4 +289,4 @@ class BucketSequence(BaseLoader, EpochSequence):
                 return model(x)
             return model.predict_on_batch(with_text_as_tensors(x) if isinstance(x, dict) else x)
 
-        return self._predicting(engine, model)._outputs(run, model, original_size)
+        return self._predicting(engine, model), run

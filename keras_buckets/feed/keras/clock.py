@@ -19,12 +19,12 @@ import contextlib
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras_buckets.feed import keras_internals
 from keras_buckets.feed.keras.supervision import Supervision
-from keras_buckets.state import Cursor, State
+from keras_buckets.state import Cursor
 
 # The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
 _lock = threading.RLock()
@@ -96,9 +96,9 @@ class EpochClock:
         self.cursor.set_epoch(epoch)
         self._sync()
 
-    def load(self, state: State, fingerprint: str, migrated: Callable[[State], State]) -> None:
+    def loaded(self) -> None:
+        """Note that the cursor has been moved to a saved position."""
         with _lock:
-            self.cursor.load(state, fingerprint, self._batches, migrated)
             self._sync()
             self._goes_on = True
 

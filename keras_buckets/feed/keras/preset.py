@@ -58,5 +58,5 @@ class TrainingDataGenerator(BucketSequence):
         """Plan the batches again, after you have changed `data_map` or `batch_size`."""
         before, options = self._bucket_loader, self._options.override(batch_size=self.batch_size)
         table, folder = open_table(self.data_map, options.override(directory=before.folder))
-        self._start_with_table(table, folder, options, epoch=self._clock.cursor.epoch)
+        self._start_with_table(table, folder, options, epoch=self._cursor.epoch)
         before.close()

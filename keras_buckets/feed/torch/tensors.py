@@ -7,6 +7,7 @@ import numpy as np
 from keras_buckets.errors import optional_module
 from keras_buckets.feed.arrange import Arranged, Framework
 from keras_buckets.feed.ranks import Engine, torch_engine
+from keras_buckets.feed.trainers import on_device
 from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.nested import is_text, mapped
 
@@ -22,9 +23,6 @@ class Tensors(Framework):
     """`framework="torch"`."""
 
     data_format, compiles_each_shape = "channels_first", False
-
-    def __init__(self) -> None:
-        self._pinned = torch.cuda.is_available()
 
     def engine(self) -> Engine:
         return torch_engine()
@@ -46,18 +44,18 @@ class Tensors(Framework):
         if not (array.flags.c_contiguous and array.flags.writeable):
             array = array.copy()
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory() if self._pinned else tensor
+        return tensor.pin_memory() if torch.cuda.is_initialized() else tensor  # Starting CUDA would forbid a fork.
 
-    def call(self, function: Any, x: Any) -> Any:
+    def call(self, function: Any, *x: Any, **named: Any) -> Any:
         modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
         modes = [module.training for module in modules]
         if modules:
             function.eval()
             if (weight := next(function.parameters(), None)) is not None:
-                x = mapped(lambda part: part.to(weight.device, non_blocking=True) if torch.is_tensor(part) else part, x)
+                x, named = on_device((x, named), weight.device)
         try:
             with torch.no_grad():
-                return function(x)
+                return function(*x, **named)
         finally:
             for module, mode in zip(modules, modes, strict=True):
                 module.training = mode

@@ -49,6 +49,7 @@ class Annotations:
     unused: list[str] = field(default_factory=list)  # The shapes that are no objects, as messages name them.
     # Each way in which a mirror swaps the keypoints of some object.
     flip_pairs: set[tuple[tuple[int, int], ...]] = field(default_factory=set)
+    ids: list[list[Any]] = field(default_factory=list)  # Each class with the id that the file gives it.
     omits_empty: bool = False  # Whether the format has no entry for an image without objects.
     on_stored_pixels: bool = False  # Whether its tools ignore the orientation tag.
 

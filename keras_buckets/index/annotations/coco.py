@@ -31,7 +31,9 @@ def read_coco(document: dict[str, Any], name: str) -> Annotations:
         part = "image"
         for number, image in enumerate(document["images"], 1):
             size, where = stated_size(image.get("height"), image.get("width")), f"{file}, image {number}"
-            first = images.setdefault(str(image["id"]), Annotated([str(image["file_name"])], where, size))
+            first = images.setdefault(
+                str(image["id"]), Annotated([str(image["file_name"])], where, size, [], {"image_id": image["id"]})
+            )
             if first.where != where:
                 raise InputError(f"{where}: the id {image['id']} is also that of {first.names[0]}. Make ids unique.")
         part, with_points = "annotation", set()
@@ -45,7 +47,8 @@ def read_coco(document: dict[str, Any], name: str) -> Annotations:
             if shape.points:
                 with_points.add(kind)
         swaps = {swapped_pairs(_mirrored(kinds[kind].get("keypoints") or [])) for kind in with_points}
-    return Annotations(list(images.values()), "xywh", list(classes.values()), flip_pairs=swaps)
+    ids = [[name, kinds[key]["id"]] for key, name in classes.items()]
+    return Annotations(list(images.values()), "xywh", list(classes.values()), flip_pairs=swaps, ids=ids)
 
 
 def _mirrored(names: list[Any]) -> list[int]:

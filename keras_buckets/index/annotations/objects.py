@@ -57,6 +57,7 @@ def with_objects(table: pd.DataFrame, found: Annotations, options: ScanOptions) 
     table = table.assign(**{str(name): more[name] for name in more.columns})
     table = table.rename(columns={name: f"stored_{name}" for name in columns}).assign(**columns)
     note(table, of_labels, "declared", found.classes)
+    note(table, of_labels, "ids", found.ids)
     note(table, "keypoints", "flip_pairs", sorted(found.flip_pairs) if points.size and any(found.flip_pairs) else [])
     return table
 
