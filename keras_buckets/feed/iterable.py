@@ -16,7 +16,7 @@ from keras_buckets.feed.arrange import Framework, arrange
 from keras_buckets.feed.base import BaseLoader
 from keras_buckets.feed.batch_formats import check_batch_format, kept_rows, predict_in_format
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
-from keras_buckets.feed.trainers import Prepared, as_data_loader, caller, lightnings_count
+from keras_buckets.feed.trainers import Prepared, as_data_loader, caller, move_lightnings_count
 from keras_buckets.index.build import IndexLike
 from keras_buckets.options import Options
 from keras_buckets.plan.base import Plan
@@ -168,9 +168,7 @@ class BucketLoader(BaseLoader):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        if (count := lightnings_count()) is not None:  # On other ranks than before, it is at another step.
-            for name in ("ready", "started", "processed", "completed"):
-                setattr(count, name, max(getattr(count, name) + self._cursor.next_batch - state["batch"], 0))
+        move_lightnings_count(self._cursor.next_batch - state["batch"])
         if self._prepared is not None and self._cursor.next_batch == len(self):  # Its users go on with the next epoch.
             self._cursor.finish(len(self))
 

@@ -23,10 +23,31 @@ def caller(module: str, function: str | None = None) -> Any:
     return next((each.f_locals["self"] for each in methods), None)
 
 
-def lightnings_count() -> Any:
-    """If Lightning's `fit` is calling, its counts of the batches of this epoch."""
-    loop = caller(".loops.fit_loop")
-    return None if loop is None else loop.epoch_loop.batch_progress.current
+@dataclass
+class EpochSetter:
+    """The `sampler` of a loader or batch sampler, since Lightning tells the epoch to nothing else."""
+
+    owner: Any
+
+    def set_epoch(self, epoch: int) -> None:
+        self.owner.set_epoch(epoch)
+        if (loop := caller(".loops.fit_loop", "on_advance_start")) is None or not loop.is_resuming:
+            return
+        if loop.restarted_on_epoch_end:  # With `max_steps`, Lightning would cut the next epoch to one batch.
+            loop.epoch_progress.increment_completed()
+            for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+                each.on_iteration_done()
+        elif not self.owner._cursor.resuming:  # It saves no batch sampler's state, and workers have drawn ahead.
+            done = loop.epoch_loop.batch_progress.current.ready % len(self.owner) if loop.restarting else 0
+            self.owner._cursor.jump(epoch, done, resuming=True)
+            iter(loop._data_fetcher)
+
+
+def move_lightnings_count(steps: int) -> None:
+    """If Lightning is loading a state, make it count so many more batches of this epoch as done."""
+    if steps and (loop := caller(".loops.fit_loop")) is not None:
+        count = loop.epoch_loop.batch_progress.current
+        vars(count).update({name: max(value + steps, 0) for name, value in vars(count).items()})
 
 
 def is_under_a_trainer() -> bool:
@@ -39,15 +60,16 @@ def on_device(batch: Any, device: Any) -> Any:
 
 
 def as_data_loader(loader: Any) -> dict[str, Any]:
-    """What trainers read of a `DataLoader`. Lightning tells its `sampler` the epoch. Accelerate saves its state unless
+    """What trainers read of a `DataLoader`. Accelerate saves its state unless
     it serves validation, and skips batches by making a new one of `dataset`, `batch_sampler` and `collate_fn`."""
     return {
-        "sampler": loader,
+        "sampler": EpochSetter(loader),
         "batch_size": loader._plan.batch_size,
         "use_stateful_dataloader": loader._plan.options.shuffle or not loader._from_config,
         "dataset": _Dataset(loader),
         "batch_sampler": _Steps(len(loader._plan)),
         "collate_fn": lambda batch: batch,
+        "prefetch_factor": None,
     }
 
 

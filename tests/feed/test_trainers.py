@@ -125,12 +125,12 @@ def test_lightning_resumes_from_every_checkpoint(tmp_path, route, options):
         assert fit(ROUTES[route](table), tmp_path / "again", tmp_path / f"{name}.ckpt", **options) == whole[done:], name
 
 
-def test_a_sampler_whose_batches_are_drawn_ahead_reshuffles_and_refuses_to_resume_wrongly(tmp_path):
+def test_a_sampler_whose_batches_are_drawn_ahead_reshuffles_and_resumes(tmp_path):
     table = painted(tmp_path, [(8, 8)] * 8)
-    assert fit(sampled(table, 1), tmp_path) == fit(sampled(table), tmp_path / "other")
-    for name in ("step=1", "epoch=0"):
-        with pytest.raises(kb.InputError, match=r"kb\.BucketLoader"):
-            fit(sampled(table, 1), tmp_path, tmp_path / f"{name}.ckpt")
+    whole = fit(sampled(table), tmp_path)
+    assert fit(sampled(table, 1), tmp_path / "other") == whole
+    for name, done in (("step=1", 1), ("step=3", 3), ("step=5", 5), ("epoch=0", 3)):
+        assert fit(sampled(table, 1), tmp_path / "other", tmp_path / f"{name}.ckpt") == whole[done:]
     next(iter(batches := sampled(table, 1)))
     with pytest.raises(kb.InputError, match="batch="):
         batches.batch_sampler.state_dict()

@@ -64,7 +64,8 @@ def test_any_fractions_are_met_on_average(times, seed, packing):
     for epoch in range(100):
         loader.set_epoch(epoch)
         rows = np.concatenate([loader.rows(index).ravel() for index in range(len(loader))])
-        assert (counts := np.bincount(rows[rows >= 0], minlength=len(times))).sum() == round(sum(times))
+        counts = np.bincount(rows[rows >= 0], minlength=len(times))
+        assert counts.sum() == round(sum(times))
         assert (np.abs(counts - times) < 2).all()
         seen += counts
     np.testing.assert_allclose(seen / 100, times, atol=0.04)

@@ -12,7 +12,7 @@ from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.jax.device import one_ahead
 from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of
 from keras_buckets.feed.ranks import torch_engine
-from keras_buckets.feed.trainers import is_under_a_trainer
+from keras_buckets.feed.trainers import EpochSetter, is_under_a_trainer
 from keras_buckets.load.items.arrays import ArrayDataset
 from keras_buckets.load.items.images import ImageDataset
 from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
@@ -117,8 +117,7 @@ class JaxDataLoader(Resumable):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """Lightning tells the epoch only to a loader's `sampler`."""
-            return self if name == "sampler" else object.__getattribute__(self, name)
+            return EpochSetter(self) if name == "sampler" else object.__getattribute__(self, name)
 
     def __iter__(self) -> Iterator[Any]:
         if not self._has_sampler and torch_engine().ranks.world_size > 1 and is_under_a_trainer():

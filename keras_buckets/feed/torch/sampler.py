@@ -8,7 +8,7 @@ import numpy as np
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, warn
 from keras_buckets.feed.ranks import Engine, torch_engine
-from keras_buckets.feed.trainers import caller, lightnings_count
+from keras_buckets.feed.trainers import EpochSetter, caller
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
@@ -18,8 +18,6 @@ from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.plan.base import Plan
 from keras_buckets.rows import Rows
 from keras_buckets.state import Cursor, Resumable, fingerprint
-
-_USE_THE_LOADER = 'Give it kb.BucketLoader(table, framework="torch") in place of the DataLoader.'
 
 
 class BucketBatchSampler(Resumable):
@@ -92,11 +90,11 @@ class BucketBatchSampler(Resumable):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """Lightning tells the epoch to a `sampler`. Trainers ask for `batch_size` when they divide the batches."""
+            """Trainers ask for `batch_size` when they divide the batches."""
             dividing = caller("accelerate.data_loader", "__init__") or caller(".connectors.data_connector")
             if name == "batch_size" and dividing is not None and torch_engine().ranks.world_size > 1:
-                raise InputError(f"The trainer would divide these batches among the ranks again. {_USE_THE_LOADER}")
-            return self if name == "sampler" else object.__getattribute__(self, name)
+                raise InputError("The trainer would divide these batches again. Give it a kb.BucketLoader instead.")
+            return EpochSetter(self) if name == "sampler" else object.__getattribute__(self, name)
 
     def __iter__(self) -> Iterator[list[int]]:
         """The rows of each batch. They also tell an `ImageDataset` the seed and the epoch."""
@@ -118,13 +116,6 @@ class BucketBatchSampler(Resumable):
     def set_epoch(self, epoch: int) -> None:
         if caller("accelerate.data_loader", "__iter__") is not None:  # Its own count knows of no saved state.
             return
-        if (loop := caller(".loops.fit_loop", "on_advance_start")) is not None and loop.is_resuming:
-            done = lightnings_count().ready % len(self) if loop.restarting else 0
-            if self._is_ahead and (done or epoch != self._cursor.epoch):
-                raise InputError(
-                    f"The workers have drawn batches before Lightning told where it resumes. {_USE_THE_LOADER}"
-                )
-            self._cursor.jump(epoch, done, resuming=True)
         super().set_epoch(epoch)
         self._passes = 0
 
