@@ -1,5 +1,6 @@
 """Resizing with any of the filters. Arrays are (height, width, channels)."""
 
+import importlib.util
 import math
 
 import cv2
@@ -14,19 +15,18 @@ _EXTRA_BLUR = 1.12  # A little more than the triangle's variance hides what the 
 _FAINTEST_BLUR = 0.1  # A blur with less variance than this is skipped, since it would not show.
 _SMALLEST_SIDE = 16
 _SIZE_LIMIT = 2**15 - 1  # This is a limit of warpAffine.
-_BILEVEL_FROM, _LEAST_STRETCH, _MOST_STRETCH = 1.8, 1.1, 2.0
+_BILEVEL_FROM, _LEAST_STRETCH = 1.8, 1.1
+_HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None  # It has no wheels for Linux on Arm.
 _TIE = 1e-6  # A centre on the edge between two pixels takes the later one, however it was rounded.
 
 
 def _suits_fast(pixels: Array, window: Box, size: tuple[int, int]) -> bool:
-    """`_fast` differs from Pillow for alpha, tiny results, a strong stretch, and bilevel pages that hardly shrink."""
+    """`_fast` differs from Pillow for alpha, tiny results, and bilevel pages that hardly shrink."""
     if pixels.dtype not in (np.uint8, np.uint16, np.float32) or pixels.shape[2] not in (1, 3):
         return False
     if min(size) < _SMALLEST_SIDE or max(size) * _HALVE_FROM * 2 > _SIZE_LIMIT:
         return False
-    ratio, across = window.height / size[0], window.width / size[1]
-    if max(ratio, across) > _MOST_STRETCH * max(min(ratio, across), 1):
-        return False
+    ratio = window.height / size[0]
     if max(pixels.shape) / max(ratio / _HALVE_FROM, 1) > _SIZE_LIMIT:
         return False
     if 1 < ratio < _BILEVEL_FROM and pixels.shape[2] == 1 and pixels.dtype == np.uint8:
@@ -45,23 +45,20 @@ def _fast(pixels: Array, window: Box, size: Size, *, reduced: bool) -> Array:
     while min(down, across) >= _HALVE_FROM:
         pixels = cv2.pyrDown(pixels, borderType=cv2.BORDER_REFLECT)
         down, across, top, left, spread = down / 2, across / 2, top / 2, left / 2, (spread + 1) / 4
-    is_stretched = max(down, across) > _LEAST_STRETCH * min(down, across)
-    ratios = (across, down) if is_stretched else (math.sqrt(down * across),) * 2
-    taps, (sigma_x, sigma_y) = zip(*(_gaussian(ratio, spread) for ratio in ratios), strict=True)
-    if max(taps) > 1:
-        pixels = cv2.GaussianBlur(pixels, taps, sigma_x, sigmaY=sigma_y, borderType=cv2.BORDER_REFLECT)
+    ratio = math.sqrt(down * across)
+    missing = ratio**2 / 6 * _EXTRA_BLUR - spread - 1 / 6  # The linear step blurs too, as a triangle filter does.
+    if ratio > 1.01 and missing > _FAINTEST_BLUR:
+        taps, sigma = _gaussian(missing)
+        pixels = cv2.GaussianBlur(pixels, (taps, taps), sigma, borderType=cv2.BORDER_REFLECT)
     places = np.array([[across, 0, left], [0, down, top]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return with_channels(cv2.warpAffine(pixels, places, size[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE))
 
 
-def _gaussian(ratio: float, spread: float) -> tuple[int, float]:
-    """The length and sigma of a short Gaussian kernel with about the variance that is missing along one axis."""
-    variance = ratio**2 / 6 * _EXTRA_BLUR - spread - 1 / 6  # The linear step blurs too, as a triangle filter does.
-    if ratio <= 1.01 or variance <= _FAINTEST_BLUR:
-        return 1, 1.0
+def _gaussian(variance: float) -> tuple[int, float]:
+    """The length and sigma of a short Gaussian kernel with about this variance."""
     if variance > 0.6:
-        return 5 if ratio <= _HALVE_FROM * _LEAST_STRETCH else 11, math.sqrt(variance)
+        return 5, math.sqrt(variance)
     outer = variance / 2  # The weight of each outer tap of three.
     return 3, math.sqrt(-0.5 / math.log(outer / (1 - variance)))
 
@@ -78,6 +75,9 @@ def resize(pixels: Array, window: Box, size: Size, how: str, *, reduced: bool = 
     if how == "area":  # For densities: the exact means of whole pixels, in any number of channels.
         planes = pixels[window.slices()].transpose(2, 0, 1)
         return np.dstack([cv2.resize(plane, size[::-1], interpolation=cv2.INTER_AREA) for plane in planes])
+    ratios = window.height / size[0], window.width / size[1]
+    if how == "fast" and min(size) >= _SMALLEST_SIDE and max(ratios) > _LEAST_STRETCH * min(ratios):
+        return _stretched(pixels, window, size)
     if how != "fast":
         return _with_pillow(pixels, window, size, how)
     if window.height * window.width * 2 < pixels.shape[0] * pixels.shape[1]:
@@ -85,6 +85,20 @@ def resize(pixels: Array, window: Box, size: Size, how: str, *, reduced: bool = 
     if _suits_fast(pixels, window, size):
         return _fast(pixels, window, size, reduced=reduced)
     return _with_pillow(pixels, window, size, "bilinear", gap=4.0)
+
+
+def _stretched(pixels: Array, window: Box, size: Size) -> Array:
+    """`_fast` blurs both axes alike. This is Pillow's bilinear to within one level, at four times its speed."""
+    kind = {1: "U8", 3: "U8x3"}.get(pixels.shape[2]) if pixels.dtype == np.uint8 else None
+    if not (kind and _HAS_RESIZER and max(map(abs, np.subtract(window, (0, 0, *pixels.shape[:2])))) < _TIE):
+        return _with_pillow(pixels, window, size, "bilinear", gap=4.0)
+    import cykooz_resizer as resizer
+
+    source = resizer.ImageData(pixels.shape[1], len(pixels), resizer.PixelType[kind], pixels.tobytes())
+    result = resizer.ImageData(size[1], size[0], resizer.PixelType[kind])
+    how = resizer.ResizeOptions(resizer.ResizeAlg.convolution(resizer.FilterType.bilinear))
+    resizer.Resizer().resize(source, result, how)
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(*size, -1)
 
 
 def _around(pixels: Array, window: Box, *, margin: int) -> tuple[Array, Box]:

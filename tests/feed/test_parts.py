@@ -72,7 +72,7 @@ def test_ranks_divide_the_parts_and_any_number_can_finish_them(tmp_path):
     table, out = painted(tmp_path, [(8, 8)] * 24), "memory://bucket/ranks"
     first = make(table, rank=1, world_size=3).predict(shade, out=out)
     assert not first.complete
-    with pytest.raises(kb.InputError, match="part-000000.npz is not written yet"):
+    with pytest.raises(kb.InputError, match=r"part-000000\.npz is not written yet"):
         first.read()
     results = [make(table, rank=rank, world_size=2).predict(shade, out=out) for rank in range(2)]
     assert first.read()[:, 0].tolist() == results[0].read()[:, 0].tolist() == list(range(24))
