@@ -85,7 +85,7 @@ def workers(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         try:
-            if "keras_buckets.workers.worker" in " ".join(child.cmdline()):
+            if "keras_buckets.workers.process" in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.Error:
             continue

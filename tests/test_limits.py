@@ -16,7 +16,7 @@ from PIL import Image
 
 import keras_buckets as kb
 from keras_buckets.cli import main
-from keras_buckets.sources.local import LocalSource
+from keras_buckets.sources.base import LocalSource
 
 PNG = encoded(np.zeros((8, 8), np.uint8))
 CAPPED = """

@@ -1,6 +1,7 @@
-"""`keras-buckets info`, `plan` and `plot`: describe an index, and what batching it would cost."""
+"""The commands that work on an index: `info`, `plan`, `plot`, `pack` and `verify`."""
 
 import io
+import os
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -13,10 +14,12 @@ from keras_buckets.arrays import group_sizes
 from keras_buckets.cli.common import Result, classes_of, open_source, output_name, plan_for
 from keras_buckets.errors import InputError, counted, listing
 from keras_buckets.index import columns
-from keras_buckets.options import AUTO, PixelOptions, PlanOptions
+from keras_buckets.options import AUTO, MEASURES, PixelOptions, PlanOptions
 from keras_buckets.plan.summary import summarise
 from keras_buckets.rows import Rows
 from keras_buckets.sources import storage_for
+from keras_buckets.store.verify import find_faults
+from keras_buckets.store.writer import build_pack
 
 _LISTED = 10
 _SHAPE_COUNTS = (1, 2, 4, 8, 16, 32)
@@ -85,3 +88,24 @@ def plot(options: Namespace) -> Result:
     figure.savefig(picture, format=files.suffix(output)[1:], dpi=120)
     storage_for(output, options.storage_options).write(output, picture.getvalue())
     return Result(f"Wrote {options.output}.", {"output": output})
+
+
+def pack(options: Namespace) -> Result:
+    output = output_name(options, options.index)
+    names = ("color_mode", "max_side", "interpolation", "dtype", "workers", "storage_options", *MEASURES)
+    build_pack(options.index, output, **{name: getattr(options, name) for name in names})
+    size = os.path.getsize(output)
+    return Result(f"Wrote {options.output}: {size / 1e6:,.1f} MB.", {"output": output, "bytes": size})
+
+
+def verify(options: Namespace) -> Result:
+    report = find_faults(options.indexes, workers=options.workers, storage_options=options.storage_options)
+    lines, unknown = [], report.pop("unknown")
+    for kind, faults in report.items():
+        for fault in faults:
+            members = fault if isinstance(fault, list) else []
+            group = [f"{each['filename']} ({each['index']}, row {each['row']})" for each in members]
+            lines.append(f"{kind}: {' = '.join(group) or fault['message']}")
+    lines += [f"{index} does not hold the earlier time of each file, so changes cannot be seen." for index in unknown]
+    lines.append(", ".join(f"{len(x):,} {kind}" for kind, x in report.items() if x or kind != "changed" or not unknown))
+    return Result("\n".join(lines), report | {"unknown": unknown}, int(any(report.values())))

@@ -13,7 +13,7 @@ import pandas as pd
 import keras_buckets as kb
 from keras_buckets.cli.common import Result
 from keras_buckets.errors import InputError, listing, printable, shortened, whole_number
-from keras_buckets.index.derive import ANGLES
+from keras_buckets.index.split import ANGLES
 from keras_buckets.rotation import THRESHOLD, report
 from keras_buckets.rotation.folder import Fixer
 from keras_buckets.rotation.judge import ACTIONS, FAILED, TURNED, UNSURE, Judge, as_table

@@ -15,7 +15,7 @@ from keras_buckets.config import ConfigLike, keywords_from, make_config
 from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.feed import predict
 from keras_buckets.feed.arrange import Framework
-from keras_buckets.feed.parts import PredictionParts
+from keras_buckets.feed.predict import PredictionParts
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.feed.results import predicted_table
 from keras_buckets.fields import text

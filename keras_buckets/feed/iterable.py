@@ -12,9 +12,8 @@ import pandas as pd
 
 from keras_buckets.arrays import IntArray
 from keras_buckets.errors import InputError, batch_index, one_of
-from keras_buckets.feed.arrange import Framework, arrange
+from keras_buckets.feed.arrange import Framework, arrange, check_batch_format, kept_rows, predict_in_format
 from keras_buckets.feed.base import BaseLoader
-from keras_buckets.feed.batch_formats import check_batch_format, kept_rows, predict_in_format
 from keras_buckets.feed.compiled import make_room, refuse_too_many_programs
 from keras_buckets.feed.trainers import Prepared, as_data_loader, caller, move_lightnings_count
 from keras_buckets.index.build import IndexLike

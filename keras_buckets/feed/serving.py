@@ -14,8 +14,7 @@ import numpy as np
 from keras_buckets.arrays import Size, oriented_size
 from keras_buckets.config import ConfigLike, keywords_from
 from keras_buckets.errors import SERVING, ImageError, InputError, counted, whole_number, within_limit
-from keras_buckets.feed.arrange import arrange
-from keras_buckets.feed.batch_formats import check_batch_format
+from keras_buckets.feed.arrange import arrange, check_batch_format
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.numbers import InputColumn

@@ -14,7 +14,7 @@ from keras_buckets.fields.restoring import Outputs, Restorer, Scoring
 from keras_buckets.options import Options
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Warp
-from keras_buckets.store.reader import ImageReader
+from keras_buckets.store.cache import ImageReader
 
 if TYPE_CHECKING:
     from keras_buckets.fields.columns import Columns as Columns

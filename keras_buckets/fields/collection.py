@@ -1,4 +1,4 @@
-"""All the fields of a loader, as its options and its table give them."""
+"""The kinds of field, and all the fields of a loader, as its options and its table give them."""
 
 import itertools
 from collections.abc import Mapping
@@ -7,12 +7,34 @@ from typing import Any
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError, one_of
+from keras_buckets.fields import classes, maps, masks, numbers, objects, raster, text
 from keras_buckets.fields.base import Columns, Field, FieldSpec, WorkerField
 from keras_buckets.fields.raster import Image
-from keras_buckets.fields.registry import INPUT_MODES, LABEL_MODES, make_field
 from keras_buckets.options import IMAGE_KEY, OF_EACH_PICTURE, FieldOptions, Options
 
+LABEL_MODES: dict[str, type[Field]] = {
+    "int": classes.ClassNumbers,
+    "categorical": classes.OneHot,
+    "binary": classes.Binary,
+    "multi": classes.MultiHot,
+    "raw": numbers.Numbers,
+    "text": text.Text,
+    "boxes": objects.Boxes,
+    "keypoints": objects.Keypoints,
+    "instances": objects.Instances,
+    "map": maps.Map,
+    "segmentation": masks.Mask,
+    "image": raster.Picture,
+}
+INPUT_MODES: dict[str, type[Field]] = {"column": numbers.InputColumn, "array": numbers.InputArray}
+INPUT_MODES |= {mode: LABEL_MODES[mode] for mode in ("image", "map", "segmentation")}
 SINGLE = "y"  # The name of the only output.
+
+
+def make_field(spec: FieldSpec, options: Options) -> Field:
+    if (spec.mode, spec.column, spec.is_input) == ("segmentation", "outlines", False):
+        return masks.DrawnMask(spec, options)
+    return (INPUT_MODES if spec.is_input else LABEL_MODES)[spec.mode](spec, options)
 
 
 def output_specs(options: FieldOptions) -> list[FieldSpec]:

@@ -16,7 +16,7 @@ from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import source_for
-from keras_buckets.store.reader import ImageReader
+from keras_buckets.store.cache import ImageReader
 
 _COORDINATES = re.compile(r"(.*[_ .])?c?[xy](\d+|min|max|[_ .].*)?|.*(keypoint|landmark|bbox).*|box(es)?|points|kps")
 

@@ -11,8 +11,7 @@ import xxhash
 from pycocotools import mask as coco
 
 from keras_buckets.arrays import Array
-from keras_buckets.pixels.geometry import warped
-from keras_buckets.pixels.resize import resize
+from keras_buckets.pixels.geometry import resize, warped
 from keras_buckets.plan.warp import Box, Warp
 
 

@@ -32,7 +32,7 @@ from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import source_for
-from keras_buckets.store.reader import ImageReader
+from keras_buckets.store.cache import ImageReader
 
 _T = TypeVar("_T")
 _MOST_FAULTS = 32  # After so many unreadable files in a row, a survey gives up.

@@ -10,10 +10,10 @@ import numpy as np
 
 from keras_buckets.arrays import Array, oriented_size, with_channels
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import pillow
+from keras_buckets.formats import others
 from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, read_at, stretched, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
-from keras_buckets.formats.pillow import PillowFormat, from_pillow
+from keras_buckets.formats.others import PillowFormat, from_pillow
 
 _SCAN, _END, _JFIF, _EXIF, _ADOBE = 0xDA, 0xD9, 0xE0, 0xE1, 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -157,7 +157,7 @@ def _plain(data: bytes, header: Header, grey: bool, reduction: int, rough_colour
 
 
 def _through_pillow(data: bytes, header: Header, grey: bool, reduction: int) -> Array:
-    with pillow.opened(io.BytesIO(data), "JPEG") as image:
+    with others.opened(io.BytesIO(data), "JPEG") as image:
         image.draft("L" if grey else None, (max(header.width // reduction, 1), max(header.height // reduction, 1)))
         return from_pillow(image)
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from keras_buckets.arrays import Array, with_channels
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import base, pillow
+from keras_buckets.formats import base, others
 from keras_buckets.formats.base import Decoded, Header, Request, all_bytes, from_bits, read_at, xmp_orientation
 from keras_buckets.formats.exif import exif_orientation
-from keras_buckets.formats.pillow import PillowFormat, from_pillow
+from keras_buckets.formats.others import PillowFormat, from_pillow
 
 _IHDR, _CHUNK = struct.Struct(">I4sIIBB"), struct.Struct(">I4s")
 _SIGNATURE_BYTES = 8
@@ -134,7 +134,7 @@ def _plain(data: bytes, header: Header, may_hold_gil: bool) -> Array | None:
 
 
 def _general(data: bytes, header: Header, dtype: str) -> Array:
-    with pillow.opened(io.BytesIO(data), "PNG") as image:
+    with others.opened(io.BytesIO(data), "PNG") as image:
         key = image.info.get("transparency")
         if header.bits == 16 and image.mode in ("RGB", "RGBA") and (dtype == "uint16" or key is not None):
             return _deep_colour(data)

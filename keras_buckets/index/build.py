@@ -11,14 +11,13 @@ from keras_buckets.errors import InputError, column_names, counted, listing, war
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns, gather
 from keras_buckets.index.annotations.attach import annotated_table, without_collecting
-from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.annotations.sheet import with_stated_objects
 from keras_buckets.index.classes import check_labels
 from keras_buckets.index.containers.read import is_named_as_container
 from keras_buckets.index.file_labels import with_captions, with_inferred_labels
 from keras_buckets.index.gather import Listed
 from keras_buckets.index.measure import is_index, measure
-from keras_buckets.index.names import walk
+from keras_buckets.index.names import ImageFinder, walk
 from keras_buckets.index.scan import DEFAULT_DPI, Known, Scanned, ScanOptions
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import warn_if_slow

@@ -8,9 +8,8 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError, listing
 from keras_buckets.index import columns
-from keras_buckets.index.annotations.finder import SPLIT
 from keras_buckets.index.measure import report_unreadable
-from keras_buckets.index.names import NameFinder
+from keras_buckets.index.names import SPLIT, NameFinder
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for

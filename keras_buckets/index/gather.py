@@ -15,11 +15,10 @@ from keras_buckets.formats.base import NotAnImageError, RawPhotoError
 from keras_buckets.formats.in_memory import file_parts, is_image
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import columns
-from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.annotations.outlines import with_annotations_restored
 from keras_buckets.index.containers.base import Container
 from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
-from keras_buckets.index.names import NameFinder, in_order, is_companion
+from keras_buckets.index.names import ImageFinder, NameFinder, in_order, is_companion
 from keras_buckets.index.scan import Known, Scanned, ScanOptions, Scans, scan
 from keras_buckets.sources import exists, storage_for
 from keras_buckets.sources.base import is_hidden_or_system_file

@@ -1,4 +1,4 @@
-"""Splitting an index so that no image is on both sides, and so that files keep their sides as the table grows.
+"""Indexes made from an index: with turned copies of each page, or split so that no image is on both sides.
 
 A unit is a set of rows that must stay together. Each unit draws a lot from its own name and the seed, and the lowest
 lots of each stratum go to the test side. A new unit therefore displaces at most a few others.
@@ -15,16 +15,42 @@ import pandas as pd
 import xxhash
 
 from keras_buckets import files
-from keras_buckets.arrays import BoolArray, IntArray
+from keras_buckets.arrays import BoolArray, IntArray, first_true
 from keras_buckets.errors import InputError, finite_number, whole_number
 from keras_buckets.index import columns
 from keras_buckets.index.classes import class_key, encode, remember_whole
+from keras_buckets.index.measure import is_index
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for, storage_for
 from keras_buckets.sources.locations import is_member, location_of
 from keras_buckets.tables.columns import find_column, require_column
 
+ANGLES = (0, 90, 180, 270)
 _SAMPLE = 16 * 1024
+
+
+def add_rotations(table: pd.DataFrame) -> pd.DataFrame:
+    """Return an index with four rows for each upright page of `table`, one for each quarter turn.
+
+    The new column `rotation` is the label, and `turn` tells the loader to turn the page. Both hold 0, 90, 180 and 270
+    degrees anticlockwise. No file is written.
+    """
+    batch_size = columns.stored_batch_size(table)
+    if "turn" in table.columns and not is_index(table):
+        raise columns.reserved_error("turn", "this table is not an index")
+    for column in ("rotation", "turn"):
+        if column not in table.columns:
+            continue
+        if (row := first_true(pd.to_numeric(table[column], errors="coerce").to_numpy() != 0)) is not None:
+            problem = f"add_rotations takes upright pages, but row {row} has {column} {table[column].iloc[row]}."
+            raise InputError(f"{problem} Keep the rows where it is 0, or rename the column if it means something else.")
+    result = table.take(np.repeat(np.arange(len(table)), len(ANGLES))).reset_index(drop=True)
+    turns = np.tile(ANGLES, len(table))
+    heights, widths = columns.integers(result, "height"), columns.integers(result, "width")
+    sideways = turns % 180 != 0
+    result["width"], result["height"] = (np.where(sideways, heights, widths), np.where(sideways, widths, heights))
+    result["rotation"] = result["turn"] = turns
+    return columns.assign_batches(result, batch_size=batch_size)
 
 
 def content_ids(table: pd.DataFrame, column: str, storage: files.StorageOptions) -> IntArray:

@@ -21,8 +21,8 @@ from keras_buckets.pixels.image_ref import ImageRef, RefBlock
 from keras_buckets.plan.base import Step
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.warp import Warp
+from keras_buckets.store.cache import ImageReader, Offer, Store
 from keras_buckets.store.pack import Pack
-from keras_buckets.store.reader import ImageReader, Offer, Store
 from keras_buckets.workers.job import Buffer, RunsIn
 
 _TRIALS = 15

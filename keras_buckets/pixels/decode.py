@@ -16,8 +16,8 @@ from keras_buckets.formats.base import Decoded, Request, Version
 from keras_buckets.formats.registry import START_BYTES, identify
 from keras_buckets.options import PixelOptions
 from keras_buckets.pixels import geometry
+from keras_buckets.pixels.geometry import resize
 from keras_buckets.pixels.image_ref import ImageRef
-from keras_buckets.pixels.resize import resize
 from keras_buckets.plan.warp import Box
 from keras_buckets.sources import Source, source_for
 

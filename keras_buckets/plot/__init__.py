@@ -4,8 +4,7 @@ The figures do not belong to pyplot, so they need no screen: show one as a noteb
 """
 
 from keras_buckets.plot.batches import batch
-from keras_buckets.plot.grids import augmentations, image_grid
-from keras_buckets.plot.mistakes import errors
+from keras_buckets.plot.grids import augmentations, errors, image_grid
 from keras_buckets.plot.size_chart import sizes
 
 __all__ = ["augmentations", "batch", "errors", "image_grid", "sizes"]

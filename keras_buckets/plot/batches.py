@@ -11,9 +11,8 @@ from keras_buckets.box_formats import to_xyxy
 from keras_buckets.errors import InputError
 from keras_buckets.feed.base import changing_batches
 from keras_buckets.fields.base import Field, FieldSpec
-from keras_buckets.fields.collection import SINGLE
+from keras_buckets.fields.collection import LABEL_MODES, SINGLE
 from keras_buckets.fields.objects import Objects
-from keras_buckets.fields.registry import LABEL_MODES
 from keras_buckets.load.loader import Loader
 from keras_buckets.nested import leaves, mapped, to_numpy
 from keras_buckets.options import IMAGE_KEY, Options

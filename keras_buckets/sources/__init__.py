@@ -4,8 +4,7 @@ import os
 
 from keras_buckets import files
 from keras_buckets.sources import memory
-from keras_buckets.sources.base import Source, Storage
-from keras_buckets.sources.local import LocalSource
+from keras_buckets.sources.base import LocalSource, Source, Storage
 from keras_buckets.sources.locations import is_member
 from keras_buckets.sources.members import MemberSource
 from keras_buckets.sources.remote import RemoteSource

@@ -16,7 +16,7 @@ from keras_buckets.sources import source_for, storage_for
 from keras_buckets.tables import parquet, pickles, sheets
 from keras_buckets.tables.cells import decode_text, escape_formula, reads_back_as_text, with_plain_lists
 from keras_buckets.tables.columns import as_column, find_column, from_column
-from keras_buckets.tables.delimited import read_delimited
+from keras_buckets.tables.sheets import read_delimited
 
 WRITABLE_SUFFIXES = (".pkl", ".pickle", ".parquet", ".csv", ".json", ".jsonl")
 TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm")

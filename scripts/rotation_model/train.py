@@ -29,8 +29,7 @@ SHARPNESS = 9.5
 def main(options: argparse.Namespace) -> None:
     import keras  # The processes that render and load pages import this file too, and need no Keras.
 
-    from keras_buckets.rotation.network import new_network
-    from keras_buckets.rotation.train import Recipe, crops_of, fit
+    from keras_buckets.rotation.train import Recipe, crops_of, fit, new_network
 
     pages = kb.build_index(render_pages(options.work, options.pages))
     keras.utils.set_random_seed(0)

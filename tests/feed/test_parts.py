@@ -104,7 +104,7 @@ def test_parts_of_another_table_or_model_are_refused(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_table(tmp_path, monkeypatch):
-    monkeypatch.setattr("keras_buckets.feed.parts._MOST_BATCHES", 4)  # So a small table reaches the longest parts.
+    monkeypatch.setattr("keras_buckets.feed.predict._MOST_BATCHES", 4)  # So a small table reaches the longest parts.
 
     def peak(rows):
         loader = make(painted(tmp_path, [(8, 8)]).iloc[[0] * rows], label_mode=None, batch_size=1)

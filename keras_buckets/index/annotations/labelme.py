@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_buckets.errors import within_limit
-from keras_buckets.formats import pillow
+from keras_buckets.formats import others
 from keras_buckets.index.annotations.base import Annotated, Annotations, Shape, names_of_image, reading, stated_size
 from keras_buckets.index.annotations.outlines import box_around, of_patch, within_box
 
@@ -45,7 +45,7 @@ def _shape(entry: dict[str, Any], kind: str, size: Any) -> Shape | None:
     if kind == "circle":
         return Shape(label, outline=within_box(points[0] + np.array([[-1], [1]]) * math.dist(*points), ellipse=True))
     if kind == "mask":
-        with pillow.opened(io.BytesIO(base64.b64decode(entry["mask"])), "PNG") as mask:
+        with others.opened(io.BytesIO(base64.b64decode(entry["mask"])), "PNG") as mask:
             within_limit("MAX_ENLARGED_PIXELS", mask.width * mask.height, "pixels")
             pixels = np.asarray(mask.convert("L"))
         return Shape(label, outline=of_patch(pixels, *map(int, (*points[0, ::-1], *size))))

@@ -10,8 +10,8 @@ from keras_buckets.arrays import first_true
 from keras_buckets.errors import InputError
 from keras_buckets.index import columns
 from keras_buckets.index.annotations.base import Annotated, Annotations, Shape, reading, stated_size
-from keras_buckets.index.annotations.finder import ImageFinder
 from keras_buckets.index.annotations.objects import with_objects
+from keras_buckets.index.names import ImageFinder
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.tables.cells import is_empty, plain, to_numbers
 from keras_buckets.tables.columns import find_column, noted, require_column, row_name

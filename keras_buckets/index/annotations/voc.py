@@ -1,9 +1,14 @@
-"""Pascal VOC: an XML file for each image, as labelImg writes them."""
+"""Annotations in XML: Pascal VOC with a file for each image, and CVAT with one file for all."""
 
+import os
 from typing import Any
 
-from keras_buckets.errors import InputError
+import numpy as np
+
+from keras_buckets.errors import InputError, within_limit
 from keras_buckets.index.annotations.base import Annotated, Annotations, Shape, names_of_image, reading, stated_size
+from keras_buckets.index.annotations.outlines import as_outline, of_patch, within_box
+from keras_buckets.tables.cells import class_name
 
 
 def read_voc(root: Any, name: str, stem: str) -> Annotations:
@@ -20,3 +25,49 @@ def read_voc(root: Any, name: str, stem: str) -> Annotations:
             degrees = float(thing.findtext("attributes/attribute[name='rotation']/value") or 0)
             image.shapes.append(Shape(thing.findtext("name", ""), box, None, degrees=degrees))
     return Annotations([image])
+
+
+def read_cvat(root: Any, name: str) -> Annotations:
+    """The tags of an image become the column `tags`."""
+    if root.find("track") is not None:
+        raise InputError(f'{name} holds the tracks of a video. In CVAT, export it as "CVAT for images".')
+    kinds = (each for each in root.iterfind("meta/*/labels/label") if each.findtext("type") != "tag")
+    found = Annotations([], classes=[class_name(x.findtext("name", "")) for x in kinds if not x.findtext("parent")])
+    element, has_tags = root, root.find("image/tag") is not None
+    with reading("for CVAT", lambda: f"{name}, line {element.sourceline}"):
+        for element in root.iterfind("image"):
+            size, tags = stated_size(element.get("height"), element.get("width")), element.xpath("tag/@label")
+            image = Annotated([element.attrib["name"]], f"{os.path.basename(name)}, line {element.sourceline}", size)
+            image.more = {"tags": list(map(str, tags))} if has_tags else {}
+            found.images.append(image)
+            for element in element.xpath("*[not(self::tag)]"):  # noqa: B020
+                if shape := element.get("label", "").strip() and _shape(element, size):
+                    image.shapes.append(shape)
+                else:
+                    found.unused.append(f"{image.names[0]}: {element.tag} {element.get('label')!r}")
+    return found
+
+
+def _shape(element: Any, size: Any) -> Shape | None:
+    """Lines, loose points and cuboids are no objects."""
+
+    def numbers(keys: str, of: Any = element) -> list[float]:
+        return [float(word) for key in keys.split() for word in of.attrib[key].replace(";", ",").split(",")]
+
+    label, degrees = element.get("label"), float(element.get("rotation", 0))
+    if element.tag == "box":
+        return Shape(label, numbers("xtl ytl xbr ybr"), None, degrees=degrees)
+    if element.tag == "polygon":
+        return Shape(label, outline=as_outline(numbers("points")))
+    if element.tag == "ellipse":
+        x, y, across, down = numbers("cx cy rx ry")
+        return Shape(label, outline=within_box([x - across, y - down, x + across, y + down], degrees, ellipse=True))
+    if element.tag == "mask":
+        top, left, height, width, *runs = map(int, numbers("top left height width rle"))
+        within_limit("MAX_ENLARGED_PIXELS", sum(runs), "pixels in a mask")
+        mask = np.repeat(np.arange(len(runs)) % 2 > 0, runs).reshape(height, width)
+        return Shape(label, outline=of_patch(mask, top, left, *map(int, size)))
+    joints = element.findall("points") if element.tag == "skeleton" else []
+    seen = [0 if joint.get("outside") == "1" else 1 if joint.get("occluded") == "1" else 2 for joint in joints]
+    points = [value for joint, how in zip(joints, seen, strict=True) for value in (*numbers("points", joint)[:2], how)]
+    return Shape(label, points=points) if any(seen) else None

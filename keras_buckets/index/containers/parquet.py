@@ -1,6 +1,7 @@
 """Parquet files with images in a column, as bytes or as Hugging Face's `{bytes, path}`."""
 
 import itertools
+import json
 import re
 import urllib.parse
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ from keras_buckets import files
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.formats.in_memory import suffix_for
 from keras_buckets.formats.registry import START_BYTES
-from keras_buckets.index.containers import hugging_face
+from keras_buckets.index.annotations.sheet import CLASS_KEYS
+from keras_buckets.index.classes import CLASS_NUMBER, distinct_names
 from keras_buckets.index.containers.base import Container, Row
 from keras_buckets.index.containers.parquet_pages import ChunkPlaces, chunks_of
 from keras_buckets.sources.locations import Packing
@@ -20,6 +22,55 @@ from keras_buckets.tables.parquet import batches, opened
 
 _ROWS_AT_ONCE = 16
 _USUAL_IMAGES = re.compile(r"(?i)(image|img)(_?(bytes|data))?|bytes|content|jpe?g|png")
+
+
+def features_of(schema: Any) -> dict[str, Any]:
+    """The description of each column, or nothing if another program wrote the file."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return dict(described.get("info", {}).get("features") or {})
+
+
+def is_image_feature(feature: Any) -> bool:
+    return isinstance(feature, dict) and feature.get("_type") == "Image"
+
+
+def _inner(feature: Any) -> Any:
+    """The description of the items, however deep in lists they lie."""
+    while isinstance(feature, list) or (isinstance(feature, dict) and "_type" in feature and "feature" in feature):
+        feature = feature[0] if isinstance(feature, list) else feature["feature"]
+    return feature if isinstance(feature, dict) else {}
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    feature = _inner(feature)
+    names = feature.get("_type") == "ClassLabel" and feature.get("names")
+    return list(distinct_names(dict(enumerate(names))).values()) if names else None
+
+
+def _named(cell: Any, feature: Any, names: list[str] | None, column: str) -> Any:
+    """Replace the numbers of classes by their names, at any depth. The number -1 stands for no label."""
+    if isinstance(cell, list):
+        return [_named(each, feature, names, column) for each in cell]
+    if isinstance(cell, dict):
+        return {key: _named(each, None, feature.get(key), column) for key, each in cell.items()} if feature else cell
+    if names is None or cell is None:
+        return cell
+    if not -1 <= cell < len(names):
+        raise InputError(f"the column {column!r} holds the class {cell}, but its metadata names {len(names)} classes")
+    return None if cell < 0 else names[cell]
+
+
+def add_names(rows: list[Row], features: dict[str, Any]) -> dict[str, list[Any]]:
+    """Replace class numbers by their names. Return the classes of each column, or of its objects."""
+    declared = {}
+    for column, feature in features.items():
+        names, inner = _class_names(feature), {key: _class_names(each) for key, each in _inner(feature).items()}
+        if classes := names or (column == "objects" and next(filter(None, map(inner.get, CLASS_KEYS)), None)):
+            declared[column] = classes
+            for row in rows if rows and column in rows[0] else ():
+                number, row[column] = row[column], _named(row[column], inner, names, column)
+                row |= {column + CLASS_NUMBER: number} if isinstance(row[column], str) else {}
+    return declared
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -43,8 +94,8 @@ def _own_spelling(names: list[str], wanted: str) -> str | None:
 def holds_images(file: IO[bytes], x_col: str | None) -> bool:
     """Whether the images are in the file, which is otherwise a table that names them."""
     parquet = opened(file)
-    of_bytes, features = _byte_columns(parquet), hugging_face.features_of(parquet.schema_arrow)
-    if x_col is None and any(map(hugging_face.is_image_feature, features.values())):
+    of_bytes, features = _byte_columns(parquet), features_of(parquet.schema_arrow)
+    if x_col is None and any(map(is_image_feature, features.values())):
         return True
     if x_col is None and any(map(_USUAL_IMAGES.fullmatch, of_bytes)):
         return True
@@ -56,7 +107,7 @@ def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
     """Read the rows of a Parquet file. In a further column of images, such as masks, names replace the bytes."""
     parquet = opened(file)
     schema, of_bytes = parquet.schema_arrow, _byte_columns(parquet)
-    features = hugging_face.features_of(schema)
+    features = features_of(schema)
     column = _input_column(list(of_bytes), features, container.x_col)
     nested = [field.name for field in schema if _holds_bytes(field.type) and field.name not in of_bytes]
     others = [name for name in schema.names if name not in (*of_bytes, *nested)]
@@ -76,7 +127,7 @@ def read_parquet(container: Container, file: IO[bytes]) -> list[Row]:
         raise ImageError(f"its footer claims {parquet.metadata.num_rows:,} rows, which its columns do not have")
     shared = {key: value for key, value in _partitions(container.name) if key not in cells}
     rows = [dict(zip(cells, values, strict=True)) | shared for values in zip(*cells.values(), strict=True)]
-    container.declared = hugging_face.add_names(rows, features)
+    container.declared = add_names(rows, features)
     return rows
 
 
@@ -88,7 +139,7 @@ def _partitions(name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _input_column(of_bytes: list[str], features: dict[str, Any], x_col: str | None) -> str:
-    images = [name for name in of_bytes if hugging_face.is_image_feature(features.get(name))] or of_bytes
+    images = [name for name in of_bytes if is_image_feature(features.get(name))] or of_bytes
     found = _own_spelling(of_bytes, x_col or "image")
     if found is None and (x_col is not None or len(images) != 1):
         raise InputError(f"its columns of bytes are {of_bytes}. Name the one that holds the images with x_col=")

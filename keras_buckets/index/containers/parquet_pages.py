@@ -8,16 +8,65 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from keras_buckets.errors import ImageError
-from keras_buckets.index.containers import thrift
 from keras_buckets.index.containers.base import Container, check_size
 from keras_buckets.sources.locations import Packing
 from keras_buckets.sources.members import BLOCK_CODECS
 
+_TRUE, _FALSE, _BYTE, _DOUBLE, _BINARY, _STRUCT = 1, 2, 3, 7, 8, 12
+_INTEGERS, _LISTS = (4, 5, 6), (9, 10)
+_DEEPEST = 16
 _CODECS = {0: "", 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4"}
 _DICTIONARY_PAGE = 2
 _SHARED_PREFIXES = 7  # The encoding DELTA_BYTE_ARRAY, under which a value does not lie in one piece.
 _HEADER_BYTES = (2**14, 2**25)  # A header may hold the least and the greatest value of its page.
 _SNAPPY_BLOCK = 2**16
+
+
+def varint(data: bytes, at: int) -> tuple[int, int]:
+    """A number of seven bits a byte, and its end."""
+    value = 0
+    for shift in range(0, 70, 7):
+        value, at = value | (data[at] & 127) << shift, at + 1
+        if data[at - 1] < 128:
+            return value, at
+    raise ImageError("a number in its metadata does not end")
+
+
+def struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[dict[int, Any], int]:
+    """The fields by their numbers, and the end. Strings, bytes and floats are passed over, and given as `None`.
+
+    >>> struct(bytes([0x15, 6, 0x29, 0x25, 1, 2, 0x11, 0]))
+    ({1: 3, 3: [-1, 1], 4: True}, 8)
+    """
+    fields: dict[int, Any] = {}
+    number = 0
+    while data[at]:
+        step, kind, at = data[at] >> 4, data[at] & 15, at + 1
+        number, at = (number + step, at) if step else _value(data, at, _INTEGERS[0], depth)
+        fields[number], at = (kind == _TRUE, at) if kind in (_TRUE, _FALSE) else _value(data, at, kind, depth)
+    return fields, at + 1
+
+
+def _value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
+    if kind in _INTEGERS or kind == _BINARY:
+        value, at = varint(data, at)
+        return (None, at + value) if kind == _BINARY else (value >> 1 ^ -(value & 1), at)
+    if kind in (_TRUE, _FALSE, _BYTE, _DOUBLE):
+        return None, at + (8 if kind == _DOUBLE else 1)
+    if depth > _DEEPEST or kind not in (_STRUCT, *_LISTS):
+        raise ImageError("its metadata is damaged")
+    if kind == _STRUCT:
+        return struct(data, at, depth + 1)
+    count, kind, at = data[at] >> 4, data[at] & 15, at + 1
+    if count == 15:
+        count, at = varint(data, at)
+    if count > len(data) - at:
+        raise IndexError("a list is longer than the data")
+    items = []
+    for _ in range(count):
+        item, at = _value(data, at, kind, depth + 1)
+        items.append(item)
+    return items, at
 
 
 class Chunk(NamedTuple):
@@ -38,7 +87,7 @@ def chunks_of(container: Container) -> list[list[Chunk]]:
         return Chunk(start, start + fields[7], None if _SHARED_PREFIXES in fields[2] else _CODECS.get(fields[4]))
 
     try:
-        footer = thrift.struct(container.read_part(max(container.size - 8 - length, 0), length))[0]
+        footer = struct(container.read_part(max(container.size - 8 - length, 0), length))[0]
         return [[chunk(column[3]) for column in group[1]] for group in footer[4]]
     except (LookupError, TypeError, AttributeError):
         raise ImageError("its footer is damaged") from None
@@ -75,14 +124,14 @@ def pages_of(container: Container, start: int, end: int) -> Iterator[_Page]:
 def _header(container: Container, offset: int) -> tuple[dict[int, Any], int]:
     for length in _HEADER_BYTES:
         with contextlib.suppress(IndexError):
-            return thrift.struct(container.read_part(offset, length))
+            return struct(container.read_part(offset, length))
     raise ImageError(f"the header of the page at byte {offset:,} does not end")
 
 
 def snappy_blocks(data: bytes) -> list[int]:
     """Where each 64 KB of a Snappy stream's output begins in `data`, and then its end; or nothing, if they do not
     begin with an element. Compressors make such blocks independent, so one image needs only its own few."""
-    size, at = thrift.varint(data, 0)
+    size, at = varint(data, 0)
     starts, out = [at], 0
     while out < size:
         end = min(out + _SNAPPY_BLOCK, size)
@@ -109,7 +158,7 @@ class _Unpacked:
         self._page, self._cursor, self._blocks = page, 0, list[int]()
         self._data = stored = container.read_part(page.offset, page.stored)
         if codec == "snappy":
-            size, at = thrift.varint(stored, 0)
+            size, at = varint(stored, 0)
             if size != page.unpacked:
                 raise ImageError(f"the page at byte {page.offset:,} is damaged")
             self._page = page._replace(offset=page.offset + at, stored=page.stored - at)

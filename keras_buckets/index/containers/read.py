@@ -14,7 +14,7 @@ from keras_buckets import files
 from keras_buckets.arrays import object_column
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED
-from keras_buckets.index.containers import archives, parquet, samples, tfrecord
+from keras_buckets.index.containers import archives, parquet, tfrecord
 from keras_buckets.index.containers.base import Container, Row
 from keras_buckets.index.scan import Scanned, ScanOptions, Scans, scan
 from keras_buckets.progress import progress_bar
@@ -57,7 +57,7 @@ def rows_in(container: Container) -> list[Row]:
                 raise NotAContainerError
             return parquet.read_parquet(container, file)
         if start.startswith((b"PK\3\4", b"PK\5\6")):
-            return samples.rows_of(container, archives.zip_members(container, file), is_shard=False)
+            return archives.rows_of(container, archives.zip_members(container, file), is_shard=False)
         for signature, (codec, unpack) in _STREAMS.items():
             if stream is None and start.startswith(signature):
                 file, stream = unpack(file), Packing(codec)
@@ -66,7 +66,7 @@ def rows_in(container: Container) -> list[Row]:
     if tfrecord.is_tfrecord(start):
         return tfrecord.read_tfrecord(container, file, stream)
     if start[257:262] == b"ustar" or files.suffix(container.name) == ".tar":
-        return samples.rows_of(container, archives.tar_members(container, file, stream), is_shard=True)
+        return archives.rows_of(container, archives.tar_members(container, file, stream), is_shard=True)
     if is_named_as_container(container.name):
         raise ImageError("it does not begin as a tar, zip, Parquet or TFRecord file does")
     raise NotAContainerError

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from keras_buckets.errors import InputError, takes_rng
-from keras_buckets.load.items.draws import Draws
+from keras_buckets.load.items.job import Draws
 from keras_buckets.plan.streams import Stream, generator
 
 

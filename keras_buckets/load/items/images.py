@@ -19,8 +19,7 @@ from keras_buckets.index.file_labels import with_inferred_labels
 from keras_buckets.index.measure import report_unreadable
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.items.draws import Draw, Draws, loader_is_reading
-from keras_buckets.load.items.job import ImageFetcher
+from keras_buckets.load.items.job import Draw, Draws, ImageFetcher, loader_is_reading
 from keras_buckets.options import Options
 from keras_buckets.rows import Rows
 from keras_buckets.sources.locations import warn_if_slow

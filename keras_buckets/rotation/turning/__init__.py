@@ -13,10 +13,10 @@ from keras_buckets.formats.base import Request
 from keras_buckets.formats.registry import START_BYTES, identify, read_headers
 from keras_buckets.options import PixelOptions
 from keras_buckets.pixels.geometry import orient
-from keras_buckets.rotation.turning import boxes, documents, jpeg, rasters
+from keras_buckets.rotation.turning import documents, jpeg, rasters
 from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn
 
-_ONE_PAGE = {"JPEG": jpeg.turned, "JPEG2000": boxes.jpeg_2000, "HEIF": boxes.heif, "AVIF": boxes.heif}
+_ONE_PAGE = {"JPEG": jpeg.turned, "JPEG2000": rasters.jpeg_2000, "HEIF": rasters.heif, "AVIF": rasters.heif}
 _ONE_PAGE |= {"PNG": rasters.png, "WEBP": rasters.webp, "GIF": rasters.gif, "BMP": rasters.bmp, "PPM": rasters.pnm}
 _ONE_PAGE |= {"NPY": rasters.npy}
 _COMPARED_DPI, _COMPARED_SIDE = 50, 400

@@ -12,7 +12,7 @@ import tifffile
 from PIL import Image
 
 from keras_buckets.errors import ImageError, optional_module
-from keras_buckets.formats import pillow
+from keras_buckets.formats import others
 from keras_buckets.formats import tiff as tiff_format
 from keras_buckets.formats.exif import Directories
 from keras_buckets.formats.tiff import samples_of
@@ -72,14 +72,14 @@ def _encoded(block: np.ndarray, page: Any, first: bytes) -> bytes:
         whole = page.jpegtables[:-2] + first[2:] if page.jpegtables else first
         mode = {1: "L", 3: "RGB", 4: "CMYK"}[block.shape[2]]
         image = Image.frombytes(mode, block.shape[1::-1], (~block if mode == "CMYK" else block).tobytes())
-        with pillow.opened(io.BytesIO(whole), "JPEG") as original:
+        with others.opened(io.BytesIO(whole), "JPEG") as original:
             return encoded_like(original, image, rgb=page.photometric == _RGB)
     if page.compression in _FAXES:
         image, file = Image.frombytes("1", block.shape[1::-1], packed(block, 1).tobytes()), io.BytesIO()
         fax = {_FAX_OPTIONS: page.tags.valueof(_FAX_OPTIONS, 0)} if page.compression == 3 else {}
         tags = {_ROWS: len(block)} | fax
         image.save(file, "TIFF", compression=_FAXES[page.compression], tiffinfo=tags)
-        with pillow.opened(file, "TIFF") as written:
+        with others.opened(file, "TIFF") as written:
             (start,), (length,) = (written.tag_v2[tag] for tag in _STRIPS)  # type: ignore[attr-defined]
         data = file.getvalue()[start : start + length]
     else:

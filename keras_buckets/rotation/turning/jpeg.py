@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image, JpegImagePlugin
 
 from keras_buckets.errors import ImageError
-from keras_buckets.formats import jpeg, pillow
+from keras_buckets.formats import jpeg, others
 from keras_buckets.rotation.turning.turn import ENCODED_AGAIN, Turn, Turned
 
 _JFIF, _EXIF_OR_XMP, _MORE_PICTURES, _ADOBE, _END = 0xE0, 0xE1, 0xE2, 0xEE, 0xD9
@@ -33,7 +33,7 @@ def _turned_picture(data: bytes, turn: Turn) -> Turned:
         return turbojpeg.transform(data, operation, perfect=True, progressive=progressive, optimize=True), ""
     if header.lossless or header.bits != 8:
         raise ImageError("a lossless or 12-bit JPEG file would lose some of its depth")
-    with pillow.opened(io.BytesIO(data), "JPEG") as image:
+    with others.opened(io.BytesIO(data), "JPEG") as image:
         names = bytes(layer[0] for layer in image.layer)  # type: ignore[attr-defined]
         is_ycbcr = "jfif" in image.info or image.info.get("adobe_transform", names != b"RGB")
         rgb = image.mode == "RGB" and not is_ycbcr
