@@ -23,6 +23,10 @@ def is_url(name: str) -> bool:
     return ":" in name and _URL.match(name) is not None
 
 
+def is_remote(name: str) -> bool:
+    return is_url(name) and not name.startswith(HELD)
+
+
 def split_chain(name: str) -> tuple[str, str, str]:
     """Split a chained URL into three: the prefixes, the part that holds the file's own path, and the rest.
 

@@ -333,24 +333,24 @@ class PlanOptions:
 class StoreOptions:
     """Where decoded images are kept. It never changes the bytes of a batch."""
 
-    cache: int | str | None = option(None, kept=True)
+    cache: int | str | None = option(AUTO, kept=True)
     pack: files.PathLike | None = option(None, hashed=False)
 
     def __post_init__(self) -> None:
-        if self.cache is not None and self.pack is not None:
+        if self.cache not in (None, AUTO) and self.pack is not None:
             raise InputError("A pack is already decoded, and the system keeps it in memory. Leave out cache.")
         self.cache_bytes()
 
     def cache_bytes(self) -> int | None:
-        """The size of the cache.
+        """The size of the cache, if the user gave one.
 
         >>> [StoreOptions(cache=size).cache_bytes() for size in ("2GB", "1.5 KiB", 1000)]
         [2000000000, 1536, 1000]
         """
-        if not isinstance(self.cache, str | bool):
-            return None if self.cache is None else whole_number("cache", self.cache)
+        if self.cache in (None, AUTO) or not isinstance(self.cache, str | bool):
+            return None if self.cache in (None, AUTO) else whole_number("cache", self.cache)
         if (size := _BYTES.fullmatch(str(self.cache))) is None:
-            raise InputError(f'cache must be a size such as "2GB", or a number of bytes, not {self.cache!r}.')
+            raise InputError(f'cache must be "auto", None, a size such as "2GB", or bytes, not {self.cache!r}.')
         power = " kmgt".index((size[2] or " ").lower())
         return whole_number("cache", int(float(size[1]) * (1024 if size[3] else 1000) ** power))
 

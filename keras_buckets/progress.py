@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from keras_buckets.errors import printable
-from keras_buckets.files import HELD, is_url
+from keras_buckets.files import is_remote
 
 _T = TypeVar("_T")
-_THREADS = 32
+_THREADS = 64
 _CHUNK = 128
 
 
@@ -31,7 +31,7 @@ def map_files(function: Callable[[str], _T], names: list[str], label: str, worke
         return [function(name) for name in chunk]
 
     results: list[_T] = []
-    remote = bool(names) and is_url(names[0]) and not names[0].startswith(HELD)
+    remote = bool(names) and is_remote(names[0])
     threads = workers if workers is not None else _THREADS if remote else 0
     with progress_bar(len(names), label) as bar:
         while threads <= 1 and len(results) < len(names):

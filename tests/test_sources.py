@@ -165,7 +165,7 @@ def test_names_sizes_and_bytes(folder):
         file.seek(13)
         assert file.read(5) == b"b.bin" and storage.stat(name, file) == storage.stat(name)
     storage.write(name, b"new")
-    assert storage.stat(name)[0] == 3 and storage.retrying(lambda: storage.read(name)) == b"new"
+    assert storage.stat(name)[0] == 3 and storage.read(name) == b"new"
 
 
 def test_a_missing_file(folder):

@@ -189,6 +189,7 @@ class WorkerField(Field):
     """A field that the workers load, as a file or to follow the geometry. It takes a transform's `keywords`."""
 
     keywords: tuple[str, ...] = ()
+    names_files = False  # Whether its cells do.
 
     def take(self, rows: IntArray) -> Any:
         return self.cells[rows].tolist()

@@ -87,7 +87,7 @@ class Mask(Companion):
 class DrawnMask(Mask):
     """`"segmentation"` from the column `outlines`. Later objects lie on top, and crowds are ignored."""
 
-    take, read = Raster.take, Raster.read  # It has no files.
+    take, read, names_files = Raster.take, Raster.read, False  # It has no files.
 
     def read_table(self, columns: Columns) -> None:
         (counts, parts), crowds, given = columns.outlines(self.column), columns.crowds(), self.class_names or []

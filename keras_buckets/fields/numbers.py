@@ -15,7 +15,7 @@ from keras_buckets.fields.restoring import Outputs, Restorer, Scoring, as_matrix
 from keras_buckets.pixels.decode import as_image_error
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Warp
-from keras_buckets.sources import source_for
+from keras_buckets.sources import read_file
 from keras_buckets.store.cache import ImageReader
 
 _COORDINATES = re.compile(r"(.*[_ .])?c?[xy](\d+|min|max|[_ .].*)?|.*(keypoint|landmark|bbox).*|box(es)?|points|kps")
@@ -84,6 +84,8 @@ class InputColumn(Field):
 class InputArray(WorkerField, InputColumn):
     """`"array"`: the names of .npy files, such as embeddings. All have the shape and the type of the first."""
 
+    names_files = True
+
     def read_table(self, columns: Columns) -> None:
         self.cells = columns.file_names(self.column, "inputs")
         first = self._load(self.cells[0], columns.row_name(0))
@@ -91,7 +93,7 @@ class InputArray(WorkerField, InputColumn):
 
     def _load(self, name: str, row: object) -> Array:
         with as_image_error(f"{row}: its input {name}"):
-            return self.served(np.load(io.BytesIO(source_for(name, self.storage).read(name)), allow_pickle=False))
+            return self.served(np.load(io.BytesIO(read_file(name, self.storage)), allow_pickle=False))
 
     def identity(self) -> tuple[Any, ...]:
         return (list(map(os.path.basename, self.cells)),)

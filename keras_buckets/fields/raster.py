@@ -31,7 +31,7 @@ from keras_buckets.pixels.geometry import PixelForm, Scaling, orient, warped
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.warp import Warp
-from keras_buckets.sources import source_for
+from keras_buckets.sources import read_file, source_for
 from keras_buckets.store.cache import ImageReader
 
 _T = TypeVar("_T")
@@ -151,7 +151,7 @@ class Companion(Raster):
     """Its cells are the names of the files. `noun` is what messages call one.
     A worker gets each name with a flag that says whether the file serves several pages of one image."""
 
-    noun = "target"
+    noun, names_files = "target", True
 
     def __init__(self, spec: FieldSpec, options: Options) -> None:
         super().__init__(spec, options)
@@ -179,11 +179,10 @@ class Companion(Raster):
 
     def open(self, name: str, page: int = 0, data: bytes | None = None, *, paged: bool = False) -> OpenedFile:
         """The file as far as its header. If it has several pages, this one is taken."""
-        source = source_for(name, self.storage)
         try:
-            data = data or source.read(name)
+            data = data or read_file(name, self.storage)
         except FileNotFoundError:  # The index has found the images by the same rule.
-            data = source.read(name := self._finder.find(name))
+            data = read_file(name := self._finder.find(name), self.storage)
         file, kind = io.BytesIO(data), identify(data)
         if kind.name == "PDF":
             raise ImageError(f"a PDF cannot be a {self.noun}. Save its pages as images")

@@ -15,7 +15,6 @@ from keras_buckets import files
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError, limit, within_limit
 from keras_buckets.formats import exif, fax
-from keras_buckets.formats import tiff_colours as colours
 from keras_buckets.formats.base import (
     Decoded,
     Format,
@@ -158,7 +157,7 @@ class Tiff(Format):
     def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
         with _opened(file) as opened:
             page = _first_page(opened, header)
-            samples = colours.described(page)
+            samples = described(page)
             if request.options.keeps_values and samples.has_values:
                 return passed_through(samples_of(page), request.options)
             if request.options.keeps_values:
@@ -169,14 +168,14 @@ class Tiff(Format):
                 raise ImageError(f"it has opacity and bands that are no colours. Pass color_mode={samples.channels}")
             if not samples.is_picture:
                 raise among_pictures(samples.channels, samples.dtype)
-            if page.photometric not in colours.COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
-                model = colours.name_of(page.photometric)
+            if page.photometric not in COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
+                model = name_of(page.photometric)
                 raise ImageError(f"its colour model, {model}, is not read. Convert it to grey or RGB")
-            return Decoded(colours.as_colours(samples_of(page), page, request.options.dtype))
+            return Decoded(as_colours(samples_of(page), page, request.options.dtype))
 
     def samples(self, file: IO[bytes], header: Header) -> Samples:
         with _opened(file) as opened:
-            return colours.described(_first_page(opened, header))
+            return described(_first_page(opened, header))
 
     def values(self, file: IO[bytes], header: Header) -> Array:
         with _opened(file) as opened:
@@ -184,7 +183,7 @@ class Tiff(Format):
             if page.compression in (6, 7):
                 raise ImageError("it is compressed as a JPEG, which is lossy. Save it as PNG")
             values = samples_of(page)
-            inverted = page.photometric == colours.WHITE_IS_ZERO and values.itemsize == 1
+            inverted = page.photometric == WHITE_IS_ZERO and values.itemsize == 1
             return 2**page.bitspersample - 1 - values.view(np.uint8) if inverted else values
 
 
@@ -276,12 +275,12 @@ def samples_of(page: Any) -> Array:
             planes = imagecodecs.tiff_decode(_all(page)).reshape(page.shaped)[:, 0]
         except (imagecodecs.TiffError, IndexError, ValueError) as error:
             way_out = "Save it with LZW or Deflate"
-            raise ImageError(f"its compression, {colours.name_of(page.compression)}, is not read. {way_out}") from error
+            raise ImageError(f"its compression, {name_of(page.compression)}, is not read. {way_out}") from error
     elif page.bitspersample == 24:
         planes = _three_byte_samples(page)
     else:
-        if page.compression in colours.JPEGS and page.photometric in (colours.LAB, colours.ICC_LAB):
-            page = _changed(page, photometric=colours.RGB)  # tifffile would convert them as if they were YCbCr.
+        if page.compression in JPEGS and page.photometric in (LAB, ICC_LAB):
+            page = _changed(page, photometric=RGB)  # tifffile would convert them as if they were YCbCr.
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
     return np.asarray(planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2))
 
@@ -323,10 +322,10 @@ def _needs_libtiff(page: Any) -> bool:
     """Whether this is one of the layouts that libtiff turns into colours, and tifffile does not."""
     if page.compression == _OLD_JPEG:
         return bool(page.samplesperpixel == 3)
-    if page.photometric == colours.YCBCR and (page.compression not in colours.JPEGS or page.planarconfig == 2):
+    if page.photometric == YCBCR and (page.compression not in JPEGS or page.planarconfig == 2):
         plain = page.compression == _UNCOMPRESSED and not page.is_subsampled
         return bool(page.bitspersample == 8 and page.samplesperpixel == 3 and not plain)
-    return page.photometric in colours.LOG_LUMINANCE
+    return page.photometric in LOG_LUMINANCE
 
 
 def _through_libtiff(page: Any) -> Array:
@@ -335,7 +334,7 @@ def _through_libtiff(page: Any) -> Array:
     try:
         rgba: Array = imagecodecs.tiff_decode(_all(page), asrgb=True)
     except (imagecodecs.TiffError, IndexError) as error:
-        raise ImageError(f"this variant of {colours.name_of(page.photometric)} is not read ({error})") from error
+        raise ImageError(f"this variant of {name_of(page.photometric)} is not read ({error})") from error
     # libtiff has applied the mirroring part of the orientation.
     axes = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(page.tags.valueof("Orientation"), ())
     return np.ascontiguousarray(np.flip(rgba, axes)[:, :, :3])

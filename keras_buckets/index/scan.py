@@ -162,12 +162,8 @@ class Scanner:
             size, mtime = source.stat(name)
             if before.size == size and abs(before.mtime - mtime) < SAME_TIME:
                 return before
-
-        def read() -> Scanned:
-            with source.open(name) as file:
-                return Scanned(name, *source.stat(name, file), *self.pages(file))
-
-        return source.retrying(read)
+        with source.open(name) as file:
+            return Scanned(name, *source.stat(name, file), *self.pages(file))
 
     def pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
         """The `pages` and `stretched` of a `Scanned`."""

@@ -1,5 +1,6 @@
 """The parent's side of loading: steps become tasks for the pool, ahead of their use."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -16,14 +17,16 @@ from keras_buckets.arrays import ALIGNMENT, IntArray
 from keras_buckets.errors import WorkerError
 from keras_buckets.fields.base import Layout, WorkerField
 from keras_buckets.fields.objects import Objects
+from keras_buckets.files import is_remote
 from keras_buckets.load.assemble import Loaded
 from keras_buckets.load.patch_layout import layout_of
 from keras_buckets.load.sample import Forms, Sample, SampleJob, Task, adopt
-from keras_buckets.options import Options, ProcessOptions
+from keras_buckets.options import AUTO, RESAMPLING, Options, ProcessOptions
 from keras_buckets.pixels.image_ref import FILE
 from keras_buckets.plan.base import Plan, Step
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.rows import Rows
+from keras_buckets.sources import Downloads, download
 from keras_buckets.store.cache import Cache
 from keras_buckets.store.match import MatchedPack
 from keras_buckets.workers.pool import Pool, Ticket, worker_count
@@ -31,6 +34,7 @@ from keras_buckets.workers.pool import Pool, Ticket, worker_count
 _PROBE_ROWS = 64
 _FEW_WORKERS, _TASKS_PER_WORKER = 4, 3
 _PIXELS_PER_TASK = 25_000_000  # This many pixels of the files take a few tens of milliseconds to decode.
+_FILES_AHEAD, _BYTES_AHEAD = 256, 256 * 2**20
 _ROWS_WORTH_PROCESSES = 1000
 _PACK_BYTES_WORTH_PROCESSES = 10**9
 
@@ -51,11 +55,17 @@ class Prefetcher:
         self._most_pixels, self._most_rows, self._mean_rows, self._exact = 0, 0, 0.0, True
         self._mean_pixels = float((rows.column("height") * rows.column("width")).mean())
         self._pool: Pool | None = None
+        self._ranks, self._storage = 1, options.table.storage_options
+        self._named = [field for field in fields if field.names_files and files.is_url(field.cells[0])]
+        self._is_remote = pack is None and any(map(is_remote, rows.names[:: len(rows) // 100 + 1]))
+        self._ahead: dict[tuple[Plan, int, int], Downloads] = {}
+        is_held_bare = rows.names[0].startswith(files.HELD) and rows.names[0].endswith(".npy") and not rows.resized
+        self._caches = pack is None and options.store.cache not in (None, *[AUTO] * is_held_bare)
         self._pending: dict[tuple[Plan, int, int], _Started] = {}
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pool": None, "cache": None, "_pending": {}, "_lock": None}
+        return {**vars(self), "_pool": None, "cache": None, "_pending": {}, "_ahead": {}, "_lock": None}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         vars(self).update(values, _lock=threading.RLock())
@@ -70,7 +80,7 @@ class Prefetcher:
         """Say how large steps will be, so that buffers are made large enough at once and work is split well."""
         self._most_pixels = max(self._most_pixels, plan.largest_batch(1))
         self._most_rows = max(self._most_rows, int(plan.batch_length.max()))
-        self._exact &= plan.exact
+        self._exact, self._ranks = self._exact and plan.exact, max(self._ranks, plan.ranks.world_size)
         self._mean_rows = len(plan.size_ids) / len(plan) / plan.ranks.world_size
 
     def set_workers(self, workers: ProcessOptions) -> None:
@@ -84,33 +94,61 @@ class Prefetcher:
         """End the workers and free the cache."""
         with self._lock:
             self.set_workers(self._options.processes)
+            self._download_ahead(cast(Plan, None), 0, [], 0)
             self._pool, self.cache, self._pending = None, None, {}
 
     def load(self, plan: Plan, placement: Placement, epoch: int, index: int, upcoming: Sequence[int]) -> Loaded:
         """One step. The `upcoming` ones are started meanwhile, and all others that were started are given up."""
         with self._lock:
+            if self.cache is not None and self.cache.is_crowded():
+                self._caches = False
+                self.close()
             pool, pending = self._running_pool(placement), self._pending
-            current = pending.pop((plan, epoch, index), None)
-            wanted = [(plan, epoch, each) for each in upcoming[: pool.depth]]
-            for key in pending.keys() - wanted:
+            keys = [(plan, epoch, each) for each in (index, *upcoming[: pool.depth])]
+            for key in pending.keys() - keys:
                 pool.cancel(pending.pop(key).ticket)
-            step, ticket, layout = current or self._start(pool, plan.step(epoch, index), placement, urgent=True)
-            for key in wanted:
+            if self._is_remote or self._named:
+                self._download_ahead(plan, epoch, [index, *upcoming[: _FILES_AHEAD if pool.depth else 0]], len(keys))
+            for key in keys:
                 if key not in pending:
-                    pending[key] = self._start(pool, plan.step(epoch, key[2]), placement, urgent=False)
+                    pending[key] = self._start(
+                        pool, plan.step(*key[1:]), placement, self._ahead.get(key), key is keys[0]
+                    )
+            step, ticket, layout = pending.pop(keys[0])
             try:
                 reports, buffer = pool.result(ticket)
             except WorkerError:
                 if self._pack is not None:  # A worker dies if the pack that it has mapped is cut short.
                     self._pack.pack.check_unchanged()
                 raise
-            failed = []
-            for faults, offers in reports:
-                failed += faults
-                for row, codec, data in offers:
-                    if self.cache is not None:
-                        self.cache.offer(self._rows.images.item(row), codec, data)
+            for row, *place in (each for _, kept in reports for each in kept):
+                cast(Cache, self.cache).note(self._rows.images.item(row), *place)
+        failed = [fault for faults, _ in reports for fault in faults]
         return Loaded(step, layout.arrays(buffer), failed, functools.partial(self.warps, step, placement))
+
+    def _download_ahead(self, plan: Plan, epoch: int, indices: list[int], least: int) -> None:
+        """Have the remote files of the first of these steps on their way, up to a number of files and of bytes."""
+        before, self._ahead, count, size = self._ahead, {}, 0, 0
+        for key in ((plan, epoch, index) for index in indices):
+            if len(self._ahead) >= least and (count > _FILES_AHEAD or size > _BYTES_AHEAD):
+                break
+            if key not in before:
+                step = plan.step(epoch, key[2])
+                refs = self._rows.take(
+                    rows := step.rows[: step.real or 1], self.cache.stored if self.cache else None
+                ).refs()
+                sizes = {
+                    ref.name: ref.file_size
+                    for ref in refs
+                    if self._is_remote and ref.codec <= FILE and ref.is_read_whole
+                }
+                before[key] = download(
+                    sizes | {name: 0 for each in self._named for name in each.cells[rows]}, self._storage
+                )
+            self._ahead[key] = downloads = before.pop(key)
+            count, size = count + max(len(downloads.files), 1), size + downloads.size
+        for future in (each for downloads in before.values() for each in downloads.files.values()):
+            future.cancel()
 
     def warps(self, step: Step, placement: Placement) -> list[Warps]:
         """Where each row of a step lies, as the workers work it out."""
@@ -124,11 +162,12 @@ class Prefetcher:
         self._pending = {}
         if self._pool is not None:
             self._pool.close()
-        if (budget := options.store.cache_bytes()) is not None and (self.cache is None or forked):
-            images = self._rows.first_rows
-            raw_bytes = int(self._rows.stored_pixels()[images].sum()) * self._stored_bytes_per_pixel()
-            self.cache = Cache(budget, len(images), raw_bytes)
-        job = SampleJob(self._fields, options, self.cache.reader if self.cache else self._pack and self._pack.pack)
+        if self._caches and (self.cache is None or forked):
+            sizes = self._rows.stored_pixels()[self._rows.first_rows] * self._stored_bytes_per_pixel()
+            # The automatic one is given up if the system refuses its memory.
+            with contextlib.suppress(*[WorkerError] * (options.store.cache == AUTO)):
+                self.cache = Cache(sizes, options.store.cache_bytes(), self._ranks)
+        job = SampleJob(self._fields, options, self.cache.memory if self.cache else self._pack and self._pack.pack)
         inherited = self.cache.arena.descriptors if self.cache else []
         pool = Pool(job, options.processes, prefer_processes=self._worth_processes(), inherited=inherited)
         for task in self._probes(placement) if options.sample.transform is not None else ():
@@ -158,7 +197,8 @@ class Prefetcher:
             return large or (rearranged and len(rows) >= _ROWS_WORTH_PROCESSES)
         # The JPEG decoder releases the interpreter's lock, so a few threads are faster than as many processes.
         jpeg = all(files.suffix(name) in (".jpg", ".jpeg") for name in rows.names[:: len(rows) // 100 + 1])
-        one_call = jpeg and not rearranged and not rows.resized
+        decodes_once = self.cache is not None and self.cache.fits and len(rows) < _ROWS_WORTH_PROCESSES * 2
+        one_call = jpeg and (decodes_once or not (rearranged or rows.resized))
         return rows.worth_processes() and not (one_call and worker_count(options.processes) <= _FEW_WORKERS)
 
     def trial(self, options: Options, placement: Placement) -> tuple[SampleJob, Sample | None]:
@@ -176,26 +216,36 @@ class Prefetcher:
         planned = self._rows.planned(rows, step.scale if step else 1)
         return Task(self._rows.take(rows, stored), cells, planned, placement, step, *more)
 
-    def _parts(self, pool: Pool, rows: IntArray, *, urgent: bool) -> int:
+    def _parts(self, pool: Pool, rows: IntArray, *, urgent: bool, decodes: bool) -> int:
         """Into how many tasks a step is split. An `urgent` one goes to all workers."""
         if not pool.workers:
             return 1
         # While one worker is on a large step, the others would finish the rest of the queue and then idle.
         share = self._mean_rows * pool.depth / (_TASKS_PER_WORKER * pool.workers)
         parts = pool.workers if urgent else min(math.ceil(len(rows) / share), pool.workers)
-        if self._pack is None and self.cache is None:  # Short tasks let the workers end an epoch together.
+        if decodes:  # Short tasks let the workers end an epoch together.
             parts = max(parts, int(len(rows) * self._mean_pixels / _PIXELS_PER_TASK))
         return min(parts, len(rows))
 
-    def _start(self, pool: Pool, step: Step, placement: Placement, *, urgent: bool) -> _Started:
-        rows = step.rows[: step.real or 1]  # Filler is copied from these rows.
+    def _start(self, pool: Pool, step: Step, placement: Placement, ahead: Downloads | None, urgent: bool) -> _Started:
+        rows, cache = step.rows[: step.real or 1], self.cache  # Filler is copied from these rows.
+        is_cached = cache is not None and cache.stored[self._rows.images[rows], 0].min() > FILE
+        if cache is not None and not is_cached and not (placement.centred and cache.memory.is_automatic):
+            cache.make_room_for(self._rows.images[rows])  # A prediction reads each image only once.
         layout = layout_of(step, self._fields, self._options.plan.patch_size)
-        parts = max(self._parts(pool, rows, urgent=urgent), 1)
+        parts = max(self._parts(pool, rows, urgent=urgent, decodes=self._pack is None and not is_cached), 1)
         runs = itertools.pairwise(len(rows) * part // parts for part in range(parts + 1))
         sent = step._replace(rows=cast(Any, ()))  # Each task has its own rows, and an array is slow to pickle.
         tasks = [self._task(rows[start:end], placement, sent, start, layout, self._forms) for start, end in runs]
+        for at, task in enumerate(tasks if ahead else ()):
+            further = (name for field in self._named for name in field.cells[task.refs.rows])
+            tasks[at] = task._replace(downloads=ahead and ahead.of([*task.refs.names, *further]))
         # Copying from the cache takes less time than a message to a process.
-        only_copies = self.cache is not None and self._options.sample.transform is None and len(self._fields) == 1
-        only_copies = only_copies and step.scale == 1 and not self._rows.resampled_again
-        run_in_parent = only_copies and all(each[0] > FILE for task in tasks for each in task.refs.stored or ())
-        return _Started(step, pool.submit(tasks, layout.size(), run_in_parent=run_in_parent), layout)
+        only_copies = is_cached and self._options.sample.transform is None and len(self._fields) == 1
+        only_copies = (
+            only_copies
+            and step.scale == 1
+            and not self._rows.resampled_again
+            and placement.shape_mode not in RESAMPLING
+        )
+        return _Started(step, pool.submit(tasks, layout.size(), run_in_parent=only_copies), layout)

@@ -21,13 +21,14 @@ from keras_buckets.pixels.image_ref import ImageRef, RefBlock
 from keras_buckets.plan.base import Step
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.warp import Warp
-from keras_buckets.store.cache import ImageReader, Offer, Store
+from keras_buckets.sources import DOWNLOADS, Downloads
+from keras_buckets.store.cache import ImageReader, Kept, Store
 from keras_buckets.store.pack import Pack
 from keras_buckets.workers.job import Buffer, RunsIn
 
 _TRIALS = 15
 Forms = dict[int, PixelForm]  # What a transform makes of some rasters, under their numbers among the fields.
-Report = tuple[list[tuple[int, str]], list[Offer]]  # The positions that failed, and what was decoded for the cache.
+Report = tuple[list[tuple[int, str]], list[Kept]]  # The positions that failed, and what was written to the cache.
 
 
 class Task(NamedTuple):
@@ -42,6 +43,7 @@ class Task(NamedTuple):
     start: int = 0
     layout: Layout | None = None
     forms: Forms | None = None
+    downloads: Downloads | None = None
 
     def draw(self, number: int) -> tuple[int, ...]:
         """The epoch, the row and its repeat, which with the seed decide all that is random about a sample."""
@@ -90,7 +92,11 @@ class SampleJob:
             reseed_generators(self._options.transform)
 
     def __call__(self, task: Task, buffer: Buffer) -> Report | Forms | None:
-        return self.probe(task) if task.step is None else self.fill(task, buffer)
+        try:
+            DOWNLOADS.set(task.downloads)
+            return self.probe(task) if task.step is None else self.fill(task, buffer)
+        finally:
+            DOWNLOADS.set(None)
 
     def fill(self, task: Task, buffer: Buffer, given: Mapping[str, bytes] | None = None) -> Report:
         """Write the task's rows into their batch. See `ImageReader` for `given`."""
@@ -119,7 +125,7 @@ class SampleJob:
                 if self._options.on_error == "raise":
                     raise
                 failed.append((position, str(error).partition("\n")[0]))
-        return failed, reader.offers
+        return failed, reader.kept
 
     def _warped(self, sample: Sample) -> list[Any]:
         return [field.warp(value, sample.before) for field, value in zip(self.fields, sample.values, strict=True)]

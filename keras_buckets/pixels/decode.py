@@ -19,11 +19,10 @@ from keras_buckets.pixels import geometry
 from keras_buckets.pixels.geometry import resize
 from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Box
-from keras_buckets.sources import Source, source_for
+from keras_buckets.sources import read_file, source_for
 
 # ITU-R 601 luma, in Pillow's own fixed point, so that every path gives the same grey.
 _LUMA = np.array([19595, 38470, 7471], np.uint64)
-_READ_WHOLE = 16 * 2**20
 _REBUILD = "Rebuild the index: keras-buckets index --update"
 
 
@@ -77,9 +76,13 @@ class Decoder:
 
     def read(self, ref: ImageRef, out: Array | None = None) -> Array:
         """The image, before `turn`. It may or may not be decoded into `out`, which must have its shape."""
-        source = source_for(ref.name, self.storage_options)
+        name, storage = ref.name, self.storage_options
         try:
-            decoded = source.retrying(lambda: self._read(source, ref, out))
+            whole = io.BytesIO(read_file(name, storage, ref.file_size)) if ref.is_read_whole else None
+            with whole or source_for(name, storage).open(name) as file:
+                if ref.file_size not in (-1, size := file.seek(0, 2)):
+                    raise ImageChangedError(f"has {size:,} bytes, but the index says {ref.file_size:,}")
+                decoded = self.decode(file, ref, lambda: (name, source_for(name, storage).stat(name)), out)
         except ImageChangedError as error:
             raise ImageChangedError(f"{ref} {error}.\n{_REBUILD}") from None
         except (ImportError, MemoryError):
@@ -88,13 +91,6 @@ class Decoder:
             way_out = 'List all such files with keras-buckets verify, or train past them with on_error="skip".'
             raise ImageError(f"{ref} cannot be read: {files.reason(error).rstrip('.')}.\n{way_out}") from error
         return decoded.pixels if decoded.pixels is out else self.finished(decoded, ref)
-
-    def _read(self, source: Source, ref: ImageRef, out: Array | None) -> Decoded:
-        in_parts = ref.page or ref.file_size >= _READ_WHOLE
-        with source.open(ref.name) if in_parts else io.BytesIO(source.read(ref.name, size=ref.file_size)) as file:
-            if ref.file_size not in (-1, size := file.seek(0, 2)):
-                raise ImageChangedError(f"has {size:,} bytes, but the index says {ref.file_size:,}")
-            return self.decode(file, ref, lambda: (ref.name, source.stat(ref.name)), out)
 
     def decode(self, file: IO[bytes], ref: ImageRef, version: Version = None, out: Array | None = None) -> Decoded:
         """The page of an open file as its format gives it; see `Request`. Errors are left to the caller."""

@@ -36,6 +36,10 @@ class ImageRef(NamedTuple):
     def stored_size(self) -> tuple[int, int]:
         return self.out_height, self.out_width
 
+    @property
+    def is_read_whole(self) -> bool:
+        return not self.page and self.file_size < 16 * 2**20
+
     def __str__(self) -> str:
         return f"row {self.row}, {self.name}" + (f", page {self.page}" if self.page else "")
 

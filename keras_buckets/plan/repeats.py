@@ -64,4 +64,4 @@ class Repeats:
         before, starts, sizes = (np.repeat(each, turns) for each in (before, self._starts, self._sizes))
         further = np.bincount(starts + (before + places_in_runs(turns)) % sizes, minlength=len(self._rows))
         rows, shapes = (np.repeat(each, self._whole + further) for each in (self._rows, self._shapes))
-        return np.take(rows, np.lexsort((rows, shapes)))
+        return np.asarray(rows[np.lexsort((rows, shapes))])

@@ -21,7 +21,6 @@ import pandas as pd
 import xxhash
 
 from keras_buckets import files
-from keras_buckets.cores import available_cores
 from keras_buckets.errors import ImageError, InputError
 from keras_buckets.files import atomic_write
 from keras_buckets.formats.base import Header
@@ -30,6 +29,7 @@ from keras_buckets.index.build import finish
 from keras_buckets.index.measure import measure
 from keras_buckets.index.names import walk
 from keras_buckets.index.scan import ScanOptions
+from keras_buckets.machine import available_cores
 from keras_buckets.progress import progress_bar
 from keras_buckets.rotation import report, turning
 from keras_buckets.rotation.judge import FAILED, TURNED, Judge, Verdict, as_table

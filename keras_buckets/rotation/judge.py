@@ -17,10 +17,10 @@ from threadpoolctl import threadpool_limits
 
 import keras_buckets as kb
 from keras_buckets import files
-from keras_buckets.cores import available_cores
 from keras_buckets.index.build import build
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.split import ANGLES
+from keras_buckets.machine import available_cores
 from keras_buckets.rotation.scoring import MAX_SIDE, SHIPPED, TURNS, Scorer, Weights
 
 ACTIONS = TURNED, UPRIGHT, UNSURE, BLANK, FAILED = "turned", "upright", "unsure", "blank", "failed"

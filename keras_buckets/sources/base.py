@@ -3,13 +3,11 @@
 import glob
 import io
 import os
-from collections.abc import Callable
-from typing import IO, Protocol, TypeVar, cast
+from typing import IO, Protocol, cast
 
 from keras_buckets import files
 from keras_buckets.errors import ImageError, InputError
 
-_T = TypeVar("_T")
 # Operating systems, network drives, and the writers of Parquet data sets leave these behind.
 _SYSTEM_FILES = {*"thumbs.db desktop.ini __macosx $recycle.bin lost+found".split(), "system volume information"}
 _SYSTEM_FILES |= {*"@eadir #recycle #snapshot @recycle @recently-snapshot @__thumb".split()}
@@ -29,10 +27,6 @@ class Source(Protocol):
 
     def open(self, name: str) -> IO[bytes]:
         """The file, for reading small parts here and there."""
-
-    def retrying(self, action: Callable[[], _T]) -> _T:
-        """Run `action`, which reads from a file that `open` gave. If it fails for a temporary reason, run it again."""
-        return action()
 
 
 class Storage(Source, Protocol):

@@ -25,6 +25,7 @@ from cachetools import LRUCache, cached
 
 from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, optional_module, within_limit
+from keras_buckets.files import is_remote
 from keras_buckets.sources.base import Source, read_exactly
 from keras_buckets.sources.gzip_stream import GzipStreams
 from keras_buckets.sources.locations import Location, Packing, checksum, location_of
@@ -184,7 +185,7 @@ class MemberSource(Source):
 
     def read(self, name: str, *, size: int = -1) -> bytes:
         location = location_of(name)
-        changed = self._container_time(location)
+        changed = 0 if is_remote(name) else self._container_time(location)  # The checksum spares that request.
         largest = location.length if location.packing is None else max(location.length, *location.packing[1:3])
         if largest > _SMALL:
             within_limit("MAX_MEMBER_BYTES", largest, "bytes in one part of a container")
@@ -217,11 +218,11 @@ class MemberSource(Source):
             raise ImageChangedError(f"can no longer be unpacked from its container ({error})") from None
 
     def _container_time(self, location: Location) -> float:
-        """A remote container is asked once, so that each image costs one request."""
+        """A remote container is asked once, and not for each of its images."""
         size, changed = _remote_stats.get(location[:2]) or self._holder.stat(location.container)
         if size != (stated := location.container_size):
             raise ImageChangedError(f"lies in a container of {size:,} bytes, but the index says {stated:,}")
-        if files.is_url(location.container) and not location.container.startswith(files.HELD):
+        if is_remote(location.container):
             _remote_stats[location[:2]] = size, changed
         return changed
 
@@ -229,3 +230,4 @@ class MemberSource(Source):
 def forget_remote_containers() -> None:
     """Forget the sizes and times of remote containers, so that they are asked for again."""
     _remote_stats.clear()
+    _kept.cache_clear()

@@ -15,8 +15,8 @@ import cloudpickle
 import numpy as np
 
 from keras_buckets.arrays import ALIGNMENT
-from keras_buckets.cores import available_cores
 from keras_buckets.errors import InputError, WorkerError
+from keras_buckets.machine import available_cores
 from keras_buckets.options import ProcessOptions
 from keras_buckets.shared_memory import Arena, Handle
 from keras_buckets.sources import memory

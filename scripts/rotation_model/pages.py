@@ -10,8 +10,8 @@ from layouts import Part
 from pen import fonts_by_language, one_of
 from pictures import clouds, picture
 
-from keras_buckets.cores import available_cores
 from keras_buckets.files import write_bytes
+from keras_buckets.machine import available_cores
 from keras_buckets.progress import progress_bar
 
 SIDE = 640

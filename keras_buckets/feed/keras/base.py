@@ -57,9 +57,6 @@ class EpochSequence(Resumable, keras.utils.Sequence):
     def _set_workers(self, **changes: Any) -> None:
         """Change the options of the workers. A sequence without workers ignores this."""
 
-    def _read_ahead(self) -> int:
-        return 0
-
     def _for_keras(self, batch: Any) -> Any:
         """Convert a batch for Keras's loops. Under MirroredStrategy they average it, so it cannot hold booleans."""
         if self._engine.name != "mirrored":
@@ -68,7 +65,7 @@ class EpochSequence(Resumable, keras.utils.Sequence):
 
     def __getitem__(self, index: int) -> Any:
         index = batch_index(index, len(self._plan))
-        consumer, epoch, upcoming = self._clock.request(index, self._read_ahead())
+        consumer, epoch, upcoming = self._clock.request(index)
         batch = self._batch_at(consumer, epoch, index, upcoming)
         make_room()
         self._clock.handed_out(consumer, epoch, index)

@@ -85,6 +85,7 @@ class BucketSequence(BaseLoader, EpochSequence):
             `{column: {value: share}}`. No row is left out, and those of values that are too rare are repeated.
         repeat_col: A column that says how often each row comes in an epoch on average, such as 3, 2.5 or 0.1.
         cache: The memory in which decoded images are kept, as a number of bytes or as a size such as `"2GB"`.
+            `"auto"` takes up to a quarter of what is free, and `None` keeps nothing.
         pack: A file made by `build_pack`, from which the decoded images are read.
         transform: An albumentations pipeline, or any callable for which `transform(image=...)["image"]` is the new
             image.
@@ -163,7 +164,7 @@ class BucketSequence(BaseLoader, EpochSequence):
         return_mask: bool = False,
         balance: str | Mapping[Any, Any] | None = None,
         repeat_col: str | None = None,
-        cache: int | str | None = None,
+        cache: int | str | None = "auto",
         pack: files.PathLike | None = None,
         transform: Callable[..., Mapping[str, Any]] | None = None,
         batch_transform: Callable[..., Any] | None = None,
@@ -243,9 +244,6 @@ class BucketSequence(BaseLoader, EpochSequence):
     def _for_keras(self, batch: Any) -> Any:
         batch = super()._for_keras(batch)
         return with_text_as_tensors(batch) if self._options.fields.inputs else batch
-
-    def _read_ahead(self) -> int:
-        return self._options.processes.max_queue_size
 
     def _set_workers(self, **changes: Any) -> None:
         self._options = self._options.override(**changes)

@@ -29,6 +29,7 @@ from keras_buckets.state import Cursor
 # The clocks' methods are brief, and a lock of the module's own keeps sequences picklable.
 _lock = threading.RLock()
 _thread = threading.local()
+_MOST_AHEAD = 256
 
 
 class Consumer:
@@ -187,13 +188,13 @@ class EpochClock:
         finally:
             _thread.reading = before
 
-    def request(self, index: int, ahead: int = 0) -> tuple[Consumer, int, Sequence[int]]:
-        """Who is asking for a batch, its epoch, and up to `ahead` indices that are likely to follow."""
+    def request(self, index: int) -> tuple[Consumer, int, Sequence[int]]:
+        """Who is asking for a batch, its epoch, and the indices that are likely to follow."""
         with _lock:
             consumer, epoch = self.caller()
             consumer.has_read = True
             only_looks = consumer.probing and not consumer.in_pass
-            return consumer, epoch, consumer.order.after(index, ahead) if ahead and not only_looks else ()
+            return consumer, epoch, () if only_looks else consumer.order.after(index)
 
     def caller(self) -> tuple[Consumer, int]:
         """The consumer and the epoch that `request` would give."""
@@ -238,13 +239,12 @@ class OrderGuess:
         """The consumer is about to go through the batches in order, from `index` on."""
         self._order, self._place = range(self._batches), index - 1
 
-    def after(self, index: int, count: int) -> Sequence[int]:
-        """Up to `count` indices that are likely to follow a request for `index`."""
+    def after(self, index: int) -> Sequence[int]:
         self._place += 1
         if self._place >= len(self._order) or self._order[self._place] != index:
             self._order, self._place = self._recognise(index)
         self._previous = index
-        return self._order[self._place + 1 : self._place + 1 + count]
+        return self._order[self._place + 1 : self._place + 1 + _MOST_AHEAD]
 
     def _recognise(self, index: int) -> tuple[Sequence[int], int]:
         """An order that fits the last two requests: sequential, or the permutation that `fit` makes."""
