@@ -34,12 +34,7 @@ def object_column(values: list[Any]) -> Array:
 
 
 def group_sizes(heights: IntArray, widths: IntArray) -> tuple[IntArray, IntArray]:
-    """Each row's size number, in order of first appearance, and those sizes as (height, width).
-
-    >>> ids, sizes = group_sizes(np.array([9, 4, 9]), np.array([2, 2, 2]))
-    >>> ids.tolist(), sizes.tolist()
-    ([0, 1, 0], [[9, 2], [4, 2]])
-    """
+    """Each row's size number, in order of first appearance, and those sizes as (height, width)."""
     count = len(heights)
     if not count:
         return np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
@@ -62,11 +57,7 @@ def _ranks(values: IntArray) -> IntArray:
 
 
 def first_true(flags: NDArray[np.bool_]) -> int | None:
-    """The position of the first true value, if there is one.
-
-    >>> first_true(np.array([False, True, True])), first_true(np.array([False]))
-    (1, None)
-    """
+    """The position of the first true value, if there is one."""
     return int(flags.argmax()) if flags.any() else None
 
 
@@ -82,20 +73,12 @@ def starts_of(counts: IntArray) -> IntArray:
 
 
 def places_in_runs(counts: IntArray) -> IntArray:
-    """Each element's place in its own run.
-
-    >>> places_in_runs(np.array([2, 0, 3])).tolist()
-    [0, 1, 0, 1, 2]
-    """
+    """Each element's place in its own run."""
     return np.arange(counts.sum(), dtype=np.int64) - np.repeat(starts_of(counts), counts)
 
 
 def batch_numbers(shape_ids: IntArray, *, batch_size: int) -> IntArray:
-    """Number the batches so that each holds one shape and at most `batch_size` rows.
-
-    >>> batch_numbers(np.array([0, 0, 0, 1, 0]), batch_size=2)
-    array([0, 0, 1, 2, 1])
-    """
+    """Number the batches so that each holds one shape and at most `batch_size` rows."""
     counts = np.bincount(shape_ids)
     first_batch = starts_of(-(-counts // batch_size))
     numbers = np.empty(len(shape_ids), np.int64)

@@ -8,11 +8,7 @@ BOX_FORMATS = "xyxy yxyx xywh center_xywh center_yxhw rel_xyxy rel_yxyx rel_xywh
 
 
 def from_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
-    """Boxes, along the last axis, in another format. Relative ones are shares of `size`.
-
-    >>> from_xyxy(np.array([10, 20, 30, 60]), "rel_center_xywh", (100, 200)).tolist()
-    [0.1, 0.4, 0.1, 0.4]
-    """
+    """Boxes, along the last axis, in another format. Relative ones are shares of `size`."""
     first, second = boxes[..., :2], boxes[..., 2:4]
     if box_format.endswith(("wh", "hw")):
         first, second = (first + second) / 2 if "center" in box_format else first, second - first

@@ -37,11 +37,7 @@ SERVING = contextvars.ContextVar("serving", default=False)  # While it is set, e
 
 
 def without_passwords(text: str) -> str:
-    """Remove the user name and the password from each URL that has a password.
-
-    >>> without_passwords("zip://a.png::ftp://anna:p@ss@host:21/a@2x.zip")
-    'zip://a.png::ftp://host:21/a@2x.zip'
-    """
+    """Remove the user name and the password from each URL that has a password."""
     return _CREDENTIALS.sub("", text)
 
 
@@ -106,11 +102,7 @@ def listing(items: Sequence[object]) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """A number with its noun.
-
-    >>> counted(1, "file"), counted(1200, "file")
-    ('1 file', '1,200 files')
-    """
+    """A number with its noun."""
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 

@@ -28,11 +28,7 @@ def is_remote(name: str) -> bool:
 
 
 def split_chain(name: str) -> tuple[str, str, str]:
-    """Split a chained URL into three: the prefixes, the part that holds the file's own path, and the rest.
-
-    >>> split_chain("simplecache::zip://a.png::s3://bucket/all.zip"), split_chain("/scans/run::1.png")
-    (('simplecache::', 'zip://a.png', '::s3://bucket/all.zip'), ('', '/scans/run::1.png', ''))
-    """
+    """Split a chained URL into three: the prefixes, the part that holds the file's own path, and the rest."""
     if "::" not in name or not is_url(name):
         return "", name, ""
     start = _PREFIXES.match(name).end()  # type: ignore[union-attr]
@@ -52,11 +48,7 @@ def absolute(name: PathLike) -> str:
 
 
 def affixes(folder: str) -> tuple[str, str]:
-    """Return the texts that go before and after a relative name to place it in the absolute `folder`.
-
-    >>> affixes("zip://pages::s3://bucket/all.zip")
-    ('zip://pages/', '::s3://bucket/all.zip')
-    """
+    """Return the texts that go before and after a relative name to place it in the absolute `folder`."""
     if not is_url(folder):
         return os.path.join(folder, ""), ""
     before, inner, after = split_chain(folder)

@@ -28,18 +28,17 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined]
     its `forward` names. Evaluation counts each row once, and `predict` gives the table's order.
     """
 
+    _has_loader = False
     _evaluating: tuple[BucketLoader, list[Any]] | None = None  # The loader, and what each of its batches gave.
 
     def _checked(self, loader: BucketLoader, batch_size: int) -> BucketLoader:
         if loader._options.plan.batch_format != TRANSFORMERS:
             raise InputError('kb.hf.Trainer needs a loader with batch_format="transformers".')
         if batch_size not in (_USUAL_BATCH_SIZE, loader._plan.batch_size):
-            raise InputError(
-                f"The loader decides the batch size. Give it batch_size={batch_size}, as the arguments say."
-            )
-        config, self._label_mode = getattr(self.model, "config", None), loader._options.fields.label_mode
-        if self._label_mode == "raw" and getattr(config, "problem_type", "") is None:  # It would take them for classes.
-            self.model.config.problem_type = "regression"
+            raise InputError(f"The loader decides the batch size. Give it batch_size={batch_size}.")
+        if loader._options.fields.label_mode == "raw" and hasattr(self.model, "config"):  # It would take classes.
+            self.model.config.problem_type = self.model.config.problem_type or "regression"
+        self._has_loader = True
         return loader
 
     def get_train_dataloader(self) -> Any:
@@ -50,11 +49,8 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined]
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or self.eval_dataset
-        return (
-            self.get_test_dataloader(data)
-            if isinstance(data, BucketLoader)
-            else super().get_eval_dataloader(eval_dataset)
-        )
+        is_ours = isinstance(data, BucketLoader)
+        return self.get_test_dataloader(data) if is_ours else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, BucketLoader):
@@ -63,12 +59,8 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined]
         (loader := copy.copy(test_dataset))._begin_at_epoch(0)  # It may be in the middle of a training pass.
         return self._checked(loader, self.args.per_device_eval_batch_size)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return (
-            dataloader
-            if isinstance(dataloader, BucketLoader)
-            else super().get_resumed_dataloader(dataloader, num_batches)
-        )
+    def get_resumed_dataloader(self, loader: Any, batches: int) -> Any:
+        return loader if isinstance(loader, BucketLoader) else super().get_resumed_dataloader(loader, batches)
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         if isinstance(self.train_dataset, BucketLoader):
@@ -82,9 +74,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined]
         if not isinstance(loader, BucketLoader) or not self.state.global_step or self.args.ignore_data_skip:
             return place
         if state is None:
-            raise InputError(
-                "The checkpoint holds no position of a loader. Pass ignore_data_skip=True to go on anyway."
-            )
+            raise InputError("The checkpoint holds no position of a loader. To go on, pass ignore_data_skip=True.")
         loader.load_state_dict(state)
         more, batch = divmod(loader._cursor.next_batch, len(loader))
         done = (state["epoch"] + more) * updates + batch // self.args.gradient_accumulation_steps
@@ -97,9 +87,8 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined]
         return super().create_scheduler(steps, *arguments, **options)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        named = hasattr(self, "_label_mode") and model_inputs(
-            self.model, inputs, isinstance(inputs.get("labels"), list)
-        )
+        has_boxes = isinstance(inputs.get("labels"), list)
+        named = self._has_loader and model_inputs(self.model, inputs, has_boxes)
         return super()._prepare_inputs(named or inputs)
 
     def _get_num_items_in_batch(self, *arguments: Any) -> Any:
@@ -113,14 +102,9 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined]
             return loss, logits, labels
         if logits is not None and self.preprocess_logits_for_metrics is not None:
             logits = self.preprocess_logits_for_metrics(logits, labels)
-        (loader, results), given = self._evaluating, "inputs" in self.args.include_for_metrics
-        rows = loader.rows(len(results))
-        values = (
-            loss if loss is None else loss.repeat(len(rows)),
-            logits,
-            labels,
-            inputs["pixel_values"] if given else None,
-        )
+        images = inputs["pixel_values"] if "inputs" in self.args.include_for_metrics else None
+        rows = self._evaluating[0].rows(len(results := self._evaluating[1]))
+        values = loss if loss is None else loss.repeat(len(rows)), logits, labels, images
         results.append((rows, *mapped(to_numpy, values)))
         return None, None, None
 
@@ -137,19 +121,15 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined]
         if self.args.eval_do_concat_batches:
             logits, labels, inputs = (_joined(column, order) for column in columns)
         else:
-            logits, labels, inputs = (
-                None if each[0] is None else list(map(_real_rows, each, rows)) for each in columns
-            )
+            logits, labels, inputs = (None if x[0] is None else list(map(_real_rows, x, rows)) for x in columns)
         if self.compute_metrics is not None and logits is not None and labels is not None:
-            given = transformers.EvalPrediction(
-                logits, labels, inputs, losses if "loss" in self.args.include_for_metrics else None
-            )
+            asked = losses if "loss" in self.args.include_for_metrics else None
+            given = transformers.EvalPrediction(logits, labels, inputs, asked)
             metrics = self.compute_metrics(given, **{"compute_result": True} if self.args.batch_eval_metrics else {})
-        metrics = transformers.trainer_utils.denumpify_detensorize(
-            metrics | ({} if losses is None else {"loss": losses.mean(dtype=float)})
-        )
+        metrics |= {} if losses is None else {"loss": losses.mean(dtype=float)}
         prefix = f"{metric_key_prefix}_"
         metrics = output.metrics | {prefix + key.removeprefix(prefix): value for key, value in metrics.items()}
+        metrics = transformers.trainer_utils.denumpify_detensorize(metrics)
         return output._replace(predictions=logits, label_ids=labels, metrics=metrics, num_samples=len(order))
 
 

@@ -10,10 +10,7 @@ import psutil
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For both versions of Linux's control groups: the files of the limit and of its use, and the start of a figure's name.
-_MEMORY_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
+_MEMORY_FILES = {"": ("max", "current", ""), "memory": ("limit_in_bytes", "usage_in_bytes", "total_")}
 
 
 def available_cores() -> int:
@@ -32,19 +29,15 @@ def address_limit() -> int | None:
 
 def free_memory() -> int:
     """The bytes that this process could still take. Files that the system merely keeps in memory count as free."""
-    free = psutil.virtual_memory().available
-    for _, kind, path in (
-        line.split(":", 2) for line in (_OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ())
-    ):
+    free, groups = psutil.virtual_memory().available, _OWN_GROUPS.exists() and _OWN_GROUPS.read_text()
+    for _, kind, path in (line.split(":", 2) for line in (groups or "").splitlines()):
         own = Path(path.lstrip("/"))
         for folder in (_GROUPS / kind / each for each in (own, *own.parents) if kind in _MEMORY_FILES):
             with contextlib.suppress(OSError, ValueError):  # A group without a limit says "max".
                 *names, total = _MEMORY_FILES[kind]
-                most, used = (int((folder / name).read_text()) for name in names)
+                most, used = (int((folder / f"memory.{name}").read_text()) for name in names)
                 figures = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                free = min(
-                    free, most - used + int(figures[f"{total}inactive_file"]) + int(figures[f"{total}active_file"])
-                )
+                free = min(free, most - used + sum(int(figures[f"{total}{each}active_file"]) for each in ("", "in")))
     if (limit := address_limit()) is not None:
         free = min(free, limit - psutil.Process().memory_info().vms)
     return max(free, 0)

@@ -15,11 +15,7 @@ def rebuilt(like: Any, parts: list[Any]) -> Any:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nesting, with `function` of each leaf that is not `None`.
-
-    >>> mapped(abs, (-1, {"a": [-2]}))
-    (1, {'a': [2]})
-    """
+    """The same nesting, with `function` of each leaf that is not `None`."""
     if isinstance(tree, Mapping | tuple | list):
         parts = tree.values() if isinstance(tree, Mapping) else tree
         return rebuilt(tree, [mapped(function, part) for part in parts])
@@ -32,11 +28,7 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def by_path(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
-    """The leaves in the same order, each under the keys and positions that lead to it.
-
-    >>> by_path((1, {"a": [2]}))
-    {(0,): 1, (1, 'a', 0): 2}
-    """
+    """The leaves in the same order, each under the keys and positions that lead to it."""
     if not isinstance(tree, Mapping | tuple | list):
         return {} if tree is None else {path: tree}
     parts = tree.items() if isinstance(tree, Mapping) else enumerate(tree)

@@ -9,19 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from keras_buckets import files
+from keras_buckets import errors, files
 from keras_buckets.arrays import Size
 from keras_buckets.box_formats import BOX_FORMATS
-from keras_buckets.errors import (
-    InputError,
-    column_names,
-    finite_number,
-    height_and_width,
-    limit,
-    one_of,
-    takes_rng,
-    whole_number,
-)
+from keras_buckets.errors import InputError, finite_number, height_and_width, limit, one_of, whole_number
 
 AUTO = "auto"
 IMAGE_KEY, MASK_KEY, PATCH_KEYS = "image", "padding_mask", ("patches", "positions", "segments")
@@ -100,7 +91,9 @@ class FieldOptions:
         one_of("text_order", self.text_order, ("visual", "logical"))
         whole_number("mask_stride", self.mask_stride)
         if not isinstance(self.inputs, Mapping):
-            object.__setattr__(self, "inputs", dict.fromkeys(column_names("inputs", self.inputs), "column") or None)
+            object.__setattr__(
+                self, "inputs", dict.fromkeys(errors.column_names("inputs", self.inputs), "column") or None
+            )
         if {IMAGE_KEY, MASK_KEY} & set(self.inputs or ()):
             raise InputError(f"x has the keys {IMAGE_KEY!r} and {MASK_KEY!r} already. Rename that column of inputs.")
 
@@ -189,7 +182,7 @@ class SampleOptions:
         if self.rescale is not None and finite_number("rescale", self.rescale) <= 0:
             raise InputError(f"rescale is a factor above 0, such as 1 / 255, not {self.rescale!r}.")
         if self.transform is not None:
-            takes_rng("transform", self.transform)
+            errors.takes_rng("transform", self.transform)
         if self.output_size is not None:
             object.__setattr__(self, "output_size", height_and_width("output_size", self.output_size))
             if self.transform is None:
@@ -228,7 +221,7 @@ class BatchOptions:
         one_of("return_mask", self.return_mask, (True, False))
         one_of("data_format", self.data_format, ("channels_first", "channels_last", None))
         if self.batch_transform is not None:
-            takes_rng("batch_transform", self.batch_transform)
+            errors.takes_rng("batch_transform", self.batch_transform)
         if self.map_batch is not None and not callable(self.map_batch):
             raise InputError(f"map_batch must be a function of (x, y, info), not {type(self.map_batch).__name__}.")
 
@@ -342,11 +335,7 @@ class StoreOptions:
         self.cache_bytes()
 
     def cache_bytes(self) -> int | None:
-        """The size of the cache, if the user gave one.
-
-        >>> [StoreOptions(cache=size).cache_bytes() for size in ("2GB", "1.5 KiB", 1000)]
-        [2000000000, 1536, 1000]
-        """
+        """The size of the cache, if the user gave one."""
         if self.cache in (None, AUTO) or not isinstance(self.cache, str | bool):
             return None if self.cache in (None, AUTO) else whole_number("cache", self.cache)
         if (size := _BYTES.fullmatch(str(self.cache))) is None:

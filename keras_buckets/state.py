@@ -138,9 +138,8 @@ class Resumable:
         state, batches = self._migrated(state) if state["version"] == 1 else state, len(self)
         *earlier, last = (hasattr(self, "_plan") and state.get("ranks")) or [None]
         start, plan = int(state["batch"]), None
-        saved = (
-            None if last is None or last[:2] == [*astuple(self._plan.ranks)[1:]] else plan_on_ranks(self._plan, *last)
-        )
+        is_own = last is None or last[:2] == [*astuple(self._plan.ranks)[1:]]
+        saved = None if is_own else plan_on_ranks(self._plan, *last)
         if state.get("fingerprint") != self._fingerprint(saved) or start > (len(saved) if saved else batches):
             way_out = f"Use the same ones, or start that epoch afresh with set_epoch({epoch})."
             raise InputError(f"The state was saved with another table, seed, batch size or options. {way_out}")

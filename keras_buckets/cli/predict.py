@@ -26,10 +26,8 @@ def predict(options: Namespace) -> Result:
         raise InputError("Several processes need --output, beside which they keep their parts.")
     if options.output is not None:
         tables.check_writable(output_name(options, options.source, config))
-    overrides = {
-        name: getattr(options, name)
-        for name in ("on_error", "workers", "storage_options", "exif", "dpi", "rank", "world_size")
-    }
+    passed = "on_error", "workers", "storage_options", "exif", "dpi", "rank", "world_size"
+    overrides = {name: getattr(options, name) for name in passed}
     overrides.update({"batch_size": options.batch_size} if options.batch_size is not None else {})
     overrides.update(dict.fromkeys(TRANSFORMS) if options.no_transform else {})
     keywords = keywords_from(config, overrides)
@@ -45,9 +43,8 @@ def predict(options: Namespace) -> Result:
     with BucketSequence.from_config(config, table, x_col="filename", **overrides) as sequence:
         if options.world_size and not sequence.predict(model, out=out).complete:
             return Result(f"Wrote this rank's parts to {out}.", {"output": None, "parts": out})
-        result = sequence.predict_table(
-            model, top_k=options.top_k, from_logits=options.from_logits, per=options.per, out=out
-        )
+        how = {name: getattr(options, name) for name in ("top_k", "from_logits", "per")}
+        result = sequence.predict_table(model, out=out, **how)
     named = ("filename", "page", "turn", inputs[-1])
     result = result[[column for column in result.columns if column in named or column not in sequence.table.columns]]
     if options.output is None:

@@ -131,12 +131,7 @@ def check_batch_format(options: Options) -> None:
     if given := [option for option, is_given in refused.items() if is_given]:
         raise InputError(f'batch_format="{name}" has no place for {given[0]}. Leave out one of the two.')
     makes_labels = options.batch.map_batch is not None and not detects
-    if (
-        fields.label_mode
-        and fields.y_col
-        and not makes_labels
-        and (fields.several or fields.label_mode not in _MODES[name])
-    ):
+    if fields.y_col and not makes_labels and (fields.several or fields.label_mode not in (None, *_MODES[name])):
         way_out = "" if detects else " Other labels, such as a tokenizer's ids, come from map_batch."
         raise InputError(f'batch_format="{name}" takes one y_col, with a label_mode of {_MODES[name]}.{way_out}')
 
@@ -162,12 +157,10 @@ def in_format(batch: Batch, x: Any, y: Any, options: Options) -> tuple[Any, Any]
         y = [each | {"orig_size": size} for each, size in zip(objects, batch.info().original_size[rows], strict=True)]
     elif options.fields.label_mode == "segmentation" and (weights := batch.weights.get(SINGLE)) is not None:
         y = np.where(weights.values[rows] > 0, y.astype(np.int64), _IGNORED_PIXEL)
+    elif options.fields.label_mode == "raw":
+        y = mapped(lambda each: each.astype(np.float32), y)
     elif isinstance(y, np.ndarray) and y.dtype.kind in "iu":
-        y = (
-            y.astype(np.float32)
-            if options.fields.label_mode == "raw"
-            else np.where(real, y.T, _IGNORED_CLASS).T.astype(np.int64, order="C")
-        )
+        y = np.where(real, y.T.astype(np.int64), _IGNORED_CLASS).T
     return inputs | ({} if y is None else {"labels": y}), None
 
 
@@ -202,9 +195,7 @@ def model_inputs(model: Any, batch: Mapping[str, Any], has_boxes: bool) -> dict[
     if "pixel_values" not in (names := inspect.signature(getattr(model, "forward", model)).parameters):
         return None
     if has_boxes and "pixel_mask" in batch and "pixel_mask" not in names:
-        raise InputError(
-            'This model takes no pixel_mask, so padding would misplace its boxes. Use shape_mode="stretch".'
-        )
+        raise InputError('This model takes no pixel_mask, so padding misplaces boxes. Use shape_mode="stretch".')
     return {key: value for key, value in batch.items() if key in names or key == "labels"}
 
 

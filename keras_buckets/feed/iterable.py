@@ -152,9 +152,8 @@ class BucketLoader(BaseLoader):
             self._engine.check_agreement(self._fingerprint(), self._cursor.epoch)
         self._agreed, plan, this = True, self._plan, self._cursor.begin_pass()
         batches = self._framework.ahead(self._read(plan, this.epoch, index) for index in range(this.start, len(plan)))
-        yield from this.to_the_next_epoch(
-            self._prepared.passing(self, batches, this.start) if self._prepared else batches
-        )
+        batches = self._prepared.passing(self, batches, this.start) if self._prepared else batches
+        yield from this.to_the_next_epoch(batches)
 
     def rows(self, index: int) -> IntArray:
         """Return the positions in the table of the rows in batch `index` of this epoch.
@@ -176,9 +175,8 @@ class BucketLoader(BaseLoader):
         view = self._predicting(framework.engine(), model)
         view._framework = framework
         if self._options.plan.batch_format is not None:
-            return view, partial(
-                predict_in_format, framework.call, model, self._options.override(class_names=self.class_names)
-            )
+            options = self._options.override(class_names=self.class_names)
+            return view, partial(predict_in_format, framework.call, model, options)
         return view, getattr(model, "predict_on_batch", None) or partial(framework.call, model)
 
     def like(self, index: IndexLike, **overrides: Any) -> Self:

@@ -101,9 +101,7 @@ class Predictor:
 
     def __post_init__(self) -> None:
         if self.original_size and (self.loader.options.sample.output_size or self.loader.transform_moves()):
-            way_out = (
-                "Predict with like(table, transform=None, batch_transform=None), and size with max_side or shapes."
-            )
+            way_out = "Predict with like(table, transform=None, batch_transform=None), and size by max_side or shapes."
             raise InputError(f"original_size cannot undo a transform that moves pixels or changes sizes. {way_out}")
 
     def outputs(self, index: int) -> tuple[Any, list[int], list[Warps], Slots | None]:
@@ -136,16 +134,12 @@ class Predictor:
             each = map(by_path, outputs) if listed else _by_image(by_path(outputs), len(rows), slots, plan, is_keras)
             for row, own, both in zip(rows, each, placed, strict=False):
                 if own.keys() != columns.keys():
-                    raise InputError(
-                        f"The model gave the outputs {[*columns]} for one image, and {[*own]} for another."
-                    )
+                    raise InputError(f"The model gave the outputs {[*columns]} for one image, then {[*own]}.")
                 for path, value in own.items() if row >= 0 else ():
                     warps[places[row]], columns[path][places[row]] = both.both(), value
         restorer = Restorer(warps, loader.options, original_size=self.original_size)
-        columns = {
-            path: each[: len(own_rows)] for path, each in _restored(columns, loader, self.model, restorer).items()
-        }
-        return Predicted(own_rows, columns, template, listed)
+        columns = _restored(columns, loader, self.model, restorer)
+        return Predicted(own_rows, {path: each[: len(own_rows)] for path, each in columns.items()}, template, listed)
 
     def result(self, predicted: Predicted) -> Any:
         """The predictions as the user gets them."""
@@ -256,10 +250,7 @@ class PredictionParts:
             if any(exists(part, self._options) for part in self._names) and not exists(name, self._options):
                 raise InputError(f"{self.folder} holds parts, but no about.npz. Remove it, or name another.")
             self._write(name, {"table": np.array(table), "weights": np.array(weights), "sample": sample})
-        about, margin = (
-            self._read(name),
-            np.abs(sample).max() * (0.05 if weights else 1e-4),
-        )  # Hardware rounds differently.
+        about, margin = self._read(name), np.abs(sample).max() * (0.05 if weights else 1e-4)  # For other hardware.
         same_outputs = sample.shape == about["sample"].shape and np.allclose(sample, about["sample"], 0, margin)
         if about["table"] != table or about["weights"] != weights or not same_outputs:
             other = "table, or other options" if about["table"] != table else "model"

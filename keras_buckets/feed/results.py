@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,7 @@ from keras_buckets.tables.columns import find_column, noted, require_column
 _SYNONYMS = {"classes": "labels", "confidence": "scores"}
 
 
-def predicted_table(
-    loader: Loader, predict: Callable[[Any], Any], model: Any, scoring: Scoring, per: Any
-) -> pd.DataFrame:
+def predicted_table(loader: Loader, predict: Any, model: Any, scoring: Scoring, per: str | None) -> pd.DataFrame:
     """See `BaseLoader.predict_table`."""
     table, options, fields = loader.table, loader.options, loader.fields.outputs
     if not fields and isinstance(options.fields.class_names, Sequence):
@@ -42,7 +40,8 @@ def predicted_table(
     _refuse_taken(table, ("predicted", "confidence"))
     groups, result = (np.arange(len(table)), table.copy()) if per is None else _documents(table, per)
     with logits.watching(model) as kinds:
-        predictions = predict(model)
+        found = predict(model)
+    parts = found if isinstance(found, PredictionParts) else [(np.arange(len(table)), found)]
     columns: dict[str, Array] = collections.defaultdict(lambda: np.full(len(result), None))
     sums: dict[str, dict[int, Any]] = collections.defaultdict(dict)
 
@@ -53,9 +52,7 @@ def predicted_table(
             columns[heading][places] = object_column(cells)
 
     scorings, counts = dict[str, Scoring](), collections.Counter[tuple[str, int]]()
-    for rows, part in (
-        predictions if isinstance(predictions, PredictionParts) else [(np.arange(len(table)), predictions)]
-    ):
+    for rows, part in parts:
         for name, (key, values) in _by_field(part, list(fields), options.fields.several, model).items():
             known = np.array([v is not None and not (v.dtype.kind == "f" and np.isnan(v).any()) for v in values])
             stated = (scoring.from_logits, kinds.get(key), key == "logits" or None)
@@ -73,9 +70,8 @@ def predicted_table(
     for heading, column in columns.items():
         series, cells = pd.Series(column, index=result.index, dtype=object), [x for x in column if x is not None]
         numeric = bool(cells) and all(isinstance(cell, float) for cell in cells)
-        result[heading] = (
-            series.astype(np.float64) if numeric else series.infer_objects() if len(cells) == len(column) else series
-        )
+        series = series.infer_objects() if len(cells) == len(column) else series
+        result[heading] = series.astype(np.float64) if numeric else series
     return result
 
 
@@ -110,9 +106,7 @@ def _by_field(predictions: Any, names: list[str], several: bool, model: Any) -> 
     return {name: (found[name], predictions[found[name]]) for name in names}
 
 
-def to_coco(
-    results: Any, table: pd.DataFrame, *, category_ids: Mapping[Any, Any] | None = None
-) -> list[dict[str, Any]]:
+def to_coco(results: Any, table: pd.DataFrame, *, category_ids: Mapping[Any, Any] | None = None) -> list[Any]:
     """Return detections with the ids of the annotation file, as a list that `COCO.loadRes` and `json.dump` take.
 
     Args:
@@ -134,9 +128,7 @@ def to_coco(
     if isinstance(results, Mapping):
         results = [dict(zip(results, row, strict=True)) for row in zip(*results.values(), strict=True)]
     if len(results) != len(table):
-        raise InputError(
-            f"There are {len(results):,} results for {len(table):,} rows. Pass the table that was predicted."
-        )
+        raise InputError(f"There are {len(results):,} results for {len(table):,} rows. Pass the predicted table.")
     sizes, found = np.column_stack([integers(table, "height"), integers(table, "width")]), []
     sizes = np.where(integers(table, "turn")[:, None] % 180, sizes[:, ::-1], sizes)
     for row, (result, image, size) in enumerate(zip(results, table["image_id"].tolist(), sizes, strict=True)):

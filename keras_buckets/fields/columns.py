@@ -9,15 +9,9 @@ import pandas as pd
 
 from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, first_true, object_column
 from keras_buckets.errors import InputError, finite_number
+from keras_buckets.index import classes
 from keras_buckets.index.annotations.outlines import checked_outlines
-from keras_buckets.index.classes import (
-    class_numbers,
-    class_weights,
-    declared_classes,
-    encode,
-    encode_cells,
-    refuse_two_labels,
-)
+from keras_buckets.index.classes import class_numbers, declared_classes, encode, encode_cells
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.options import FieldOptions
@@ -93,7 +87,7 @@ class Columns:
         if options.class_weight is not None and names is None:
             problem = "class_weight needs classes: a label_mode that has them, or class_names for masks."
             raise InputError(f"{problem} Otherwise put the weights in a column, as weight_col.")
-        of_classes = None if options.class_weight is None else class_weights(options.class_weight, names or [])
+        of_classes = None if options.class_weight is None else classes.class_weights(options.class_weight, names or [])
         return of_rows, of_classes
 
     def balance(self, given: Any, y_col: Any) -> tuple[IntArray, FloatArray | None]:
@@ -138,7 +132,7 @@ class Columns:
         return numbers, names
 
     def refuse_two_labels(self, name: Any, take: Callable[[IntArray], Any]) -> None:
-        refuse_two_labels(self._table, self._x_col, self._one(name, "y_col"), take)
+        classes.refuse_two_labels(self._table, self._x_col, self._one(name, "y_col"), take)
 
     def vectors(self, name: Any) -> Array | None:
         """The column as (rows, classes), if every cell is a list of as many zeros and ones."""

@@ -8,15 +8,8 @@ import numpy as np
 from keras_buckets.arrays import Array, IntArray, Size, first_true, object_column, starts_of
 from keras_buckets.box_formats import from_xyxy, to_xyxy
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.fields.base import (
-    ArraySpec,
-    BatchContext,
-    Columns,
-    TransformCall,
-    TransformError,
-    Weights,
-    WorkerField,
-)
+from keras_buckets.fields import base
+from keras_buckets.fields.base import ArraySpec, BatchContext, Columns, TransformCall, TransformError
 from keras_buckets.fields.outlines import digest, draw
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
 from keras_buckets.plan.warp import Warp
@@ -33,7 +26,7 @@ _EMPTY = {"boxes": -1, "labels": -1, "keypoints": 0}
 _LEAST_HEAT_MAP = 4  # A smaller array that ends in 2, 3 or 4 numbers is a list of points or boxes.
 
 
-class Objects(WorkerField):
+class Objects(base.WorkerField):
     """Its cells and values are `Parts`. A point with visibility 0 lies at (0, 0). Batches have `most` slots."""
 
     holds_class_numbers, most, finds = True, 1, "boxes"
@@ -183,7 +176,7 @@ class Objects(WorkerField):
             raise TransformError("mirrors the image, but the classes swap different keypoints. Pass flip_pairs.")
         return np.asarray(after[0][:, self._mirrored])
 
-    def finish(self, values: Any, batch: BatchContext) -> tuple[Any, Weights | None]:
+    def finish(self, values: Any, batch: BatchContext) -> tuple[Any, base.Weights | None]:
         if "boxes" not in values:
             return values["keypoints"], batch.weights
         boxes = from_xyxy(values["boxes"], self.options.bounding_box_format, batch.canvas)

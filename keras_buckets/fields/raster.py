@@ -11,16 +11,8 @@ import numpy as np
 from keras_buckets import files
 from keras_buckets.arrays import Array, IntArray, Size, oriented_size, with_channels
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.fields.base import (
-    ArraySpec,
-    BatchContext,
-    Columns,
-    FieldSpec,
-    TransformCall,
-    TransformError,
-    Weights,
-    WorkerField,
-)
+from keras_buckets.fields import base
+from keras_buckets.fields.base import ArraySpec, BatchContext, Columns, FieldSpec, TransformCall, Weights
 from keras_buckets.fields.restoring import Outputs, Restorer
 from keras_buckets.formats.base import Format, Header
 from keras_buckets.formats.registry import identify, read_headers
@@ -38,7 +30,7 @@ _T = TypeVar("_T")
 _MOST_FAULTS = 32  # After so many unreadable files in a row, a survey gives up.
 
 
-class Raster(WorkerField):
+class Raster(base.WorkerField):
     """Its value is (height, width, channels), and is `factor` times as high and wide as the image.
 
     Attributes:
@@ -69,10 +61,10 @@ class Raster(WorkerField):
     def from_transform(self, result: Mapping[str, Any], value: Any, call: TransformCall) -> Any:
         (keyword,) = self.keywords
         if np.ndim(result.get(keyword, 0)) not in (2, 3):
-            raise TransformError(f"must return a dict with an array under {keyword!r}, as albumentations does.")
+            raise base.TransformError(f"must return a dict with an array under {keyword!r}, as albumentations does.")
         pixels = with_channels(np.asarray(result[keyword]))
         if pixels.shape[:2] != call.after:
-            raise TransformError(
+            raise base.TransformError(
                 f"turned (height, width) {call.before} into {pixels.shape[:2]} for the {keyword}, but the batch was "
                 f"planned for {call.after}. A transform must keep each image's size, or give all images one size, "
                 "declared as output_size=(height, width). To size images, use max_side, min_side, height, area or crop."

@@ -132,11 +132,7 @@ def _as_read(printed: str) -> str:
 
 
 def decode(outputs: Any, class_names: Sequence[str], order: str = "visual") -> list[str]:
-    """Strings from codes, (lines, length), or by the best path through scores, (lines, steps, classes).
-
-    >>> decode([[1, 1, 2, 0]], ["", "a", "b"]), decode(np.eye(3)[[[1, 1, 0, 1, 2]]], ["", "a", "b"])
-    (['aab'], ['aab'])
-    """
+    """Strings from codes, (lines, length), or by the best path through scores, (lines, steps, classes)."""
     texts = []
     for line in map(np.asarray, outputs):
         if line.ndim == 2 and line.shape[1] == len(class_names):

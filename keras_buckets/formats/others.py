@@ -12,17 +12,8 @@ from PIL import Image
 
 from keras_buckets.arrays import Array, with_channels
 from keras_buckets.errors import ImageError, optional_module, within_limit
-from keras_buckets.formats.base import (
-    METADATA_BYTES,
-    Decoded,
-    Format,
-    Header,
-    Request,
-    all_bytes,
-    read_at,
-    stretched,
-    xmp_orientation,
-)
+from keras_buckets.formats import base
+from keras_buckets.formats.base import METADATA_BYTES, Decoded, Format, Header, Request
 from keras_buckets.formats.exif import exif_orientation
 
 _PPM_LARGEST = re.compile(rb"P[36](?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}")
@@ -65,11 +56,15 @@ class PillowFormat(Format):
         with opened(file, self.name) as image:
             orientation = exif_orientation(image.info.get("exif") or b"")
             if not orientation and self.name == "WEBP":  # AVIF and HEIF have their own field, so their XMP is stale.
-                orientation = xmp_orientation(image.info.get("xmp") or b"")
+                orientation = base.xmp_orientation(image.info.get("xmp") or b"")
             return Header(image.height, image.width, orientation or 1, bits=16 if image.mode.startswith("I") else 8)
 
     def values(self, file: IO[bytes], header: Header) -> Array:
-        if self.lossy and not header.lossless and re.match(self.lossy, read_at(file, 0, METADATA_BYTES), re.DOTALL):
+        if (
+            self.lossy
+            and not header.lossless
+            and re.match(self.lossy, base.read_at(file, 0, METADATA_BYTES), re.DOTALL)
+        ):
             raise ImageError(f"it is a lossy {self.name} file, which adds values that nobody drew. Save it as PNG")
         with opened(file, self.name) as image:
             return with_channels(np.asarray(image))
@@ -88,11 +83,15 @@ class _Other(PillowFormat):
     def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
         with opened(file, self.name) as image:
             in_colour = not image.mode.startswith(("I", "P"))
-            deep = self.deep(all_bytes(file)) if self.deep and in_colour and request.options.dtype == "uint16" else None
+            deep = (
+                self.deep(base.all_bytes(file))
+                if self.deep and in_colour and request.options.dtype == "uint16"
+                else None
+            )
             if deep is not None and (image.mode == "CMYK" or deep.shape[:2] != header.size or deep.dtype != np.uint16):
                 raise ImageError(f'this variant of {self.name} is not read at full depth. Use dtype="uint8"')
             if deep is None and self.name == "JPEG2000" and image.mode in ("LA", "RGB", "RGBA"):
-                deep = _jpeg_2000(all_bytes(file), to_8_bits=True)
+                deep = _jpeg_2000(base.all_bytes(file), to_8_bits=True)
             return Decoded(from_pillow(image) if deep is None else deep)
 
 
@@ -118,7 +117,7 @@ def _jpeg_2000(data: bytes, *, to_8_bits: bool = False) -> Array | None:
     values = with_channels(imagecodecs.jpeg2k_decode(data)).astype(np.int64) + (signed << depth)
     if to_8_bits:  # With Pillow's rounding, but not its overflow, which turns white into black.
         return np.asarray(np.minimum((values + (1 << bits - 9)) >> bits - 8, 255), np.uint8)
-    return stretched(values, bits)
+    return base.stretched(values, bits)
 
 
 def _avif(data: bytes) -> Array | None:
@@ -128,14 +127,14 @@ def _avif(data: bytes) -> Array | None:
     if found is None or not found[1][0] & 0x40:
         return None
     values = with_channels(imagecodecs.avif_decode(data, index=0, numthreads=1))
-    return stretched(values, 12 if found[1][0] & 0x20 else 10)
+    return base.stretched(values, 12 if found[1][0] & 0x20 else 10)
 
 
 def _heif(data: bytes) -> Array | None:
     heif = optional_module("pillow_heif", extra="heif")
     image = heif.open_heif(io.BytesIO(data), convert_hdr_to_8bit=False, hdr_to_16bit=False)
     bits = image.info["bit_depth"]
-    return stretched(with_channels(np.asarray(image)), bits) if bits > 8 else None
+    return base.stretched(with_channels(np.asarray(image)), bits) if bits > 8 else None
 
 
 FORMATS = [

@@ -14,21 +14,8 @@ from PIL import Image
 from keras_buckets import files
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError, limit, within_limit
-from keras_buckets.formats import exif, fax
-from keras_buckets.formats.base import (
-    Decoded,
-    Format,
-    Header,
-    RawPhotoError,
-    Request,
-    Samples,
-    Version,
-    among_pictures,
-    from_flags,
-    no_such_page,
-    passed_through,
-    stretched,
-)
+from keras_buckets.formats import base, exif, fax
+from keras_buckets.formats.base import Decoded, Format, Header, Request, Samples, Version
 
 # Values of the tags Photometric, Compression and ExtraSamples.
 WHITE_IS_ZERO, _GREY, RGB, _PALETTE, _CMYK, YCBCR, LAB, ICC_LAB = 0, 1, 2, 3, 5, 6, 8, 9
@@ -63,14 +50,14 @@ def as_colours(samples: Array, page: Any, dtype: str) -> Array:
     if samples.shape[2] < count:
         raise ImageError(f"it has {samples.shape[2]} samples, but {name_of(model)} needs {count}")
     if samples.dtype == bool and samples.shape[2] == 1 and model != _PALETTE:
-        return from_flags(samples, set_is_white=model == _GREY)
+        return base.from_flags(samples, set_is_white=model == _GREY)
     bits = page.bitspersample
-    if isinstance(bits, tuple):  # As in 5-6-5. tifffile has stretched the samples.
+    if isinstance(bits, tuple):  # As in 5-6-5. tifffile has base.stretched the samples.
         bits = samples.itemsize * 8
     alpha_at, premultiplied = _find_alpha(page, count, samples.shape[2])
     is_palette = model == _PALETTE
-    colours = _looked_up(samples[:, :, 0], page.colormap) if is_palette else stretched(samples[:, :, :count], bits)
-    alpha = None if alpha_at is None else stretched(samples[:, :, alpha_at : alpha_at + 1], bits)
+    colours = _looked_up(samples[:, :, 0], page.colormap) if is_palette else base.stretched(samples[:, :, :count], bits)
+    alpha = None if alpha_at is None else base.stretched(samples[:, :, alpha_at : alpha_at + 1], bits)
     if dtype == "uint8" and colours.shape[2] > 1 and colours.dtype == np.uint16:
         colours = (colours >> 8).astype(np.uint8)  # As Pillow does with deep colour in other formats.
     if alpha is not None and alpha.dtype != colours.dtype:
@@ -151,7 +138,7 @@ class Tiff(Format):
     def page(self, file: IO[bytes], start: bytes, number: int, version: Version = None) -> tuple[IO[bytes], Header]:
         found = _remembered_pages(version(), file) if number and version else pages(file, most=number + 1)
         if number >= len(found):
-            raise no_such_page(number)
+            raise base.no_such_page(number)
         return from_page(file, found[number]), found[number].header.checked()
 
     def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
@@ -159,7 +146,7 @@ class Tiff(Format):
             page = _first_page(opened, header)
             samples = described(page)
             if request.options.keeps_values and samples.has_values:
-                return passed_through(samples_of(page), request.options)
+                return base.passed_through(samples_of(page), request.options)
             if request.options.keeps_values:
                 raise ImageError("it is a picture whose samples are no plain values. Give all rows one kind")
             if _needs_libtiff(page):
@@ -167,7 +154,7 @@ class Tiff(Format):
             if samples.may_have_alpha:
                 raise ImageError(f"it has opacity and bands that are no colours. Pass color_mode={samples.channels}")
             if not samples.is_picture:
-                raise among_pictures(samples.channels, samples.dtype)
+                raise base.among_pictures(samples.channels, samples.dtype)
             if page.photometric not in COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
                 model = name_of(page.photometric)
                 raise ImageError(f"its colour model, {model}, is not read. Convert it to grey or RGB")
@@ -206,7 +193,7 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
             seen.add(offset)
             tags, aspect, following = directories.read(offset)
             if directories.is_canon_raw or tags.get(exif.PHOTOMETRIC) in _SENSOR_DATA:
-                raise RawPhotoError(_RAW)
+                raise base.RawPhotoError(_RAW)
             hidden |= exif.SUB_DIRECTORIES in tags
             header = Header(tags.get(exif.HEIGHT, 0), tags.get(exif.WIDTH, 0), exif.orientation_in(tags) or 1, aspect)
             page = Page(header, offset)
@@ -217,7 +204,7 @@ def pages(file: IO[bytes], *, most: int | None = None) -> list[Page]:
     if not found and not lesser:
         raise ImageError("the TIFF file has no page")
     if not found and hidden:
-        raise RawPhotoError(_RAW)
+        raise base.RawPhotoError(_RAW)
     return found or lesser[:1]
 
 

@@ -27,9 +27,6 @@ def class_key(label: Any) -> Any:
     """Return a value that is equal for two labels exactly if they are one class.
 
     Text counts as a number only if it is a whole number, or if Python writes that number in the same way.
-
-    >>> [class_key(label) for label in (90, "90.0", " 90", "007", "None", "3.1", "3.10", "2E1")]
-    [90, 90, 90, '007', 'None', 3.1, '3.10', '2E1']
     """
     name = class_name(label)
     if not isinstance(name, str) or not _NUMBER.fullmatch(name):

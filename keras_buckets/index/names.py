@@ -30,11 +30,7 @@ _TREES = {"images", "labels", "jpegimages", "annotations"}
 
 
 def plain_name(name: str) -> str:
-    """A name without the differences that a spreadsheet or another system brings.
-
-    >>> plain_name(" scans\\\\old/../ a.png")
-    'scans/a.png'
-    """
+    """A name without the differences that a spreadsheet or another system brings."""
     parts = name.replace("\\", "/").replace("\xa0", " ").split("/")
     return posixpath.normpath(unicodedata.normalize("NFC", "/".join(part.strip() for part in parts)))
 

@@ -123,10 +123,8 @@ class Assembler:
             of_rows, inside = self._transformed(self.transform, values, of_rows, inside, draw)
         factors = 1 if of_rows is None else of_rows
         weights = Weights(self._plan.weights(len(rows), real) * factors, real) if self._weighted else None
-        batch, context = (
-            Batch({}, {}, {}, weights, real, inside, info),
-            BatchContext(rows, step.canvas, weights, inside),
-        )
+        batch = Batch({}, {}, {}, weights, real, inside, info)
+        context = BatchContext(rows, step.canvas, weights, inside)
         for field in fields.all:
             (batch.inputs if field.is_input else batch.targets)[field.name], own = field.finish(values[field], context)
             if own is not None and not field.is_input:

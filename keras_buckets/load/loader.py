@@ -94,13 +94,9 @@ class Loader:
                 rows = rows._replace(left_out=field.left_out)
         if options.repeat_col is not None:
             repeats = columns.amounts(options.repeat_col, "repeat_col").astype(np.float64)
-            rows = rows._replace(
-                repeats=repeats, left_out=(repeats == 0) | (rows.left_out is not None and rows.left_out)
-            )
-            if np.all(rows.left_out):
-                raise InputError(
-                    f"The column {options.repeat_col!r} of repeat_col leaves no row. Give some a number above 0."
-                )
+            if (left_out := (repeats == 0) | (rows.left_out is not None and rows.left_out)).all():
+                raise InputError(f"repeat_col={options.repeat_col!r} leaves no row. Give some a number above 0.")
+            rows = rows._replace(repeats=repeats, left_out=left_out)
         if options.balance is not None:
             values, shares = columns.balance(options.balance, self.options.fields.y_col)
             rows = rows._replace(balance=values, shares=shares)
@@ -167,11 +163,12 @@ class Loader:
         """One batch, of the own plan or of a `Cursor`'s. The `upcoming` ones of the same epoch are read ahead."""
         if not self._predicts:
             self.fields.refuse_faults()
-        return self.assembler(self._prefetcher.load(plan or self.plan, self._placement, epoch, index, upcoming), index)
+        plan = self.plan if plan is None or self._predicts else plan
+        return self.assembler(self._prefetcher.load(plan, self._placement, epoch, index, upcoming), index)
 
     def rows(self, epoch: int, index: int, plan: Plan | None = None) -> IntArray:
         """The table positions of a batch, or of its rows and slots of tokens. Filler and unread rows have -1."""
-        step = (plan or self.plan).step(epoch, index)
+        step = (self.plan if plan is None or self._predicts else plan).step(epoch, index)
         rows = step.rows.copy()
         rows[step.real :] = -1
         if self._skipped:

@@ -35,6 +35,7 @@ _PROBE_ROWS = 64
 _FEW_WORKERS, _TASKS_PER_WORKER = 4, 3
 _PIXELS_PER_TASK = 25_000_000  # This many pixels of the files take a few tens of milliseconds to decode.
 _FILES_AHEAD, _BYTES_AHEAD = 256, 256 * 2**20
+_Key = tuple[Plan, int, int]  # A step, by its epoch and its number.
 _ROWS_WORTH_PROCESSES = 1000
 _PACK_BYTES_WORTH_PROCESSES = 10**9
 
@@ -58,10 +59,9 @@ class Prefetcher:
         self._ranks, self._storage = 1, options.table.storage_options
         self._named = [field for field in fields if field.names_files and files.is_url(field.cells[0])]
         self._is_remote = pack is None and any(map(is_remote, rows.names[:: len(rows) // 100 + 1]))
-        self._ahead: dict[tuple[Plan, int, int], Downloads] = {}
         is_held_bare = rows.names[0].startswith(files.HELD) and rows.names[0].endswith(".npy") and not rows.resized
         self._caches = pack is None and options.store.cache not in (None, *[AUTO] * is_held_bare)
-        self._pending: dict[tuple[Plan, int, int], _Started] = {}
+        self._pending, self._ahead = dict[_Key, _Started](), dict[_Key, Downloads]()
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,9 +111,7 @@ class Prefetcher:
                 self._download_ahead(plan, epoch, [index, *upcoming[: _FILES_AHEAD if pool.depth else 0]], len(keys))
             for key in keys:
                 if key not in pending:
-                    pending[key] = self._start(
-                        pool, plan.step(*key[1:]), placement, self._ahead.get(key), key is keys[0]
-                    )
+                    pending[key] = self._start(pool, key, placement, urgent=key is keys[0])
             step, ticket, layout = pending.pop(keys[0])
             try:
                 reports, buffer = pool.result(ticket)
@@ -134,17 +132,13 @@ class Prefetcher:
                 break
             if key not in before:
                 step = plan.step(epoch, key[2])
-                refs = self._rows.take(
-                    rows := step.rows[: step.real or 1], self.cache.stored if self.cache else None
-                ).refs()
-                sizes = {
-                    ref.name: ref.file_size
-                    for ref in refs
-                    if self._is_remote and ref.codec <= FILE and ref.is_read_whole
-                }
-                before[key] = download(
-                    sizes | {name: 0 for each in self._named for name in each.cells[rows]}, self._storage
+                rows = step.rows[: step.real or 1]
+                refs = (
+                    self._rows.take(rows, self.cache.stored if self.cache else None).refs() if self._is_remote else []
                 )
+                sizes = {ref.name: ref.file_size for ref in refs if ref.codec <= FILE and ref.is_read_whole}
+                sizes |= {name: 0 for field in self._named for name in field.cells[rows]}
+                before[key] = download(sizes, self._storage)
             self._ahead[key] = downloads = before.pop(key)
             count, size = count + max(len(downloads.files), 1), size + downloads.size
         for future in (each for downloads in before.values() for each in downloads.files.values()):
@@ -227,7 +221,8 @@ class Prefetcher:
             parts = max(parts, int(len(rows) * self._mean_pixels / _PIXELS_PER_TASK))
         return min(parts, len(rows))
 
-    def _start(self, pool: Pool, step: Step, placement: Placement, ahead: Downloads | None, urgent: bool) -> _Started:
+    def _start(self, pool: Pool, key: _Key, placement: Placement, *, urgent: bool) -> _Started:
+        step, ahead = key[0].step(*key[1:]), self._ahead.get(key)
         rows, cache = step.rows[: step.real or 1], self.cache  # Filler is copied from these rows.
         is_cached = cache is not None and cache.stored[self._rows.images[rows], 0].min() > FILE
         if cache is not None and not is_cached and not (placement.centred and cache.memory.is_automatic):
@@ -242,10 +237,5 @@ class Prefetcher:
             tasks[at] = task._replace(downloads=ahead and ahead.of([*task.refs.names, *further]))
         # Copying from the cache takes less time than a message to a process.
         only_copies = is_cached and self._options.sample.transform is None and len(self._fields) == 1
-        only_copies = (
-            only_copies
-            and step.scale == 1
-            and not self._rows.resampled_again
-            and placement.shape_mode not in RESAMPLING
-        )
+        only_copies &= step.scale == 1 and not self._rows.resampled_again and placement.shape_mode not in RESAMPLING
         return _Started(step, pool.submit(tasks, layout.size(), run_in_parent=only_copies), layout)

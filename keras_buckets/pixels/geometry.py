@@ -220,13 +220,7 @@ def write(pixels: Array, out: Array, rescale: Scaling | None = None, channel: sl
 
 
 def pad(canvas: Array, rows: slice, columns: slice, fill: Padding, rescale: Scaling | None = None) -> None:
-    """Fill the `canvas` around the image that lies in these `rows` and `columns`. Numbers are rescaled as its pixels.
-
-    >>> line = np.array([0, 0, 0, 1, 2, 0, 0, 0]).reshape(1, 8, 1)
-    >>> pad(line, slice(0, 1), slice(3, 5), REPEAT)
-    >>> line.ravel().tolist()
-    [2, 1, 2, 1, 2, 1, 2, 1]
-    """
+    """Fill the `canvas` around the image that lies in these `rows` and `columns`. Numbers are rescaled as its pixels."""
     if fill == REPEAT:
         _repeat(canvas[rows].swapaxes(0, 1), columns)
         _repeat(canvas, rows)

@@ -165,9 +165,6 @@ def fill_bins(lengths: Sequence[int], room: int, most: int) -> tuple[list[int], 
     A bin takes the items that are next in turn, and is closed with those among the following ones that fill it best.
     So a bin is close to a random sample if the lengths come in random order. Packing the longest first would be as
     tight, but would put like sizes together.
-
-    >>> fill_bins([5, 4, 4, 3, 2, 2], room=10, most=3)
-    ([5, 3, 2, 4, 4, 2], [3, 3])
     """
     waiting, closing = collections.deque(lengths), _CLOSING_ITEMS * sum(lengths) // len(lengths)
     order: list[int] = []

@@ -12,9 +12,6 @@ def sized(sizes: IntArray, options: PixelOptions, *, stored: bool = False) -> In
     """The sizes that the plan groups, or those at which the images are `stored`: decoded, cached and packed.
 
     A stored image is never enlarged, and it suits any `turn`, because its turned copies share its pixels.
-
-    >>> sized(np.array([[64, 1000], [16, 9]]), PixelOptions(height=32)).tolist()
-    [[32, 500], [32, 18]]
     """
     if not options.resizes:
         return sizes

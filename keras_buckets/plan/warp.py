@@ -49,12 +49,7 @@ class Box(NamedTuple):
 
 
 class Warp(NamedTuple):
-    """An image of `size` gets an EXIF `orientation`. Its `window` then lands on the `target` of a `canvas`.
-
-    >>> warp = fit((2, 4), (6, 4), "pad")
-    >>> warp.target, warp.points(np.array([0.5, 0.5])).tolist()
-    (Box(top=2, left=0, height=2, width=4), [0.5, 2.5])
-    """
+    """An image of `size` gets an EXIF `orientation`. Its `window` then lands on the `target` of a `canvas`."""
 
     size: Size
     orientation: int

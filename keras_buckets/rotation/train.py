@@ -21,30 +21,9 @@ from keras import layers, ops
 import keras_buckets as kb
 from keras_buckets.files import write_bytes
 from keras_buckets.index.split import ANGLES
-from keras_buckets.rotation import THRESHOLD, augment
+from keras_buckets.rotation import THRESHOLD, augment, scoring
 from keras_buckets.rotation.augment import CROPS_IN_A_WINDOW
-from keras_buckets.rotation.scoring import (
-    CLEAR_EDGE,
-    CONTRAST,
-    CONVOLUTIONS,
-    DOUBT,
-    FAINTEST,
-    MAX_SIDE,
-    PICTURE,
-    PLACES,
-    POWER,
-    SAMPLED,
-    SHIPPED,
-    SKEWNESS,
-    STEP,
-    TILE,
-    TILES,
-    TURNS,
-    Scorer,
-    Weights,
-    softmax,
-    turned_copies,
-)
+from keras_buckets.rotation.scoring import MAX_SIDE, PLACES, STEP, TILE, TILES, TURNS, Scorer, Weights, softmax
 
 _LAST = {"data_format": "channels_last"}
 _CROPS, _PAGES_IN_A_STEP = 40_000, 32  # The default number of epochs gives about this many crops.
@@ -65,7 +44,7 @@ class TurnedConvolution(layers.Layer):
     def build(self, shape: tuple[int, ...]) -> None:
         self.kernel = self.add_weight((self.side**2 * shape[-1], self.filters), "he_normal")
         self.bias = self.add_weight((self.filters,), "zeros")
-        self._places = turned_copies(self.kernel.shape, self.side)
+        self._places = scoring.turned_copies(self.kernel.shape, self.side)
 
     def call(self, x: Any) -> Any:
         kernel = ops.take(ops.reshape(self.kernel, [-1]), self._places)
@@ -77,16 +56,18 @@ def _ink_of(tiles: Any) -> Any:
     offsets = tiles - ops.mean(tiles, axis=(1, 2), keepdims=True)
     squares = ops.square(offsets)
     side = ops.sign(ops.mean(squares * offsets, axis=(1, 2), keepdims=True))
-    return offsets * (side / (ops.power(ops.mean(ops.square(squares), axis=(1, 2), keepdims=True), 0.25) + FAINTEST))
+    return offsets * (
+        side / (ops.power(ops.mean(ops.square(squares), axis=(1, 2), keepdims=True), 0.25) + scoring.FAINTEST)
+    )
 
 
 def new_network(dtype: str = "float32") -> keras.Model:
     """Takes the crops that `augment.stacked_crops` gives, and scores the four angles at each of their places."""
     stacks = keras.Input((CROPS_IN_A_WINDOW * TILE, TILE, 1))
     x = _ink_of(ops.reshape(stacks, (-1, TILE, TILE, 1)))
-    for sizes in CONVOLUTIONS[:-1]:
+    for sizes in scoring.CONVOLUTIONS[:-1]:
         x = layers.ReLU(dtype=dtype)(TurnedConvolution(*sizes, dtype=dtype)(x))
-    scores = TurnedConvolution(*CONVOLUTIONS[-1], dtype="float32")(x)
+    scores = TurnedConvolution(*scoring.CONVOLUTIONS[-1], dtype="float32")(x)
     return keras.Model(stacks, ops.reshape(scores, (-1, CROPS_IN_A_WINDOW * PLACES, TURNS)))
 
 
@@ -104,8 +85,10 @@ def _along_each_tile(squares: Any, length: Any) -> Any:
 
 def _busiest_tiles(pages: Any, count: int) -> Any:
     """The `count` tiles of each page that hold the most print. A page that has fewer gets blank ones."""
-    differences = pages[:, :-1:SAMPLED, :-1:SAMPLED] - pages[:, 1::SAMPLED, 1::SAMPLED]
-    edges, side = ops.minimum(ops.square(differences), float(CLEAR_EDGE**2)), STEP // SAMPLED
+    differences = (
+        pages[:, : -1 : scoring.SAMPLED, : -1 : scoring.SAMPLED] - pages[:, 1 :: scoring.SAMPLED, 1 :: scoring.SAMPLED]
+    )
+    edges, side = ops.minimum(ops.square(differences), float(scoring.CLEAR_EDGE**2)), STEP // scoring.SAMPLED
     grid = layers.AveragePooling2D(side, **_LAST)(layers.ZeroPadding2D(((0, side),) * 2, **_LAST)(edges))
     amounts, squares = ops.top_k(ops.pad(layers.Reshape((-1,))(grid), ((0, 0), (0, count))), count)
     height, width, across = _length(pages, 1), _length(pages, 2), _length(grid, 2)
@@ -120,7 +103,9 @@ def _weight_of_pictures(samples: Any) -> Any:
     offsets = samples - ops.mean(samples, axis=(2, 3), keepdims=True)
     spreads = ops.sqrt(ops.mean(ops.square(offsets), axis=(2, 3)))
     skews = ops.abs(ops.mean(offsets * ops.square(offsets), axis=(2, 3))) / (spreads**3 + 1e-3)
-    return PICTURE * ops.sum(ops.minimum(spreads / CONTRAST, 1.0) * ops.relu(1 - skews / SKEWNESS), 1, keepdims=True)
+    return scoring.PICTURE * ops.sum(
+        ops.minimum(spreads / scoring.CONTRAST, 1.0) * ops.relu(1 - skews / scoring.SKEWNESS), 1, keepdims=True
+    )
 
 
 def page_model(weights: Weights) -> keras.Model:
@@ -135,8 +120,8 @@ def page_model(weights: Weights) -> keras.Model:
         x = (layer := layers.Conv2D(len(bias), len(kernel), stride, activation=activation, **_LAST))(x)
         layer.set_weights([kernel, bias])
     chances = ops.reshape(x, (-1, sum(TILES) * PLACES, TURNS))
-    shares = ops.power(ops.max(chances, axis=-1, keepdims=True) - 1 / TURNS, POWER)
-    total = ops.maximum(ops.sum(shares, axis=1) + DOUBT, _weight_of_pictures(tiles[:, :, ::3, ::3]))
+    shares = ops.power(ops.max(chances, axis=-1, keepdims=True) - 1 / TURNS, scoring.POWER)
+    total = ops.maximum(ops.sum(shares, axis=1) + scoring.DOUBT, _weight_of_pictures(tiles[:, :, ::3, ::3]))
     mean = ops.sum(shares * chances, axis=1) / total
     model = keras.Model(scaled[0], layers.Dense(TURNS, "softmax", use_bias=False)(mean))
     model.layers[-1].set_weights([weights.sharpness * np.eye(TURNS)])
@@ -227,6 +212,6 @@ def save(weights: Weights, path: Path) -> None:
     write_bytes(str(path.with_suffix(".buckets.json")), json.dumps(config.get_config(), indent=2).encode())
     unfinished = path.with_suffix(".partial.keras")
     page_model(weights).save(unfinished)
-    with zipfile.ZipFile(unfinished, "a") as archive, archive.open(SHIPPED.name, "w") as member:
+    with zipfile.ZipFile(unfinished, "a") as archive, archive.open(scoring.SHIPPED.name, "w") as member:
         weights.write(member)
     unfinished.replace(path)

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from keras_buckets import files
 from keras_buckets.sources import memory

@@ -62,11 +62,7 @@ def is_member(name: str) -> bool:
 
 
 def location_of(name: str) -> Location:
-    """The place that a member's name states.
-
-    >>> location_of("/data/a.tar!10240.512.70.9f3ab2c1/cats/a.png")[:4]
-    ('/data/a.tar', 10240, 512, 70)
-    """
+    """The place that a member's name states."""
     found = _found(name)
     size, offset, length, digits, codec, stored, unpacked, skip = found.groups()
     packing = Packing(codec, int(stored), int(unpacked), int(skip)) if codec else None

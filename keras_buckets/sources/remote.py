@@ -31,6 +31,7 @@ _OF_STATUS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError
 # These file systems share one open file, or one list of what they have cached, among all their readers.
 _ONE_AT_A_TIME = re.compile(r"(?:^|::)(?:tar|libarchive|filecache|blockcache|cached):")
 _MUST_STAY_QUOTED = re.compile(r"(?i)%(?=23|3f|2f|25[0-9a-f]{2})")
+_SORTING = re.compile(r"^https?://.*/\?")  # A web page links to other orders of itself.
 _locks: dict[int, Any] = {}
 
 
@@ -44,14 +45,10 @@ class _System:
         if root.startswith("s3://"):  # So one request reads a file, and only this module tries again.
             config = {"max_pool_connections": IN_FLIGHT, "retries": {"total_max_attempts": 1}}
             settings |= {"max_concurrency": 1, "config_kwargs": config | settings.get("config_kwargs", {})}
-        settings |= (
-            {"encoded": True, "headers": {"Accept-Encoding": "identity"} | settings.get("headers", {})}
-            if self.is_web
-            else {}
-        )
-        self.files = optional_module("fsspec.core", extra="remote").url_to_fs(
-            root, skip_instance_cache=True, **settings
-        )[0]
+        if self.is_web:
+            settings |= {"encoded": True, "headers": {"Accept-Encoding": "identity"} | settings.get("headers", {})}
+        core = optional_module("fsspec.core", extra="remote")
+        self.files = core.url_to_fs(root, skip_instance_cache=True, **settings)[0]
         self.files.retries = 1
         # Under simplecache, a second reader would take a file that is still being downloaded for a whole one.
         self.locks = [threading.RLock() for _ in range(1 if _ONE_AT_A_TIME.search(root) else 16 * IN_FLIGHT)]
@@ -76,17 +73,11 @@ class RemoteSource(Storage):
         return bool(self._call(name, lambda system, path: not path or system.isdir(path)))
 
     def names(self, folder: str) -> list[str]:
-        """A web page also links to other orders of itself."""
         system, path = self._locate(folder)
         found = self._call(folder, lambda each, path: each.find(path, **{"on_error": "raise"} if system.is_web else {}))
-        names = (
-            _unquoted(folder, name[len(path) :].lstrip("/")) for name in found if not (system.is_web and "/?" in name)
-        )
-        return [
-            name
-            for name in names
-            if name[-1:] not in ("", "/") and not any(map(is_hidden_or_system_file, name.split("/")))
-        ]
+        names = (_unquoted(folder, name[len(path) :].lstrip("/")) for name in found if not _SORTING.search(name))
+        visible = (name for name in names if not any(map(is_hidden_or_system_file, name.split("/"))))
+        return [name for name in visible if name[-1:] not in ("", "/")]
 
     def entries(self, folder: str) -> list[str]:
         found = self._call(folder, lambda system, path: system.ls(path, detail=False))
@@ -117,9 +108,8 @@ class RemoteSource(Storage):
     def read_part(self, name: str, offset: int, length: int) -> bytes:
         """If a server gives the whole file, that is kept for the next parts."""
         system, path = self._locate(name)
-        part = {"start": offset, "end": offset + length} | (
-            {"raise_for_status": system.check_range} if system.is_web else {}
-        )
+        part: dict[str, Any] = {"start": offset, "end": offset + length}
+        part |= {"raise_for_status": system.check_range} if system.is_web else {}
         with system.lock(path):
             with _connecting(os.getpid()):
                 whole = system.whole.get(path)
@@ -132,11 +122,8 @@ class RemoteSource(Storage):
     def open(self, name: str) -> IO[bytes]:
         system, stat = self._locate(name)[0], self.stat(name)
         if system.is_chained:
-            file = (
-                io.BytesIO(self.read(name))
-                if len(system.locks) == 1
-                else self._call(name, lambda each, path: each.open(path))
-            )
+            is_shared = len(system.locks) == 1
+            file = io.BytesIO(self.read(name)) if is_shared else self._call(name, lambda each, path: each.open(path))
         else:
             file = io.BufferedReader(files.PartsFile(functools.partial(self.read_part, name), stat[0]), _RANGE_BYTES)
         vars(file)["stat"] = stat
@@ -184,18 +171,12 @@ def _described(error: Any) -> tuple[Exception, float | None]:
     cause = error.__cause__ if isinstance(error, OSError) and error.__cause__ else error
     answer = getattr(cause, "response", None)
     answer = answer.get("ResponseMetadata", {}) if isinstance(answer, dict) else {}
-    status, headers = (
-        getattr(cause, "status", answer.get("HTTPStatusCode")),
-        getattr(cause, "headers", answer.get("HTTPHeaders")),
-    )
+    status = getattr(cause, "status", answer.get("HTTPStatusCode"))
     if isinstance(status, int) and status >= 400:
         fault = _OF_STATUS.get(status, OSError)(f"the server answers {status} {http.client.responses.get(status, '')}")
-        after = (headers or {}).get("retry-after", "0")
-        wait = (
-            float(after)
-            if after.isdigit()
-            else time.mktime(email.utils.parsedate(after) or time.gmtime()) - time.mktime(time.gmtime())
-        )
+        after = (getattr(cause, "headers", None) or answer.get("HTTPHeaders", {})).get("retry-after", "")
+        date = email.utils.parsedate_tz(after)
+        wait = email.utils.mktime_tz(date) - time.time() if date else float(after) if after.isdecimal() else 0
         return fault, wait if status in (408, 429) or status >= 500 else None
     error = cause if type(error) is FileNotFoundError and type(cause).__module__.startswith("aiohttp") else error
     kind = next((kind for kind in (InputError, *_PERMANENT) if isinstance(error, kind)), OSError)

@@ -131,18 +131,12 @@ class Cache:
             if (size := self._sizes.item(image)) <= min(self._room, self.memory.handle.size - self._end):
                 # In this order, Ctrl-C between two lines wastes some room but never lets two images share it.
                 start, self._end = self._end, self._end + size
-                self.stored[image], self._taken, self._room = (
-                    (WANTED, start, 0, 0),
-                    self._taken + size,
-                    self._room - size,
-                )
+                self._taken, self._room = self._taken + size, self._room - size
+                self.stored[image] = WANTED, start, 0, 0
 
     def note(self, image: int, kind: int, length: int, stamp: int) -> None:
         if self.stored.item(image, 0) == WANTED:
             spared = max(self._sizes.item(image) - length - mmap.PAGESIZE, 0)
             self._taken, self._room = self._taken - spared, self._room + spared
-            self.stored[image], self.used, self.held = (
-                (kind, self.stored[image, 1], length, stamp),
-                self.used + length,
-                self.held + 1,
-            )
+            self.stored[image] = kind, self.stored[image, 1], length, stamp
+            self.used, self.held = self.used + length, self.held + 1

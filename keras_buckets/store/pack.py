@@ -47,9 +47,7 @@ class Directory(NamedTuple):
 def stored_options(options: PixelOptions) -> dict[str, Any]:
     """The options as the format names them."""
     common = {"color_mode": options.color_mode, "max_side": options.max_side, "interpolation": options.filter}
-    return {**common, "dtype": options.dtype, **options.measures()} | (
-        {"round_down": True} if options.round_down else {}
-    )
+    return common | {"dtype": options.dtype} | options.measures() | ({"round_down": True} if options.round_down else {})
 
 
 def folder_digests(folder: str, pack: str) -> list[int]:

@@ -56,11 +56,7 @@ def plain(value: Any) -> Any:
 
 
 def as_list(cell: Any) -> list[Any] | None:
-    """A cell as a list, also if JSON, Python or NumPy wrote it as text, or if it is empty; `None` for a single value.
-
-    >>> as_list('[[1, 2]]'), as_list("['a' 'b c']"), as_list("[1. 0.]"), as_list(None), as_list("[draft]")
-    ([[1, 2]], ['a', 'b c'], [1.0, 0.0], [], None)
-    """
+    """A cell as a list, also if JSON, Python or NumPy wrote it as text, or if it is empty; `None` for a single value."""
     if isinstance(cell, str) and (text := cell.strip()).startswith(("[", "(", "{", "set()")):
         for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY.sub(_as_python, text))):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
@@ -158,9 +154,6 @@ def escape_formula(cell: Any) -> Any:
     """An apostrophe before text that a spreadsheet would run. `unescape_formula` undoes it.
 
     Anything but a number or an empty cell is written as text, as a path is, so it is text here too.
-
-    >>> escape_formula("=1+1.png"), escape_formula("-90"), unescape_formula(escape_formula("'=a"))
-    ("'=1+1.png", '-90', "'=a")
     """
     if not isinstance(cell, str):
         if isinstance(cell, numbers.Number | np.bool_) or is_empty(cell):

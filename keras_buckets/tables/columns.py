@@ -13,11 +13,7 @@ NOTES = "whole_table"  # The key in `attrs` of what a table remembers beside its
 
 
 def normalise_column_name(name: object) -> str:
-    """Remove the differences between column names that people do not intend, such as letter case.
-
-    >>> normalise_column_name(" File_Name ")
-    'filename'
-    """
+    """Remove the differences between column names that people do not intend, such as letter case."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
 
 

@@ -208,9 +208,7 @@ class BucketSequence(BaseLoader, EpochSequence):
 
     def _batch_at(self, consumer: Consumer, epoch: int, index: int, upcoming: Sequence[int]) -> Any:
         loader = consumer.ordered or self._bucket_loader
-        batch = loader.batch(
-            epoch, index, upcoming=upcoming, plan=None if consumer.ordered else self._cursor.plan_in(epoch)
-        )
+        batch = loader.batch(epoch, index, upcoming=upcoming, plan=self._cursor.plan_in(epoch))
         marks = with_marks if consumer.is_keras and loader.assembler.has_gaps else None
         return arrange(batch, loader.options, marks).as_tuple()
 
@@ -265,9 +263,7 @@ class BucketSequence(BaseLoader, EpochSequence):
         """
         consumer, epoch = self._clock.caller()
         loader: Loader = consumer.ordered or self._bucket_loader
-        return loader.rows(
-            epoch, batch_index(index, len(self)), None if consumer.ordered else self._cursor.plan_in(epoch)
-        )
+        return loader.rows(epoch, batch_index(index, len(self)), self._cursor.plan_in(epoch))
 
     def batch_norm_callback(self, *, after: float = 1.0) -> Any:
         """Return a callback that does for BatchNormalization what `batch_norm="auto"` does, and can then freeze it.

@@ -131,9 +131,7 @@ class BucketBatchSampler(Resumable):
                 workers or is prepared by Accelerate, because those draw batches ahead of your loop.
         """
         if batch is None and self._is_ahead and self._cursor.next_batch and not self._cursor.resuming:
-            raise InputError(
-                "The DataLoader or its workers draw batches ahead. Say with batch= how many you have used."
-            )
+            raise InputError("The DataLoader or its workers draw ahead. Say with batch= how many you have used.")
         return {**super().state_dict(), **({} if batch is None else {"batch": int(batch)})}
 
     def shape(self, row: int) -> tuple[int, int]:

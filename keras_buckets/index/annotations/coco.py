@@ -31,10 +31,8 @@ def read_coco(document: dict[str, Any], name: str) -> Annotations:
         part = "image"
         for number, image in enumerate(document["images"], 1):
             size, where = stated_size(image.get("height"), image.get("width")), f"{file}, image {number}"
-            first = images.setdefault(
-                str(image["id"]), Annotated([str(image["file_name"])], where, size, [], {"image_id": image["id"]})
-            )
-            if first.where != where:
+            described = Annotated([str(image["file_name"])], where, size, more={"image_id": image["id"]})
+            if (first := images.setdefault(str(image["id"]), described)) is not described:
                 raise InputError(f"{where}: the id {image['id']} is also that of {first.names[0]}. Make ids unique.")
         part, with_points = "annotation", set()
         for number, entry in enumerate(document.get("annotations", ()), 1):

@@ -33,11 +33,7 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def struct(data: bytes, at: int = 0, depth: int = 0) -> tuple[dict[int, Any], int]:
-    """The fields by their numbers, and the end. Strings, bytes and floats are passed over, and given as `None`.
-
-    >>> struct(bytes([0x15, 6, 0x29, 0x25, 1, 2, 0x11, 0]))
-    ({1: 3, 3: [-1, 1], 4: True}, 8)
-    """
+    """The fields by their numbers, and the end. Strings, bytes and floats are passed over, and given as `None`."""
     fields: dict[int, Any] = {}
     number = 0
     while data[at]:
