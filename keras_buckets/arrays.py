@@ -19,7 +19,6 @@ _DENSE_KEYS = 2**22
 
 
 def with_channels(pixels: Array) -> Array:
-    """With a channel axis."""
     return pixels[:, :, None] if pixels.ndim == 2 else pixels
 
 

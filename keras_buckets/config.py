@@ -17,7 +17,6 @@ _VERSION = 3
 
 
 def as_json(value: Any) -> Any:
-    """A copy in JSON's types."""
     if isinstance(value, Mapping):
         return {key if isinstance(key, str) else str(key): as_json(each) for key, each in value.items()}
     return json.loads(json.dumps(value, default=lambda each: np.asarray(each).tolist()))

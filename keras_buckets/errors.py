@@ -107,7 +107,6 @@ def counted(number: int, noun: str) -> str:
 
 
 def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:
-    """`value` as a Python integer of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     if maximum is not None and int(value) > maximum:
@@ -116,20 +115,17 @@ def whole_number(name: str, value: object, *, minimum: int = 1, maximum: int | N
 
 
 def finite_number(name: str, value: object) -> float:
-    """`value` as a finite float."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}.")
     return float(value)
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
-    """Refuse a `value` that is not among `choices`."""
     if value not in list(choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def height_and_width(name: str, value: Any) -> tuple[int, int]:
-    """`value` as a pair of positive integers."""
     try:
         height, width = value
     except (TypeError, ValueError):
@@ -146,7 +142,6 @@ def column_names(argument: str, value: Any) -> list[str]:
 
 
 def takes_rng(name: str, function: Any) -> bool:
-    """Whether `function`, the argument `name`, has a parameter `rng`."""
     if not callable(function):
         raise InputError(f"{name} must be callable, not {type(function).__name__}. Wrap a list in A.Compose.")
     try:
@@ -172,7 +167,6 @@ def optional_module(module: str, *, extra: str) -> Any:
 
 
 def limit(name: str) -> int:
-    """The current value of one of the limits."""
     text = os.environ.get(f"KERAS_BUCKETS_{name}")
     if text is None:
         return _LIMITS[name]
@@ -192,6 +186,5 @@ def within_limit(name: str, value: int, what: str) -> None:
 
 
 def check_expansion(unpacked: int, stored: int) -> None:
-    """Refuse a file of `stored` bytes that unpacks to far more."""
     if unpacked > _ANY_FILE_MAY_HOLD:
         within_limit("MAX_EXPANSION", unpacked // max(stored, 1), "unpacked bytes for each byte of the file")

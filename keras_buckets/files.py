@@ -19,7 +19,6 @@ HELD = "held://"  # How the names of images in memory begin.
 
 
 def is_url(name: str) -> bool:
-    """Whether this name is anything else than a path for the operating system."""
     return ":" in name and _URL.match(name) is not None
 
 
@@ -67,7 +66,6 @@ def join(folder: str, name: str) -> str:
 
 
 def parent(name: str) -> str:
-    """The folder that holds the absolute `name`."""
     if not is_url(name):
         return os.path.dirname(name)
     before, inner, after = split_chain(name)
@@ -134,6 +132,5 @@ def atomic_write(name: PathLike, *, mode: int | None = None) -> Iterator[IO[byte
 
 
 def write_bytes(name: str, data: bytes) -> None:
-    """Write a whole local file atomically."""
     with atomic_write(name) as file:
         file.write(data)

@@ -179,7 +179,6 @@ class SegmentPooling(keras.layers.Layer):
 
 
 def load_model(path: PathLike) -> Any:
-    """The model in a `.keras` file, which may hold this package's layers."""
     try:
         return keras.saving.load_model(path, compile=False)
     except (ValueError, TypeError, OSError) as error:

@@ -23,7 +23,6 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    """The leaves, in the order in which `mapped` visits them."""
     return list(by_path(tree).values())
 
 
@@ -36,7 +35,6 @@ def by_path(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]
 
 
 def is_text(array: Any) -> bool:
-    """Whether this is a NumPy array of strings or other objects."""
     return isinstance(array, np.ndarray) and array.dtype.kind in "OSUT"
 
 

@@ -99,7 +99,6 @@ class FieldOptions:
 
     @property
     def several(self) -> bool:
-        """Whether `y` is a dict of outputs."""
         return isinstance(self.y_col, Mapping)
 
 
@@ -133,7 +132,6 @@ class PixelOptions:
             raise InputError(f"Give only one of {' and '.join(self.measures())}: each of them decides the size.")
 
     def measures(self) -> dict[str, int]:
-        """Those of `height`, `min_side` and `area` that are given."""
         return {name: getattr(self, name) for name in MEASURES if getattr(self, name) is not None}
 
     @property
@@ -151,7 +149,6 @@ class PixelOptions:
 
     @property
     def filter(self) -> str:
-        """The filter that is used."""
         return self.interpolation or "fast"
 
 
@@ -365,8 +362,6 @@ class ProcessOptions:
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `BucketSequence` and `BucketLoader`, by topic."""
-
     table: TableOptions = TableOptions()
     fields: FieldOptions = FieldOptions()
     pixels: PixelOptions = PixelOptions()
@@ -390,11 +385,9 @@ class Options:
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "Options":
-        """Build the options from the keywords that the constructors take."""
         return cls().override(**keywords)
 
     def override(self, **keywords: Any) -> "Options":
-        """A copy with some of the constructors' keywords changed."""
         grouped: dict[str, dict[str, Any]] = {}
         layers = [keywords.get("settled") or {}, self.fields.settled or {}]
         for name in (name for name in OF_EACH_PICTURE if isinstance(keywords.get(name), Mapping)):
@@ -423,5 +416,4 @@ _OWNERS = {each.name: (topic.name, each) for topic in fields(Options) for each i
 
 
 def options_that_are(trait: str) -> list[str]:
-    """The names of the options that are `"saved"`, `"kept"`, `"hashed"` or `"public"`."""
     return [name for name, (_, each) in _OWNERS.items() if each.metadata[trait]]

@@ -14,7 +14,6 @@ _CHUNK = 128
 
 
 def progress_bar(total: int | None, description: str, *, unit: str = "file") -> Any:
-    """A progress bar on standard error, shown only on a terminal."""
     from tqdm import tqdm
 
     return tqdm(total=total, desc=printable(description), unit=unit, unit_scale=unit == "B", disable=None, leave=False)

@@ -78,11 +78,9 @@ class Rows:
         return pixels * (2 if self.resized else 1) > _WORTH_PROCESSES  # Resizing costs about as much as decoding.
 
     def column(self, field: str) -> IntArray:
-        """One of `ImageRef`'s integer fields, for every row."""
         return self._numbers[:, _FIELDS.index(field)]
 
     def stored_pixels(self) -> IntArray:
-        """How many pixels each row has in a cache or pack."""
         return self.column("out_height") * self.column("out_width")
 
     @cached_property
@@ -93,7 +91,6 @@ class Rows:
 
     @cached_property
     def first_rows(self) -> IntArray:
-        """Each image's first row."""
         return np.flatnonzero(np.diff(np.maximum.accumulate(self.images), prepend=-1))
 
     def identity(self) -> str:
@@ -102,7 +99,6 @@ class Rows:
         return xxhash.xxh3_64_hexdigest(names.encode("utf-8", "surrogatepass") + self._own_numbers.tobytes())
 
     def mtimes(self) -> FloatArray:
-        """Each row's `file_mtime`, or NaN."""
         if "file_mtime" not in self._table.columns:
             return np.full(len(self), np.nan)
         return self._table["file_mtime"].to_numpy(np.float64, na_value=np.nan)

@@ -68,7 +68,6 @@ class Arena:
         self.close = weakref.finalize(self, _release, os.getpid(), self.descriptors, self._named)
 
     def allocate(self, size: int) -> tuple[Handle, memoryview]:
-        """A new block of `size` bytes."""
         try:
             return self._allocate(size)
         except OSError as error:
@@ -104,7 +103,6 @@ class Arena:
 
 
 def attach(handle: Handle) -> memoryview:
-    """A block, from a worker."""
     if isinstance(handle.place, int):
         return memoryview(mmap.mmap(handle.place, handle.size, offset=handle.offset))
     return cast(memoryview, _Named(handle.place).buf)[: handle.size]

@@ -18,7 +18,6 @@ State = Mapping[str, Any]
 
 
 def fingerprint(*parts: Any) -> str:
-    """A digest of arrays and plain values."""
     digest = xxhash.xxh3_64()
     for part in parts:
         part = part.tolist() if isinstance(part, np.ndarray) and part.dtype == object else part
@@ -29,8 +28,6 @@ def fingerprint(*parts: Any) -> str:
 
 @dataclass
 class Cursor:
-    """The position of a loader, which all kinds of loader keep in the same way."""
-
     epoch: int = 0  # The epoch that is being read, or will be read next.
     next_batch: int = 0  # The first batch that has not been handed out.
     resuming: bool = False  # The place comes from a saved state, so the next pass begins there and not at the start.
@@ -61,7 +58,6 @@ class Cursor:
         return self.plan if epoch == self.epoch else None
 
     def finish(self, batches: int) -> None:
-        """Note that the epoch's last batch has been handed out."""
         self.next_batch, self._finished = batches, True
 
     def begin_pass(self, *, finished_at: int | None = None) -> "Pass":

@@ -63,13 +63,18 @@ def described(title: str, docstring: str | None, function: Any = None) -> Iterat
     parameters = list(inspect.signature(function).parameters.values()) if function else []
     parameters = [each for each in parameters if each.name not in ("self", "kwargs")]
     unexplained = [each.name for each in parameters if each.name not in meanings and f"`{each.name}`" not in text]
+    if other := re.search(r"Further options are as in `(\w+)`", text):
+        unexplained = [name for name in unexplained if name not in inspect.signature(getattr(kb, other[1])).parameters]
     if wrong := [*unexplained, *(set(meanings) - {each.name for each in parameters})]:
         raise SystemExit(f"The docstring of {title} does not agree with its parameters on {wrong}.")
     level, name = title.split()
     yield f"{level} `{name}{signature(parameters) if function else ''}`"
     yield text
     if meanings:
-        rows = [[f"`{each.name}`", default_of(each), meanings[each.name]] for each in parameters]
+        rows = [
+            [f"`{each.name}`", default_of(each), meanings.get(each.name) or f"As in `{other[1]}`."]
+            for each in parameters
+        ]
         yield table(["parameter", "default", "meaning"], rows)
     if "Attributes" in sections:
         yield table(["attribute", "meaning"], [[f"`{name}`", each] for name, each in sections["Attributes"].items()])

@@ -134,7 +134,6 @@ def _add_rotation(commands: Any) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    """The parser of all commands."""
     parser = argparse.ArgumentParser(prog="keras-buckets", description="Index images and batch them at their own size.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)

@@ -114,7 +114,6 @@ class Framework:
 
 
 def check_batch_format(options: Options) -> None:
-    """Refuse the options that a format has no place for."""
     if (name := options.plan.batch_format) is None:
         return
     fields, detects = options.fields, name == TORCHVISION
@@ -143,7 +142,6 @@ def kept_rows(options: Options, real: BoolArray) -> Any:
 
 
 def in_format(batch: Batch, x: Any, y: Any, options: Options) -> tuple[Any, Any]:
-    """The `x` and `y` that the format makes of the usual ones."""
     rows, has_objects = kept_rows(options, batch.real), isinstance(y, dict) and "boxes" in y
     x, y, real, inside = mapped(lambda each: each[rows], (x, y, batch.real, batch.inside))
     inputs = dict(x) if isinstance(x, dict) else {IMAGE_KEY: x}

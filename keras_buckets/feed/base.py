@@ -59,7 +59,6 @@ class BaseLoader(Resumable):
             return object.__getattribute__(self, name)
 
     def _begin_at_epoch(self, epoch: int) -> None:
-        """Start the position at `epoch`, for a new loader."""
         self._cursor, self._agreed = Cursor(epoch), False
 
     def _predictor(self, model: Any) -> tuple[Self, Callable[[Any], Any]]:
@@ -109,7 +108,6 @@ class BaseLoader(Resumable):
         self._begin_at_epoch(epoch)
 
     def _options_for(self, table: pd.DataFrame) -> Options:
-        """The options that apply to this table."""
         return self._options.override(data_format=self._options.batch.data_format or self._framework.data_format)
 
     def _predicting(self, engine: Engine, model: Any) -> Self:

@@ -46,8 +46,6 @@ def is_training(adapter: Any) -> bool:
 
 
 class KerasCall(NamedTuple):
-    """A call of Keras that is starting to read a sequence."""
-
     adapter: Any
     # `"fit"`, `"evaluate"`, which includes validation, or `"predict"`. It is `None` for another consumer.
     kind: str | None = None
@@ -183,7 +181,6 @@ def stepping_optimizer(model: Any) -> Any:
 
 
 def schedule_of(optimizer: Any) -> Any:
-    """The optimizer's schedule of learning rates, or `None`."""
     rate = optimizer._learning_rate
     return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
 

@@ -68,8 +68,6 @@ def output_names(keys: Sequence[Any], fields: Collection[str], model: Any) -> di
 
 
 class Predicted(NamedTuple):
-    """The outputs for some `rows` of the table, in its order."""
-
     rows: list[int]
     columns: Outputs
     template: Any  # The nesting of the model's outputs.
@@ -142,7 +140,6 @@ class Predictor:
         return Predicted(own_rows, {path: each[: len(own_rows)] for path, each in columns.items()}, template, listed)
 
     def result(self, predicted: Predicted) -> Any:
-        """The predictions as the user gets them."""
         _, columns, template, listed = predicted
         if listed and () not in columns:
             rows = zip(*columns.values(), strict=True)
@@ -297,7 +294,6 @@ def _as_arrays(rows: list[int], columns: Outputs) -> dict[str, Array]:
 
 
 def _digest(model: Any) -> str:
-    """Of the weights of a Keras model or a PyTorch module. It is empty for a function."""
     if not hasattr(model, "get_weights") and not hasattr(model, "state_dict"):
         return ""
     weights = model.get_weights() if hasattr(model, "get_weights") else leaves(model.state_dict())

@@ -25,7 +25,6 @@ class Engine:
         return Engine, (self.ranks, self.name)
 
     def overridden(self, options: ProcessOptions) -> "Engine":
-        """Return a copy with the user's rank and world size, if the user gave them."""
         rank, world_size = options.rank, options.world_size
         if rank is None or world_size is None:
             return self
@@ -33,7 +32,6 @@ class Engine:
         return Engine(Ranks(rank, world_size, self.ranks.devices), self.name, gather)
 
     def alone(self) -> "Engine":
-        """Return a copy with the same devices, in which this process gets the whole table."""
         return Engine(Ranks(devices=self.ranks.devices), self.name)
 
     def wait_for_all(self) -> None:
@@ -55,7 +53,6 @@ class Engine:
 
 
 def torch_engine() -> Engine:
-    """Ask `torch.distributed`, if it is initialised."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return Engine()
@@ -72,7 +69,6 @@ def torch_engine() -> Engine:
 
 
 def jax_engine() -> Engine:
-    """Ask JAX, if `jax.distributed` is initialised."""
     jax = sys.modules.get("jax")
     if jax is None or not jax.distributed.is_initialized():
         return Engine()
@@ -87,7 +83,6 @@ def running_engine() -> Engine:
 
 
 def keras_engine(strategy: Any = None) -> Engine:
-    """Ask the backend that Keras runs on, if Keras is loaded."""
     keras = sys.modules.get("keras")
     backend = None if keras is None else keras.backend.backend()
     distribution = None if keras is None else keras.distribution.distribution()

@@ -29,7 +29,6 @@ _SYNONYMS = {"classes": "labels", "confidence": "scores"}
 
 
 def predicted_table(loader: Loader, predict: Any, model: Any, scoring: Scoring, per: str | None) -> pd.DataFrame:
-    """See `BaseLoader.predict_table`."""
     table, options, fields = loader.table, loader.options, loader.fields.outputs
     if not fields and isinstance(options.fields.class_names, Sequence):
         fields = {SINGLE: ClassNumbers(FieldSpec(SINGLE, "int", None, options.fields.class_names), options)}
@@ -147,7 +146,6 @@ def to_coco(results: Any, table: pd.DataFrame, *, category_ids: Mapping[Any, Any
 
 
 def _further(result: dict[str, Array], at: int, size: tuple[int, ...], row: int) -> dict[str, Any]:
-    """One object's keypoints, and its mask as run lengths."""
     entry: dict[str, Any] = {}
     if "keypoints" in result:
         points = result["keypoints"][at]

@@ -118,7 +118,6 @@ class Prepared:
         accelerator.gather_for_metrics = functools.partial(_gather_real_rows, accelerator)
 
     def passing(self, loader: Any, batches: Iterable[Any], start: int) -> Iterator[Any]:
-        """The same batches, on the device."""
         accelerator = self._accelerator
         # A schedule is made of the steps of all processes, and so Accelerate steps it once for each.
         for scheduler in accelerator._schedulers if self._counted and accelerator.num_processes > 1 else ():

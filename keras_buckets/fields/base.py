@@ -37,7 +37,6 @@ class Layout(NamedTuple):
     specs: list[dict[str, ArraySpec]]
 
     def size(self) -> int:
-        """In bytes."""
         return sum([_room(self.rows, spec) for field in self.specs for spec in field.values()])
 
     def arrays(self, buffer: Array, *, to_fill: bool = False) -> list[dict[str, Array]]:
@@ -135,7 +134,6 @@ class Field:
         return value.get(self.name) if isinstance(value, Mapping) else value
 
     def read_table(self, columns: Columns) -> None:
-        """Read and check the field's columns."""
         raise NotImplementedError
 
     def check(self, geometry: Geometry) -> None:
@@ -195,7 +193,6 @@ class WorkerField(Field):
         return self.cells[rows].tolist()
 
     def for_workers(self) -> Self:
-        """A copy that holds nothing of the table."""
         small = copy.copy(self)
         for name in ("cells", "left_out", "_crowds", "_paged"):
             vars(small).pop(name, None)

@@ -11,7 +11,6 @@ from keras_buckets.fields.restoring import Scoring, as_matrix
 
 
 def _ranked(scores: Array, chances: Array, names: list[Any], count: int) -> tuple[Array, Array]:
-    """The best classes of each row, and their chances."""
     order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
     return object_column(names)[order], np.take_along_axis(chances, order, axis=1)
 
@@ -29,8 +28,6 @@ class _Scored(Field):
 
 
 class ClassNumbers(_Scored):
-    """`"int"`."""
-
     holds_class_numbers = True
 
     def read_table(self, columns: Columns) -> None:
@@ -54,8 +51,6 @@ class ClassNumbers(_Scored):
 
 
 class OneHot(ClassNumbers):
-    """`"categorical"`."""
-
     holds_class_numbers, mixable = False, True
 
     def take(self, rows: IntArray) -> Any:
@@ -63,8 +58,6 @@ class OneHot(ClassNumbers):
 
 
 class Binary(OneHot):
-    """`"binary"`."""
-
     def read_table(self, columns: Columns) -> None:
         super().read_table(columns)
         if len(self.class_names) != 2:

@@ -120,12 +120,10 @@ class Fields:
                 self.row_weights = of_classes[only.classes] * (1 if self.row_weights is None else self.row_weights)
 
     def refuse_faults(self) -> None:
-        """Refuse targets that serve only for predicting."""
         for field in self.all:
             if field.fault is not None:
                 raise InputError(field.fault)
 
     def identity(self) -> tuple[Any, ...]:
-        """What the fields add to the fingerprint of a state."""
         parts = ((field.name, field.class_weights, *field.identity()) for field in self.all[1:])
         return self.row_weights, *itertools.chain(*parts)

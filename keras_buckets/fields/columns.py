@@ -32,7 +32,6 @@ class Columns:
         return find_column(self._table, name) is not None
 
     def row_name(self, row: int) -> str:
-        """A row and its image, for a message."""
         return f"{row_name(self._table, row)}, {self._table[self._x_col].iloc[row]}"
 
     def _one(self, name: Any, argument: str) -> Any:
@@ -44,7 +43,6 @@ class Columns:
         return list(self._table[self._one(name, argument)].tolist())
 
     def file_names(self, name: Any, argument: str) -> Array:
-        """Absolute names."""
         return object_column(absolute_names(self._table, self._one(name, argument), self._folder))
 
     def serves_several_pages(self, names: Array) -> BoolArray:
@@ -110,7 +108,6 @@ class Columns:
         return numbers, values[np.argsort(np.array(places))]
 
     def amounts(self, name: Any, argument: str) -> Array:
-        """A column of numbers of which none is negative."""
         if (values := self.numbers(name, argument)).ndim != 1:
             raise InputError(f"{argument} must be one column with one number in each row.")
         if (row := first_true(values < 0)) is not None:
@@ -205,7 +202,6 @@ class Columns:
         return np.concatenate(filled), np.array([len(items) if items.size else 0 for items in found], np.int64)
 
     def texts(self, name: Any, argument: str) -> list[str]:
-        """A column of strings, as they are."""
         cells = self._cells(name, argument)
         for row, cell in enumerate(cells):
             if not isinstance(cell, str):

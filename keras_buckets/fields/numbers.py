@@ -22,8 +22,6 @@ _COORDINATES = re.compile(r"(.*[_ .])?c?[xy](\d+|min|max|[_ .].*)?|.*(keypoint|l
 
 
 class Numbers(Field):
-    """`"raw"`."""
-
     mixable = fits_table = True
     pads_unasked = False  # The numbers may be places or sizes in the image.
 

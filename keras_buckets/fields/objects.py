@@ -204,8 +204,6 @@ def _areas(points: Array) -> Array:
 
 
 class Boxes(Objects):
-    """`"boxes"`."""
-
     usual_column, keywords = "boxes", ("bboxes",)
 
     def read_table(self, columns: Columns) -> None:
@@ -298,7 +296,6 @@ class Instances(Objects):
         return super().from_transform(result, parts, call), crowds
 
     def restore(self, outputs: Outputs, restorer: Restorer) -> Outputs:
-        """Masks are (objects, ..., height, width), whatever the data format."""
         masks = {path: column for path, column in outputs.items() if path[-1:] in (("masks",), ("ignore",))}
         others = {path: column for path, column in outputs.items() if path not in masks}
         return super().restore(others, restorer) | restorer.planes(masks)

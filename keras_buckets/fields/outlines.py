@@ -45,6 +45,5 @@ def draw(outline: Any, warp: Warp, out: Array, value: int = 1, stride: int = 1) 
 
 
 def digest(outlines: list[Any]) -> str:
-    """A short text that differs if the outlines do."""
     parts = (np.concatenate(each).tobytes() if isinstance(each, list) else repr(each).encode() for each in outlines)
     return xxhash.xxh3_64_hexdigest(b"".join(map(xxhash.xxh3_64_digest, parts)))

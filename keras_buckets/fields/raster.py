@@ -188,11 +188,9 @@ class Companion(Raster):
         return OpenedFile(ref, data, kind, view, header)
 
     def decode(self, file: OpenedFile, image: ImageRef, reader: ImageReader) -> Array:
-        """The value that a file of the right size holds."""
         raise NotImplementedError
 
     def read(self, cell: Any, image: ImageRef, reader: ImageReader, /) -> Any:
-        """Faults name both files."""
         name, paged = cell
         advice = f" Relative names of {self.noun}s resolve against directory=, or else the index's folder."
         with as_image_error(what := f"{image}: its {self.noun} {name}", advice):

@@ -113,7 +113,6 @@ def _code_points(texts: Iterable[str]) -> Array:
 
 
 def _right_to_left(text: str) -> int:
-    """How many of the letters run that way."""
     return 0 if text.isascii() else sum(unicodedata.bidirectional(letter) in ("R", "AL") for letter in text)
 
 

@@ -40,12 +40,10 @@ class Header(NamedTuple):
 
     @property
     def shown_size(self) -> Size:
-        """The size with square pixels."""
         height, width, _, aspect = self[:4]
         return (height, width) if aspect == 1 else (round(height * max(aspect, 1)), round(width / min(aspect, 1)))
 
     def checked(self) -> "Header":
-        """The same header, unless its size is impossible or over the limit."""
         within_limit("MAX_PIXELS", math.prod(self.shown_size), "pixels")
         if self.height < 1 or self.width < 1:
             raise ImageError(f"the header gives a size of {self.width}x{self.height}")
@@ -53,8 +51,6 @@ class Header(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """The numbers in a page."""
-
     channels: int
     dtype: np.dtype[Any]
     is_picture: bool = True  # Whether they are colours, so that the `color_mode` "rgb" or "grayscale" applies to them.
@@ -125,7 +121,6 @@ class Format:
         return file, self.headers(file, start, 72)[0]
 
     def read(self, file: IO[bytes], start: bytes, request: Request) -> Decoded:
-        """Decode a page, once its header agrees with the index."""
         file, header = self.page(file, start, request.page, request.version)
         orientation = request.orientation or header.orientation
         height, width = oriented_size(header.shown_size, orientation)

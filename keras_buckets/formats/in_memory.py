@@ -17,7 +17,6 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 
 def is_image(value: object) -> bool:
-    """Whether this is an image itself, and not the name of one."""
     if isinstance(value, Mapping):  # Hugging Face holds an image as such a dict.
         return value.get("bytes") is not None
     if isinstance(value, bytes | bytearray | memoryview | Image.Image) or hasattr(value, "read"):

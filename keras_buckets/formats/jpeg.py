@@ -99,7 +99,6 @@ def _header(file: IO[bytes], block: bytes) -> Header:
 
 
 def with_height(data: bytes, header: Header) -> bytes:
-    """The file with its real height in the frame header, where decoders look for it."""
     at = header.height_at
     return data[:at] + header.height.to_bytes(2) + data[at + 2 :] if at else data
 
@@ -142,7 +141,6 @@ def repaired(data: bytes) -> bytes:
 
 
 def _plain(data: bytes, header: Header, grey: bool, reduction: int, rough_colour: bool, out: Array | None) -> Array:
-    """Raises `ValueError` for any fault in the file."""
     import simplejpeg
 
     size = {"min_height": -(-header.height // reduction), "min_width": -(-header.width // reduction)}

@@ -48,8 +48,6 @@ LATE_SIGNATURE = re.compile(rb"(?!PK\x03\x04|.{257}ustar).{1,1024}?%PDF-\d\.\d\s
 
 
 class Document:
-    """An open PDF. `opened` gives one."""
-
     def __init__(self, size: int) -> None:
         self.pdfium = optional_module("pypdfium2", extra="pdf")
         self._readers, self.bytes_read = [files.PartsFile(self._read_part, size) for _ in range(2)], 0
@@ -60,7 +58,6 @@ class Document:
 
     @property
     def pages(self) -> Any:
-        """The document in pdfium."""
         if self._pages is None:
             self._pages = self.pdfium.PdfDocument(self._readers[0])
             self._pages.init_forms()  # Without it, the fields of a filled-in form stay blank.

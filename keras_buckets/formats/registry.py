@@ -15,7 +15,6 @@ _SIGNATURES = re.compile(b"|".join(b"(?P<%b>%b)" % (each.name.encode(), each.sig
 
 
 def identify(start: bytes) -> Format:
-    """The format, told by a file's first `START_BYTES`."""
     if (match := _SIGNATURES.match(start, 0, 132)) is not None:
         return FORMATS[str(match.lastgroup)]
     if pdf.LATE_SIGNATURE.match(start, 0, START_BYTES):
@@ -24,6 +23,5 @@ def identify(start: bytes) -> Format:
 
 
 def read_headers(file: IO[bytes], *, dpi: float) -> list[Header]:
-    """The header of each page of a file just opened."""
     start = file.read(START_BYTES)
     return identify(start).headers(file, start, dpi)

@@ -201,7 +201,6 @@ def remember_whole(table: pd.DataFrame, parts: Iterable[pd.DataFrame], *, labels
 
 
 def _contents(cells: "pd.Series[Any]", most: int) -> dict[str, set[Any]]:
-    """What `noted` would give for these cells."""
     if cells.dtype.kind == "O" and pd.api.types.infer_dtype(cells).startswith("mixed"):
         distinct = [cell for cell in cells.tolist() if not is_empty(cell)]
     else:

@@ -39,7 +39,6 @@ def box_columns(table: pd.DataFrame) -> tuple[list[Any], str] | None:
 
 
 def reserved_error(column: str, found: str) -> InputError:
-    """The error for a user's own column that bears one of the index's names."""
     way_out = f"If it is your own column, rename it, for example to 'my_{column}'."
     return InputError(f"The column {column!r} has a fixed meaning in an index, but {found}. {way_out}")
 
@@ -65,7 +64,6 @@ def integers(table: pd.DataFrame, column: str) -> IntArray:
 
 
 def stored_batches(table: pd.DataFrame) -> IntArray | None:
-    """The table's `batch_idx`, if every row has one."""
     if "batch_idx" not in table.columns or table["batch_idx"].isna().any():
         return None
     values = pd.to_numeric(table["batch_idx"], errors="coerce").to_numpy(np.float64)
@@ -137,7 +135,6 @@ def make_names_absolute(table: pd.DataFrame, column: Any, folder: str) -> None:
 
 
 def file_name(table: pd.DataFrame, column: Any, position: int, cell: object) -> str:
-    """One cell of a column of file names, as text."""
     if isinstance(cell, HeldName):
         return cell
     # Hugging Face names an image in this way if it does not hold its bytes.
@@ -190,6 +187,5 @@ def assign_batches(table: pd.DataFrame, *, batch_size: int | None = 32) -> pd.Da
 
 
 def require_sizes(table: object) -> None:
-    """Refuse anything but a DataFrame with sizes."""
     if not isinstance(table, pd.DataFrame) or not {"width", "height"} <= set(table.columns):
         raise InputError("This needs a DataFrame with the columns 'width' and 'height'. Make one with build_index.")

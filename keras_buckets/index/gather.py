@@ -61,7 +61,6 @@ def is_table(path: str, x_col: str | None, options: ScanOptions) -> bool:
 
 
 def placed(names: list[str], folder: str) -> dict[str, str]:
-    """Relative names under their absolute ones in `folder`."""
     before, after = files.affixes(folder)
     return {before + name + after: name for name in names}
 
@@ -166,8 +165,6 @@ def _expanded(name: str, storage: files.StorageOptions) -> list[str] | None:
 
 
 class Listed:
-    """A new table from a DataFrame or a file."""
-
     def __init__(self, source: Any, x_col: str, options: ScanOptions, text_cols: Sequence[str]) -> None:
         storage = options.storage_options
         if isinstance(source, pd.DataFrame):

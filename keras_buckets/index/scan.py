@@ -25,14 +25,12 @@ SAME_TIME = 1e-5  # Times that differ by fewer seconds are equal, since a CSV or
 
 
 def check_values(exif: str, dpi: float) -> None:
-    """Refuse an `exif` or `dpi` that means nothing."""
     one_of("exif", exif, ("apply", "ignore"))
     if finite_number("dpi", dpi) <= 0:
         raise InputError(f"dpi must be above 0, not {dpi!r}.")
 
 
 def record_reading(table: "pd.DataFrame", *, exif: str, dpi: float) -> None:
-    """Note in `table` how its files were read."""
     for name, value in (("exif", exif), ("dpi", float(dpi))):
         if value != DEFAULTS[name]:
             table[COLUMNS[name]] = value
@@ -41,7 +39,6 @@ def record_reading(table: "pd.DataFrame", *, exif: str, dpi: float) -> None:
 
 
 def reading_of(table: "pd.DataFrame", x_col: Any = "filename") -> dict[str, Any]:
-    """The `exif` and `dpi` that the table records."""
     found = {}
     for name, column in COLUMNS.items():
         if column in table.columns:
@@ -148,7 +145,6 @@ class Scanner:
             return error.with_traceback(None)
 
     def scan_bytes(self, name: str, data: bytes, mtime: float) -> Scanned | Exception:
-        """The same for an image that has been read already."""
         try:
             return Scanned(name, len(data), mtime, *self.pages(io.BytesIO(data)))
         except ImportError:
@@ -166,7 +162,6 @@ class Scanner:
             return Scanned(name, *source.stat(name, file), *self.pages(file))
 
     def pages(self, file: IO[bytes]) -> tuple[tuple[tuple[int, int, int], ...], bool]:
-        """The `pages` and `stretched` of a `Scanned`."""
         pages = read_headers(file, dpi=self._dpi)
         if not self._apply_exif:
             return tuple((page.height, page.width, 1) for page in pages), False

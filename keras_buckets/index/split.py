@@ -97,7 +97,6 @@ def _digest(data: bytes) -> int:
 
 
 def _refined(first: IntArray, second: IntArray) -> IntArray:
-    """Number the distinct pairs."""
     numbers = pd.factorize(first)[0] * len(first) + pd.factorize(second)[0]
     return pd.factorize(numbers)[0].astype(np.int64)
 

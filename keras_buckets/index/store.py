@@ -84,7 +84,7 @@ def read_index(
     text_cols: Sequence[str] = (),
     encoding: str | None = None,
 ) -> pd.DataFrame:
-    """Read an index from a file, and return it with absolute file names.
+    """Read an index from a file, and return it with absolute file names. Further options are as in `build_index`.
 
     Args:
         path: A file that `write_index` wrote, or any table with a column `filename`. If the table lacks the sizes, they
@@ -92,10 +92,6 @@ def read_index(
         directory: The folder in which relative file names are looked up. By default it is the table's own folder.
         trust_pickle: Whether a pickle may hold other types than those of pandas, NumPy and pyarrow. Such a file can run
             any code.
-        storage_options: The settings that fsspec needs to open URLs.
-        text_cols: Columns that are kept exactly as they are written, such as transcripts, in which `007` is not a
-            number.
-        encoding: The encoding of a text file, such as `"cp1250"`. By default it is detected.
     """
     name = files.absolute(path)
     text_cols = column_names("text_cols", text_cols)

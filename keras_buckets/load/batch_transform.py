@@ -23,8 +23,6 @@ _MIXING = {"MixUp", "CutMix", "Mosaic"}
 
 @dataclass
 class Contents:
-    """What a batch transform can change."""
-
     rasters: dict[Raster, Array]  # The pixels of each raster, the image first.
     labels: dict[Field, Array]  # The targets that do not lie on the pixels.
     weights: Array | None  # The weights that the user gave to the rows, if any.
@@ -175,7 +173,6 @@ def _through_layer(
 
 
 def _like(before: Array, after: Array, field: Raster) -> Array:
-    """`after` in the dtype of `before`."""
     whole = np.rint(after) if after.dtype.kind == "f" and before.dtype.kind != "f" else after
     if field.holds_class_numbers and (np.abs(after - whole) > 1e-3).any():
         problem = "batch_transform blended the classes of the masks into fractions."

@@ -121,7 +121,6 @@ class Loader:
         return Geometry(resizes, turns, shifts, self.transform_moves, widths, cut, follows)
 
     def transform_moves(self) -> bool:
-        """Whether the user's `transform` or `batch_transform` moves pixels."""
         if self.options.sample.transform is not None:
             job, sample = self._prefetcher.trial(self.options, self._placement)
             if sample is not None and job.moves_pixels(sample):
@@ -176,7 +175,6 @@ class Loader:
         return rows if step.slots is None else step.slots.spread(rows, -1)
 
     def warps(self, epoch: int, index: int) -> list[Warps]:
-        """Where the rows of a batch lie in it."""
         return self._prefetcher.warps(self.plan.step(epoch, index), self._placement)
 
     def fingerprint(self, plan: Plan | None = None) -> str:
@@ -190,7 +188,6 @@ class Loader:
         return self._fingerprints[plan]
 
     def summary(self, epoch: int) -> Summary:
-        """The plan's figures, and what has been skipped and cached so far."""
         only, cache = self.fields.targets.get(SINGLE), self._prefetcher.cache
         classes = None if only is None or only.classes is None else only.classes.astype(np.int64)
         figures = summarise(self.plan, classes, self._prefetcher.row_bytes(), epoch)
@@ -203,5 +200,4 @@ class Loader:
         self._prefetcher.set_workers(self.options.processes)
 
     def close(self) -> None:
-        """End the workers and free the cache. The next batch starts them anew."""
         self._prefetcher.close()

@@ -84,7 +84,6 @@ class Prefetcher:
         self._mean_rows = len(plan.size_ids) / len(plan) / plan.ranks.world_size
 
     def set_workers(self, workers: ProcessOptions) -> None:
-        """The next step starts new workers. The cache stays."""
         with self._lock:
             self._options = replace(self._options, processes=workers)
             if self._pool is not None:
@@ -145,7 +144,6 @@ class Prefetcher:
             future.cancel()
 
     def warps(self, step: Step, placement: Placement) -> list[Warps]:
-        """Where each row of a step lies, as the workers work it out."""
         task = Task(self._rows.take(step.rows), [], self._rows.planned(step.rows, step.scale), placement, step)
         return [task.warps(number, ref) for number, ref in enumerate(task.refs.refs())]
 

@@ -165,7 +165,6 @@ class SampleJob:
             yield self.make_sample(sample._replace(values=values, draw=(epoch, sample.ref.row, 0)))
 
     def moves_pixels(self, sample: Sample) -> bool:
-        """Whether the transform does."""
         return self._transform is not None and self._transform.moves_pixels(self._warped(sample))
 
     def probe(self, task: Task, given: Mapping[str, bytes] | None = None) -> Forms | None:

@@ -113,7 +113,6 @@ def _stretched(pixels: Array, window: Box, size: Size) -> Array:
 
 
 def _around(pixels: Array, window: Box, *, margin: int) -> tuple[Array, Box]:
-    """The pixels that a filter needs for `window`, and the window within them."""
     top, left = max(int(window.top) - margin, 0), max(int(window.left) - margin, 0)
     bottom, right = int(window.top + window.height) + margin, int(window.left + window.width) + margin
     return pixels[top:bottom, left:right], window._replace(top=window.top - top, left=window.left - left)
@@ -174,7 +173,6 @@ class PixelForm(NamedTuple):
 
 
 def orient(pixels: Array, orientation: int) -> Array:
-    """Apply an EXIF orientation."""
     if orientation == 1:
         return pixels
     if orientation in _MIRRORED:

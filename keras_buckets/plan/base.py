@@ -78,8 +78,6 @@ class Step(NamedTuple):
 
 
 class PlanInput(NamedTuple):
-    """What a plan knows of each row."""
-
     sizes: IntArray  # Its (height, width) after the sizing rule.
     aspects: IntArray | None = None  # Its size before that rule, by which `"resize"` chooses its shape.
     fixed: bool = False  # The sizes are those that a transform gives, so `crop` and `scales` do not change them.
@@ -125,7 +123,6 @@ class Plan(abc.ABC):
         self.drawn_rows = np.arange(len(rows.sizes)) if rows.left_out is None else np.flatnonzero(~rows.left_out)
 
     def _count_draws(self) -> None:
-        """Work out how many rows each shape has in an epoch, once the shapes are known."""
         if self.batch_size % self.ranks.devices:
             problem = f"batch_size={self.batch_size} cannot be split over {self.ranks.devices} local devices."
             raise InputError(f"{problem} Pass a multiple of {self.ranks.devices}.")
@@ -154,7 +151,6 @@ class Plan(abc.ABC):
 
     @property
     def shape_of_size(self) -> IntArray:
-        """The shape number of each of `sizes`."""
         numbers = np.empty(len(self.sizes), np.int64)
         numbers[self.size_ids] = self.shape_ids
         return numbers
@@ -192,11 +188,9 @@ class Plan(abc.ABC):
         return settings, self.size_ids, self.sizes, self.shapes, *[self.rows.repeats] * (self.rows.repeats is not None)
 
     def shapes_in_use(self) -> int:
-        """The number of heights and widths that the batches have, at one scale."""
         return 1
 
     def step(self, epoch: int, index: int) -> Step:
-        """This rank's part of one step."""
         first, plan = self.ending if self.ending is not None and index >= self.ending[0] else (0, self)
         return plan._step(epoch, index - first)
 

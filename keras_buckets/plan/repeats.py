@@ -27,7 +27,6 @@ class Balance:
         self.counts = np.bincount(keys // len(totals), self._quotas).astype(np.int64)
 
     def draw(self, epoch: int, rng: np.random.Generator) -> IntArray:
-        """An epoch's rows, sorted by shape."""
         rows = rng.permutation(len(self._cells))
         rows = rows[stable_order(self._cells[rows])]
         starts, sizes = (np.repeat(array, self._quotas) for array in (starts_of(self._sizes), self._sizes))
@@ -59,9 +58,8 @@ class Repeats:
         return np.diff(epoch * self._ends.astype(np.int64) + np.searchsorted(offsets, self._ends % 1), prepend=0)
 
     def draw(self, epoch: int, rng: np.random.Generator) -> IntArray:
-        """An epoch's rows, sorted by shape."""
         turns = self._drawn_before(epoch + 1) - (before := self._drawn_before(epoch))
         before, starts, sizes = (np.repeat(each, turns) for each in (before, self._starts, self._sizes))
         further = np.bincount(starts + (before + places_in_runs(turns)) % sizes, minlength=len(self._rows))
         rows, shapes = (np.repeat(each, self._whole + further) for each in (self._rows, self._shapes))
-        return np.asarray(rows[np.lexsort((rows, shapes))])
+        return np.asarray(rows[np.lexsort((rows, shapes))], np.int64)

@@ -13,7 +13,6 @@ from keras_buckets.plan.base import Plan, Ranks
 
 
 def plan_on_ranks(plan: Plan, world_size: int, devices: int, batch_size: int | None) -> Plan:
-    """The plan that the first of other ranks has."""
     options = replace(plan.options, batch_size=batch_size)
     return type(plan)(plan.rows, options, Ranks(0, world_size, devices), fill_rare=plan.fill_rare)
 

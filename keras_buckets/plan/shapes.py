@@ -221,7 +221,6 @@ def _sides(name: str, values: ArrayLike) -> IntArray:
 
 
 def distinct_sizes(sizes: IntArray, counts: IntArray) -> tuple[IntArray, IntArray]:
-    """The different `sizes`, each with the sum of its `counts`."""
     _, first, ids = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
     return sizes[first], np.bincount(ids, counts).astype(np.int64)
 

@@ -28,7 +28,6 @@ def sized(sizes: IntArray, options: PixelOptions, *, stored: bool = False) -> In
 
 
 def scaled(sizes: IntArray, scale: float | FloatArray) -> IntArray:
-    """Sizes times one scale, or times a column of scales."""
     return np.asarray(np.maximum(sizes * scale + 0.5, 1).astype(np.int64))
 
 

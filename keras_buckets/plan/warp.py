@@ -19,8 +19,6 @@ TURNS = {0: 1, 90: 8, 180: 3, 270: 6}
 
 
 class Box(NamedTuple):
-    """A rectangle, in pixels."""
-
     top: float
     left: float
     height: float

@@ -130,7 +130,6 @@ def augmentations(image: Any, transform: Any, *, count: int = 7, seed: int = 0, 
 
 
 def new_figure(width: float, height: float) -> "Figure":
-    """Return an empty figure of this size in inches."""
     base = optional_module("matplotlib.figure", extra="plot").Figure
 
     def as_png(self: Any) -> bytes:

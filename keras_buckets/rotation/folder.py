@@ -81,7 +81,6 @@ class Copies:
                 self.entries[name] = Entry(source, stamp, source_digest, digest, [Verdict(*each) for each in verdicts])
 
     def record(self, name: str, entry: Entry) -> None:
-        """Add a copy that is on the disk to the journal."""
         with (self._out / JOURNAL).open("a") as file:
             file.write(json.dumps([name, *entry]) + "\n")
 

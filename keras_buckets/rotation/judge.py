@@ -42,7 +42,6 @@ class Verdict(NamedTuple):
 
 
 def as_table(verdicts: Iterable[tuple[str, Verdict]]) -> pd.DataFrame:
-    """A row for each file's name and verdict."""
     rows = [(name, *each) for name, each in verdicts]
     table = pd.DataFrame(rows, columns=["filename", *Verdict._fields], dtype=object)
     return table.astype({"page": "Int64", "angle": "Int64", "confidence": float})
@@ -115,7 +114,6 @@ class Judge:
         return list(zip(result["predicted"], result["confidence"], strict=True)), "" if calibrated else UNCALIBRATED
 
     def verdicts(self, pages: pd.DataFrame) -> list[Verdict]:
-        """A verdict for each row of an index."""
         numbers = pages["page"].tolist() if "page" in pages.columns else [0] * len(pages)
         answers, note = ([], "") if self._scorer or pages.empty else self._keras_answers(pages)
 

@@ -37,7 +37,6 @@ _STARTS = {TABLE: b"filename,page,action,angle,confidence", SHEET: _HEAD[:90].en
 
 
 def is_report(path: Path, folder: Path) -> bool:
-    """Whether this file is one of the reports of an earlier run into `folder`."""
     could_be = path.name in NAMES and path.parent == folder and path.is_file()
     return could_be and _STARTS[path.name] in path.read_bytes()[:99]
 

@@ -17,7 +17,6 @@ DOWNLOADS = contextvars.ContextVar["Downloads | None"]("downloads", default=None
 
 
 def storage_for(name: str, options: files.StorageOptions = None) -> Storage:
-    """The storage that holds the file or folder with this absolute name."""
     return RemoteSource(options) if files.is_url(name) else LocalSource()
 
 

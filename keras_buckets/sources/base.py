@@ -52,7 +52,6 @@ class Storage(Source, Protocol):
 
 
 def is_hidden_or_system_file(part: str) -> bool:
-    """Whether a file or folder of this name is hidden, or holds nothing of the user's."""
     return part.startswith(".") or part.lower() in _SYSTEM_FILES
 
 

@@ -57,7 +57,6 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def is_member(name: str) -> bool:
-    """Whether this is the name of an image in a container or in memory."""
     return "!" in name and _LOCATION.search(name) is not None
 
 
@@ -83,7 +82,6 @@ def warn_if_slow(names: Any) -> None:
 
 
 def member_of(name: str) -> str:
-    """The path of a member within its container."""
     path = files.own_path(name)
     return path[_found(path).end() :]
 

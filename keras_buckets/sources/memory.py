@@ -87,7 +87,6 @@ def hold(images: Sequence[tuple[str, Sequence[Any]]]) -> list[HeldName]:
 
 
 def living_blocks() -> list[Block]:
-    """All blocks of this process."""
     return list(_blocks.values())
 
 

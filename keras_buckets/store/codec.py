@@ -23,7 +23,6 @@ def checksum(data: Any) -> int:
 
 
 def encode(pixels: Array) -> tuple[int, bytes]:
-    """The codec and the bytes."""
     raw = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
     if raw.size < 2**30:  # An LZ4 block holds under 2 GB.
         packed = cramjam.lz4.compress_block(raw, mode="fast", acceleration=_ACCELERATION, store_size=False)
@@ -45,7 +44,6 @@ def decode(codec: int, data: Any, out: Array) -> None:
 
 
 def file_checksum(name: str) -> int:
-    """The checksum of a local file's bytes."""
     status = os.stat(name)
     return _file_checksum(name, (status.st_size, status.st_mtime))
 

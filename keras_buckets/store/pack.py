@@ -45,7 +45,6 @@ class Directory(NamedTuple):
 
 
 def stored_options(options: PixelOptions) -> dict[str, Any]:
-    """The options as the format names them."""
     common = {"color_mode": options.color_mode, "max_side": options.max_side, "interpolation": options.filter}
     return common | {"dtype": options.dtype} | options.measures() | ({"round_down": True} if options.round_down else {})
 
@@ -57,7 +56,6 @@ def folder_digests(folder: str, pack: str) -> list[int]:
 
 
 def local_pack_path(path: files.PathLike) -> str:
-    """The absolute path of a pack."""
     name = files.absolute(path)
     if files.is_url(name):
         raise InputError(f"A pack is read in many small parts, so it must be a local file, not {name}.")
@@ -98,7 +96,6 @@ class Pack:
         self._map = memoryview(mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ))
 
     def check_unchanged(self) -> None:
-        """Raise `PackError` if the file has been written to since it was opened."""
         start = self._filled(np.empty(HEADER.size, np.uint8), 0).tobytes()
         if self._check_header(start, os.fstat(self._file.fileno()).st_size)[2] != self._checksum:
             raise self._damaged("it was overwritten while in use")
@@ -124,7 +121,6 @@ class Pack:
         return count, directory, checksum
 
     def directory(self) -> Directory:
-        """The directory, checked."""
         data = self._filled(np.empty(self._size - self._directory, np.uint8), self._directory)
         if codec.checksum(data) != self._checksum:
             raise self._damaged("the checksum of its directory is wrong")
@@ -162,7 +158,6 @@ class Pack:
         return buffer
 
     def read(self, ref: ImageRef, out: Array) -> None:
-        """Fill `out` with one image."""
         bare = ref.codec == RAW and ref.length == out.nbytes
         data: Any
         if bare:

@@ -55,22 +55,11 @@ def build_pack(
 
     The pack serves any table of those images, whatever its labels, split, turns or batches. A sequence that reads it
     must have the same `color_mode`, `dtype`, `interpolation`, `max_side`, `height`, `min_side` and `area`. If the call
-    is stopped, calling again resumes it.
+    is stopped, calling again resumes it. Further options are as in `BucketSequence`.
 
     Args:
         index: An index file or DataFrame, or anything else that `build_index` takes.
         path: The local file to write.
-        color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
-        max_side: Larger images are shrunk until their long side has this many pixels.
-        interpolation: The filter for shrinking, as in `BucketSequence`.
-        dtype: The type of the pixels, as in `BucketSequence`.
-        directory: The folder in which relative file names are looked up.
-        x_col: The column of file names, or a container's column of images.
-        workers: The number of workers that decode. By default there is one for each core, up to 16.
-        storage_options: The settings that fsspec needs to open URLs.
-        height: The height to which the sequence will scale each image.
-        min_side: The short side to which the sequence will scale each image.
-        area: The number of pixels to which the sequence will scale each image.
         batch_format: That of the loader. Under `"transformers"`, `min_side` rounds the long side down.
     """
     given = {name: value for name, value in locals().items() if name in vars(PixelOptions())}

@@ -18,7 +18,6 @@ def normalise_column_name(name: object) -> str:
 
 
 def find_column(table: pd.DataFrame, name: Any) -> Any:
-    """The table's own spelling of the column `name`, or `None`."""
     if name in table.columns:
         return name
     alike = [column for column in table.columns if normalise_column_name(column) == normalise_column_name(name)]

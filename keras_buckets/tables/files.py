@@ -109,7 +109,6 @@ def _records(document: Any, x_col: str) -> Any:
 
 
 def check_writable(name: str) -> None:
-    """Refuse a name whose suffix is of no format that can be written."""
     if files.suffix(name) not in WRITABLE_SUFFIXES:
         raise InputError(f"{name}: the suffix picks the format, and must be one of {', '.join(WRITABLE_SUFFIXES)}.")
 

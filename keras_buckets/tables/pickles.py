@@ -75,7 +75,6 @@ class _TableUnpickler(pickle.Unpickler):
 
 
 def load(data: bytes, *, trusted: bool) -> pd.DataFrame:
-    """The DataFrame in a pickle."""
     table = pd.read_pickle(io.BytesIO(data)) if trusted else _TableUnpickler(io.BytesIO(data)).load()
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"it holds a {type(table).__name__}, not a DataFrame")

@@ -10,8 +10,6 @@ Buffer = NDArray[np.uint8]
 
 
 class RunsIn(enum.Enum):
-    """Where a job runs."""
-
     CALLER = enum.auto()
     THREAD = enum.auto()
     PROCESS = enum.auto()

@@ -31,7 +31,6 @@ _LENGTH = struct.Struct("<Q")
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
-    """Write one message."""
     pipe.write(_LENGTH.pack(len(message)))
     pipe.write(message)
     pipe.flush()
@@ -159,7 +158,6 @@ class Process:
         self._send(job)
 
     def send(self, request: object) -> None:
-        """Queue one task."""
         with pickling_for_workers():
             message = pickle.dumps(request, protocol=5)
         self._send(message)
@@ -192,7 +190,6 @@ class Process:
             self._process.wait(5)
 
     def close_pipes(self) -> None:
-        """For the thread that used them, when it is done."""
         for pipe in (self._requests, self._replies):
             with contextlib.suppress(OSError):
                 pipe.close()

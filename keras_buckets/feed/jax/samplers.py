@@ -23,7 +23,6 @@ def typed_key(rng_key: Any) -> Any:
 
 
 def seed_of(rng_key: Any) -> int:
-    """The key's bits as a seed for NumPy, so that workers need no JAX."""
     return int.from_bytes(np.asarray(jax.random.key_data(typed_key(rng_key)), ">u4").tobytes(), "big")
 
 

@@ -88,7 +88,6 @@ class EpochClock:
         self._half_read = False
 
     def set_epoch(self, epoch: int) -> None:
-        """The user chooses the epoch."""
         with _lock:
             self._move_to(epoch)
             self._goes_on = self._just_set = True
@@ -98,13 +97,11 @@ class EpochClock:
         self._sync()
 
     def loaded(self) -> None:
-        """Note that the cursor has been moved to a saved position."""
         with _lock:
             self._sync()
             self._goes_on = True
 
     def fit_is_running(self) -> bool:
-        """Whether a `fit` is training on this sequence now."""
         if self._training is not None and not keras_internals.is_training(self._training()):
             self._training = None
         return self._training is not None
@@ -203,7 +200,6 @@ class EpochClock:
             return consumer, self.cursor.epoch if consumer.epoch is None else consumer.epoch
 
     def handed_out(self, consumer: Consumer, epoch: int, index: int) -> None:
-        """Note that a batch has been loaded and given to its consumer."""
         with _lock:
             if consumer.guest or consumer.probing or epoch != self.cursor.epoch:
                 return

@@ -18,7 +18,6 @@ from keras_buckets.feed.ranks import Engine, keras_engine
 
 
 def refuse_what_keras_gets_wrong(engine: Engine, call: keras_internals.KerasCall) -> None:
-    """Check the setup at the start of a `fit`, `evaluate` or `predict`."""
     if engine.ranks.world_size == 1:
         return
     if engine.name == "tensorflow":

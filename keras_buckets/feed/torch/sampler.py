@@ -24,23 +24,14 @@ class BucketBatchSampler(Resumable):
     """A `batch_sampler` for PyTorch's `DataLoader` that gives batches of one shape.
 
     Item i of your dataset must be row i of the index. Each finished pass over the sampler is followed by the
-    next epoch, unless `set_epoch` names another.
+    next epoch, unless `set_epoch` names another. Further options are as in `BucketSequence`.
 
     Args:
         index: An index, or an `ImageDataset`, whose readable rows and sizes are then used.
-        batch_size: The most rows in a batch, for each process. `None` keeps the index's `batch_idx`, or means 32.
-        directory: The folder in which relative file names are looked up.
-        shuffle: Whether each epoch mixes the rows of each shape, and the order of the batches.
-        seed: Together with the epoch, it decides the order.
         max_shapes: The images are grouped into at most this many shapes. Your `collate_fn` must then pad each image to
             `shape(row)`. `"auto"` chooses their number, as in `BucketSequence`.
-        shapes: The shapes to use, each as (height, width), if you want to choose them yourself.
-        multiple_of: Both sides of every shape are multiples of this number.
-        pixels_per_batch: The most pixels in a batch. Large shapes then get fewer images.
         remainder: What happens to the short last batch of each shape: `"keep"`, `"drop"` or `"fill"`. With `"fill"` or
             several processes, a batch may end in repeated rows, which `weights(step)` marks.
-        rank: The number of this process, if several train together. By default the running framework is asked.
-        world_size: The number of processes that train together. By default the running framework is asked.
     """
 
     def __init__(

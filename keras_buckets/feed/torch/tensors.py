@@ -20,8 +20,6 @@ def _widened(array: Any) -> Any:
 
 
 class Tensors(Framework):
-    """`framework="torch"`."""
-
     data_format, compiles_each_shape = "channels_first", False
 
     def engine(self) -> Engine:

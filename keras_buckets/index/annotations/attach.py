@@ -147,7 +147,6 @@ def annotated_table(finder: ImageFinder, source: Any, options: ScanOptions, x_co
 
 
 def _matched(entries: list[Annotated], finder: ImageFinder, options: ScanOptions) -> dict[str, Annotated]:
-    """The entry of each image, in the order of the annotations."""
     if not entries:
         raise InputError("The annotations list no image.")
     matched, missing = dict[str, Annotated](), []

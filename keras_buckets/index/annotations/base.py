@@ -30,8 +30,6 @@ class Shape(NamedTuple):
 
 @dataclass
 class Annotated:
-    """The objects of one image."""
-
     names: list[str]  # What the image may be called, the likeliest first. A name need not have a suffix.
     where: str  # The file, and the place in it, for messages.
     size: tuple[float, float] | None = None  # The (height, width) that the annotation states, if it does.

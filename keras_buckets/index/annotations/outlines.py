@@ -47,7 +47,6 @@ def checked_outlines(cell: Any) -> list[Any]:
 
 
 def box_around(outline: Any) -> Array:
-    """Its corners."""
     if isinstance(outline, dict):
         return np.asarray(coco_mask.toBbox(outline).reshape(2, 2).cumsum(axis=0).ravel())
     points = np.concatenate(outline).reshape(-1, 2)

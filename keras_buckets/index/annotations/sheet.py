@@ -105,7 +105,6 @@ def _first_of(table: pd.DataFrame, *names: str) -> Any:
 
 
 def _numbers(table: pd.DataFrame, names: list[Any]) -> Any:
-    """NaN for empty cells."""
     values = np.column_stack([to_numbers(table[name]).to_numpy(float, na_value=np.nan) for name in names])
     if (row := first_true((~np.isfinite(values) & table[names].notna().to_numpy()).any(axis=1))) is not None:
         problem = f"{row_name(table, row)}: {names} must be numbers, not {table[names].astype(str).iloc[row].tolist()}."

@@ -36,7 +36,6 @@ class Container:
         self._scanner = Scanner(options, {})
 
     def open(self) -> IO[bytes]:
-        """The file, for reading from start to end."""
         self.size, self._mtime = self._storage.stat(self.name)
         buffer = _REMOTE_BUFFER if files.is_url(self.name) else _BUFFER
         return io.BufferedReader(files.PartsFile(self.read_part, self.size), buffer)
@@ -71,5 +70,4 @@ def plain_path(member: str) -> str:
 
 
 def check_size(size: int, what: str) -> None:
-    """Refuse a part of a container before it is read, if it is over the limit."""
     within_limit("MAX_MEMBER_BYTES", size, f"bytes in {what}")

@@ -100,7 +100,6 @@ class _Page(NamedTuple):
 
 
 def pages_of(container: Container, start: int, end: int) -> Iterator[_Page]:
-    """The pages of the column chunk that lies between `start` and `end`."""
     if not 0 <= start <= end <= container.size:
         raise ImageError("its footer points outside the file")
     while start < end:

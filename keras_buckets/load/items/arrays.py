@@ -94,7 +94,6 @@ def _take(data: Any, rows: Any) -> Any:
 
 
 def named_arrays(data: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The arrays in a tuple or dict, each with its name."""
     if isinstance(data, tuple | dict):
         for key, part in data.items() if isinstance(data, dict) else enumerate(data):
             yield from named_arrays(part, f"{name}[{key!r}]")

@@ -30,6 +30,7 @@ class ImageDataset:
     """The images of an index one at a time, for `JaxDataLoader` and PyTorch's `DataLoader`.
 
     `dataset[i]` is `(image, label)`, and the image has the shape (height, width, channels).
+    Further options are as in `BucketSequence`.
 
     Args:
         index: An index, a folder, or a list of paths.
@@ -37,14 +38,9 @@ class ImageDataset:
         y_col: The column of labels. The default is `label`. If the table has no column of your own, each file's
             folder is its class.
         label_mode: The kind of target, as in `BucketSequence`. With `None`, an item is the image alone.
-        class_names: The classes, in the order of their numbers. By default they are as declared, or else sorted.
         color_mode: `"grayscale"`, `"rgb"` or `"rgba"`.
-        max_side: Larger images are shrunk until their long side has this many pixels.
         verify: Whether every image is decoded once at the start, to find damaged pixels before training does.
         on_error: With `"skip"`, unreadable files are left out, and a warning lists them. By default they are an error.
-        directory: The folder in which relative file names are looked up.
-        storage_options: The settings that fsspec needs to open URLs.
-        interpolation: The filter for `max_side`, as in `BucketSequence`.
 
     Attributes:
         table: The index of the images that were kept.
@@ -112,7 +108,6 @@ class ImageDataset:
 
 
 def _readable(table: pd.DataFrame, options: ScanOptions) -> Any:
-    """Whether each row's image can be decoded."""
     rows = Rows(table)
     verdicts = decode_all(rows, workers=None, storage_options=options.storage_options)
     report_unreadable([message for kind, message in verdicts if kind != "ok"], len(verdicts), options)

@@ -52,7 +52,6 @@ def reading_for(seed: int, epoch: int, row: int) -> Iterator[None]:
 
 
 def loader_is_reading() -> bool:
-    """Whether the caller is within `reading_for`."""
     return getattr(_loader, "draw", None) is not None
 
 
@@ -177,7 +176,6 @@ class DatasetJob:
 
 
 def unpack(result: tuple[int, Any, list[Any] | None], buffer: Buffer) -> Any:
-    """The batch. Its arrays are views of the buffer."""
     _, batch, places = result
     if places is None:
         return batch
