@@ -11,7 +11,7 @@ from .errors import InputError as InputError
 from .errors import PackError as PackError
 from .errors import WorkerError as WorkerError
 from .feed.iterable import BucketLoader as BucketLoader
-from .feed.keras.arrays import ArraySequence as ArraySequence
+from .feed.keras.base import ArraySequence as ArraySequence
 from .feed.keras.buckets import BucketSequence as BucketSequence
 from .feed.keras.buckets import TrainingDataGenerator as TrainingDataGenerator
 from .feed.results import to_coco as to_coco

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import Array, IntArray, object_column
+from keras_buckets.arrays import Array, IntArray, leaves, mapped, object_column, to_numpy
 from keras_buckets.errors import InputError, optional_module
 from keras_buckets.feed.arrange import model_inputs
 from keras_buckets.feed.iterable import BucketLoader
-from keras_buckets.nested import leaves, mapped, to_numpy
 from keras_buckets.options import TRANSFORMERS
 from keras_buckets.patching import patched
 

@@ -13,8 +13,7 @@ from keras_buckets.arrays import Array, FloatArray, IntArray, group_sizes
 from keras_buckets.errors import InputError, within_limit
 from keras_buckets.index import columns
 from keras_buckets.options import PixelOptions, PlanOptions
-from keras_buckets.pixels.image_ref import ImageRef, RefBlock
-from keras_buckets.pixels.survey import Survey
+from keras_buckets.pixels.decode import ImageRef, RefBlock, Survey
 from keras_buckets.plan.base import ALONE, Plan, PlanInput, Ranks
 from keras_buckets.plan.patches import kind_of_plan
 from keras_buckets.plan.sizing import scaled, sized

@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["keras_buckets"]):
     import keras_buckets as kb
     import keras_buckets.index.build
     from keras_buckets.formats.registry import identify, read_headers
-    from keras_buckets.index.containers import parquet_pages, read, tfrecord
+    from keras_buckets.index.containers import parquet, read, tfrecord
     from keras_buckets.index.scan import Scanned, ScanOptions
     from keras_buckets.rows import Rows
     from keras_buckets.sources import source_for
@@ -104,13 +104,13 @@ def fuzz_pages(data: bytes) -> None:
     """The walkers of Parquet's footer and page headers, and of Snappy, alone. Reading past the end is an IndexError."""
     container = SimpleNamespace(size=len(data), read_part=lambda offset, length: data[offset : offset + length])
     with contextlib.suppress(kb.InputError):
-        for found in parquet_pages.pages_of(container, 0, len(data)):
+        for found in parquet.pages_of(container, 0, len(data)):
             assert min(found[:3]) >= 0 and found.offset + found.stored <= len(data)
     with contextlib.suppress(kb.InputError):
         if len(data) >= 8:
-            parquet_pages.chunks_of(container)
+            parquet.chunks_of(container)
     with contextlib.suppress(kb.InputError, IndexError):
-        assert (starts := parquet_pages.snappy_blocks(data)) == sorted(starts)
+        assert (starts := parquet.snappy_blocks(data)) == sorted(starts)
 
 
 def fuzz_annotations(data: bytes) -> None:

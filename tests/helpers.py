@@ -14,7 +14,7 @@ import psutil
 from PIL import Image
 
 import keras_buckets as kb
-from keras_buckets.nested import leaves
+from keras_buckets.arrays import leaves
 
 ROOT = Path(__file__).parent.parent
 MIXED = [(8, 8), (8, 12), (8, 8), (12, 8), (8, 8), (8, 12), (8, 8), (8, 8), (12, 8), (8, 12), (8, 8)]

@@ -16,7 +16,7 @@ from keras_buckets.index.store import open_index
 from keras_buckets.options import MEASURES, PixelOptions, PlanOptions
 from keras_buckets.plan.base import Plan
 from keras_buckets.rows import Rows
-from keras_buckets.tables.columns import require_column
+from keras_buckets.tables.cells import require_column
 
 
 class Result(NamedTuple):

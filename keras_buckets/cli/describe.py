@@ -18,8 +18,7 @@ from keras_buckets.options import AUTO, MEASURES, PixelOptions, PlanOptions
 from keras_buckets.plan.summary import summarise
 from keras_buckets.rows import Rows
 from keras_buckets.sources import storage_for
-from keras_buckets.store.verify import find_faults
-from keras_buckets.store.writer import build_pack
+from keras_buckets.store.writer import build_pack, find_faults
 
 _LISTED = 10
 _SHAPE_COUNTS = (1, 2, 4, 8, 16, 32)

@@ -13,7 +13,7 @@ from keras_buckets.index import columns
 from keras_buckets.index.scan import chosen_reading
 from keras_buckets.options import TRANSFORMS
 from keras_buckets.tables import files as tables
-from keras_buckets.tables.columns import find_column
+from keras_buckets.tables.cells import find_column
 
 
 def predict(options: Namespace) -> Result:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_buckets.arrays import Array, BoolArray, Size
+from keras_buckets.arrays import Array, BoolArray, Size, mapped, to_numpy
 from keras_buckets.box_formats import from_xyxy, to_xyxy
 from keras_buckets.errors import InputError
 from keras_buckets.feed.ranks import Engine, running_engine
@@ -14,7 +14,6 @@ from keras_buckets.fields.base import Weights
 from keras_buckets.fields.collection import SINGLE, Fields
 from keras_buckets.fields.restoring import Scoring
 from keras_buckets.load.assemble import Batch, BatchInfo
-from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import IMAGE_KEY, TORCHVISION, TRANSFORMERS, Options
 
 _IGNORED_CLASS, _IGNORED_PIXEL = -100, 255

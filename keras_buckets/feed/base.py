@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from keras_buckets import files
+from keras_buckets.arrays import to_numpy
 from keras_buckets.config import ConfigLike, keywords_from, make_config
 from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.feed import predict
@@ -27,17 +28,17 @@ from keras_buckets.index.scan import ScanOptions, check_reading, chosen_reading,
 from keras_buckets.index.store import open_index
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.old_states import migrated
-from keras_buckets.nested import to_numpy
 from keras_buckets.options import Options, options_that_are
 from keras_buckets.plan.base import Plan
 from keras_buckets.plan.summary import Summary
 from keras_buckets.state import Cursor, Resumable, State
-from keras_buckets.tables.columns import find_column
+from keras_buckets.tables.cells import find_column
+from keras_buckets.workers.pool import Closing
 
 _OURS = ("_chosen", "_config_only", "_left_behind", "_table_copy")  # Collections that are nothing of a subclass.
 
 
-class BaseLoader(Resumable):
+class BaseLoader(Resumable, Closing):
     """Presents a `Loader` to one framework. `_options` are the user's own, before any default is filled in."""
 
     _options: Options
@@ -118,9 +119,8 @@ class BaseLoader(Resumable):
         return other
 
     def _loader_for_predicting(self, engine: Engine, model: Any) -> Loader:
-        loader = self._bucket_loader
-        full, crop = predict.needs_full_batches(model), predict.needs_the_crop(model, loader.options)
-        loader = loader.for_predicting(engine.ranks, full=full, crop=crop)
+        needs = predict.fixed_inputs(model, self._bucket_loader.options)
+        loader = self._bucket_loader.for_predicting(engine.ranks, **needs)
         predict.refuse_chance(loader)
         return loader
 
@@ -271,12 +271,6 @@ class BaseLoader(Resumable):
     def close(self) -> None:
         """End the workers and free the cache. They start again if you read another batch. `with` calls this for you."""
         self._bucket_loader.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
 
 def open_table(index: IndexLike, options: Options) -> tuple[pd.DataFrame, str]:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keras_buckets.nested import by_path, leaves
+from keras_buckets.arrays import by_path, leaves
 
 # For each output, by its position and by any name: True for logits, False for probabilities, or None.
 Kinds = dict[int | str, bool | None]

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_buckets import files
-from keras_buckets.arrays import Array, IntArray, object_column
+from keras_buckets.arrays import Array, IntArray, by_path, leaves, mapped, object_column, to_numpy
 from keras_buckets.errors import InputError, counted
 from keras_buckets.feed.arrange import arrange
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.patch_layout import by_image
-from keras_buckets.load.pipelines import is_random
-from keras_buckets.nested import by_path, leaves, mapped, to_numpy
+from keras_buckets.load.transforms import is_random
 from keras_buckets.options import Options, PlanOptions
 from keras_buckets.plan.base import Slots
 from keras_buckets.plan.placement import Warps
@@ -31,18 +30,12 @@ _PARTS, _MOST_BATCHES = 64, 32
 _SAMPLED = 4096
 
 
-def needs_full_batches(model: Any) -> bool:
-    """Whether this is a Keras model whose input fixes the batch size."""
-    inputs = getattr(model, "inputs", None) if hasattr(model, "predict_on_batch") else None
-    return any(each.shape[0] is not None for each in leaves(inputs or []))
-
-
-def needs_the_crop(model: Any, options: Options) -> bool:
-    """Whether this is a Keras model whose input fixes the size of the images at that of `crop`."""
-    inputs = getattr(model, "inputs", None) if hasattr(model, "predict_on_batch") else None
+def fixed_inputs(model: Any, options: Options) -> dict[str, bool]:
+    """Whether this is a Keras model whose input needs `full` batches, and whether it has the size of the `crop`."""
+    inputs = leaves((getattr(model, "inputs", None) if hasattr(model, "predict_on_batch") else None) or [])
     sides = slice(2, 4) if options.batch.channels_first else slice(1, 3)
-    is_fixed = any(tuple(each.shape[sides]) == options.plan.crop for each in leaves(inputs or []))
-    return is_fixed and options.sample.output_size is None
+    crop = options.sample.output_size is None and any(tuple(each.shape[sides]) == options.plan.crop for each in inputs)
+    return {"full": any(each.shape[0] is not None for each in inputs), "crop": crop}
 
 
 def refuse_chance(loader: Loader) -> None:
@@ -220,7 +213,8 @@ class PredictionParts:
                     rows, columns, *_ = predictor.predicted(range(batches)[start : start + length], known)
                     self._write(name, {"rows": np.array(rows), **_as_arrays(rows, columns)})
                 bar.update()
-        engine.wait_for_all()
+        if engine.gather is not None:  # So every rank waits for all parts.
+            engine.gather(np.zeros(1, np.int32))
 
     def _write(self, name: str, arrays: dict[str, Any]) -> None:
         if any(array.dtype.hasobject for array in arrays.values()):

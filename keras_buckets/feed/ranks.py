@@ -34,10 +34,6 @@ class Engine:
     def alone(self) -> "Engine":
         return Engine(Ranks(devices=self.ranks.devices), self.name)
 
-    def wait_for_all(self) -> None:
-        if self.gather is not None and self.ranks.world_size > 1:
-            self.gather(np.zeros(1, np.int32))
-
     def check_agreement(self, fingerprint: str, epoch: int) -> None:
         """Fail on every rank if any two would plan differently. Every rank has to call this."""
         if self.gather is None or self.ranks.world_size == 1:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pycocotools.mask
 
-from keras_buckets.arrays import Array, IntArray, first_true, object_column
+from keras_buckets.arrays import Array, IntArray, first_true, object_column, to_numpy
 from keras_buckets.box_formats import from_xyxy, to_xyxy
 from keras_buckets.errors import InputError
 from keras_buckets.feed import logits
@@ -22,8 +22,7 @@ from keras_buckets.fields.restoring import Scoring
 from keras_buckets.index.classes import class_numbers
 from keras_buckets.index.columns import RESERVED, integers
 from keras_buckets.load.loader import Loader
-from keras_buckets.nested import to_numpy
-from keras_buckets.tables.columns import find_column, noted, require_column
+from keras_buckets.tables.cells import find_column, noted, require_column
 
 _SYNONYMS = {"classes": "labels", "confidence": "scores"}
 

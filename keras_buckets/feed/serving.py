@@ -26,9 +26,7 @@ from keras_buckets.load.assemble import Assembler, Loaded
 from keras_buckets.load.patch_layout import layout_of
 from keras_buckets.load.sample import Forms, SampleJob, Task, adopt
 from keras_buckets.options import Options
-from keras_buckets.pixels.decode import as_image_error
-from keras_buckets.pixels.image_ref import RefBlock
-from keras_buckets.pixels.survey import options_for
+from keras_buckets.pixels.decode import RefBlock, as_image_error, options_for
 from keras_buckets.plan.base import PlanInput, Step
 from keras_buckets.plan.patches import kind_of_plan
 from keras_buckets.plan.placement import Placement

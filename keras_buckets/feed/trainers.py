@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from keras_buckets.arrays import BoolArray
-from keras_buckets.nested import leaves, mapped
+from keras_buckets.arrays import BoolArray, leaves, mapped
 from keras_buckets.patching import outwards
 
 

@@ -12,7 +12,7 @@ from keras_buckets.arrays import ALIGNMENT, Array, BoolArray, FloatArray, IntArr
 from keras_buckets.errors import InputError
 from keras_buckets.fields.restoring import Outputs, Restorer, Scoring
 from keras_buckets.options import Options
-from keras_buckets.pixels.image_ref import ImageRef
+from keras_buckets.pixels.decode import ImageRef
 from keras_buckets.plan.warp import Warp
 from keras_buckets.store.cache import ImageReader
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError, one_of
-from keras_buckets.fields import classes, maps, masks, numbers, objects, raster, text
+from keras_buckets.fields import classes, masks, numbers, objects, raster, text
 from keras_buckets.fields.base import Columns, Field, FieldSpec, WorkerField
 from keras_buckets.fields.raster import Image
 from keras_buckets.options import IMAGE_KEY, OF_EACH_PICTURE, FieldOptions, Options
@@ -22,7 +22,7 @@ LABEL_MODES: dict[str, type[Field]] = {
     "boxes": objects.Boxes,
     "keypoints": objects.Keypoints,
     "instances": objects.Instances,
-    "map": maps.Map,
+    "map": masks.Map,
     "segmentation": masks.Mask,
     "image": raster.Picture,
 }

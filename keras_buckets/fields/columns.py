@@ -15,8 +15,16 @@ from keras_buckets.index.classes import class_numbers, declared_classes, encode,
 from keras_buckets.index.columns import absolute_names, integers
 from keras_buckets.index.scan import Scanned, ScanOptions, scan
 from keras_buckets.options import FieldOptions
-from keras_buckets.tables.cells import as_list, is_empty, label_lists, to_numbers
-from keras_buckets.tables.columns import find_column, noted, require_column, row_name
+from keras_buckets.tables.cells import (
+    as_list,
+    find_column,
+    is_empty,
+    label_lists,
+    noted,
+    require_column,
+    row_name,
+    to_numbers,
+)
 
 _PAIRS_TRIED = 8
 _NEARLY_ALL, _ENOUGH_ROWS = 0.8, 50

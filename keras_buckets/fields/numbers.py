@@ -12,8 +12,7 @@ from keras_buckets.arrays import Array, Size
 from keras_buckets.errors import InputError
 from keras_buckets.fields.base import ArraySpec, BatchContext, Columns, Field, Geometry, Weights, WorkerField
 from keras_buckets.fields.restoring import Outputs, Restorer, Scoring, as_matrix, first_shape
-from keras_buckets.pixels.decode import as_image_error
-from keras_buckets.pixels.image_ref import ImageRef
+from keras_buckets.pixels.decode import ImageRef, as_image_error
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import read_file
 from keras_buckets.store.cache import ImageReader

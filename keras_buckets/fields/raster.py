@@ -18,10 +18,8 @@ from keras_buckets.formats.base import Format, Header
 from keras_buckets.formats.registry import identify, read_headers
 from keras_buckets.index.names import NameFinder
 from keras_buckets.options import MEAN, OF_EACH_PICTURE, Options
-from keras_buckets.pixels.decode import Decoder, as_image_error
+from keras_buckets.pixels.decode import Decoder, ImageRef, as_image_error, options_for
 from keras_buckets.pixels.geometry import PixelForm, Scaling, orient, warped
-from keras_buckets.pixels.image_ref import ImageRef
-from keras_buckets.pixels.survey import options_for
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import read_file, source_for
 from keras_buckets.store.cache import ImageReader

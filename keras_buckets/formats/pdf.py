@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError, limit, optional_module, within_limit
-from keras_buckets.formats import fax
+from keras_buckets.formats import tiff
 from keras_buckets.formats.base import Decoded, Format, Header, Request, from_bits, from_flags, no_such_page
 from keras_buckets.formats.jpeg import Jpeg
 
@@ -314,7 +314,7 @@ class Pdf(Format):
 def _decoded(scan: Scan, request: Request) -> Decoded:
     size = scan.height, scan.width
     if scan.coding == "group 4":
-        return Decoded(from_flags(fax.decode([scan.data], size, fax.GROUP_4, {}), set_is_white=scan.inverted))
+        return Decoded(from_flags(tiff.decode([scan.data], size, tiff.GROUP_4, {}), set_is_white=scan.inverted))
     if scan.coding == "jpeg":
         file, header = Jpeg().page(io.BytesIO(scan.data), scan.data, 0)
         if (header.size, header.channels, header.bits) != (size, scan.channels, 8):

@@ -1,10 +1,12 @@
 """TIFF files. The pages are found here, several times as fast as a library does, and tifffile decodes their samples."""
 
 import copy
+import itertools
+import logging
 import math
 import struct
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
@@ -14,9 +16,17 @@ from PIL import Image
 from keras_buckets import files
 from keras_buckets.arrays import Array
 from keras_buckets.errors import ImageError, limit, within_limit
-from keras_buckets.formats import base, exif, fax
+from keras_buckets.formats import base, exif
 from keras_buckets.formats.base import Decoded, Format, Header, Request, Samples, Version
 
+GROUP_4 = 4
+COMPRESSIONS = (2, 3, GROUP_4)
+# The tags that a decoder needs: FillOrder, RowsPerStrip, T4Options, T6Options, TileWidth and TileLength.
+LAYOUT_TAGS = (266, 278, 292, 293, 322, 323)
+_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _TILE_WIDTH = 256, 257, 258, 259, 262, 322
+_STRIP_TAGS, _TILE_TAGS = (273, 279), (324, 325)  # Offsets and lengths.
+_LONG = 4
+_decoding, _logger = threading.local(), logging.getLogger("imagecodecs")
 # Values of the tags Photometric, Compression and ExtraSamples.
 WHITE_IS_ZERO, _GREY, RGB, _PALETTE, _CMYK, YCBCR, LAB, ICC_LAB = 0, 1, 2, 3, 5, 6, 8, 9
 JPEGS, LOG_LUMINANCE = (6, 7, 33007, 34892), (32844, 32845)
@@ -26,6 +36,43 @@ _SENSOR_DATA = (32803, 34892)  # Values of the tag Photometric.
 _UNCOMPRESSED, _OLD_JPEG = 1, 6
 _RAW = "a camera's raw file, which holds no picture but a preview. Export it as TIFF, PNG or JPEG"
 _THUMBNAIL_OR_MASK = 0b101
+
+
+def _note_or_log(message: Any, *more: Any, log: Any = _logger.warning, **named: Any) -> None:
+    """libtiff only warns of damaged rows. Its warnings are taken before logging's settings can drop them."""
+    if (faults := getattr(_decoding, "faults", None)) is None:
+        return log(message, *more, **named)  # type: ignore[no-any-return]
+    faults.append(message)
+
+
+_logger.warning = _note_or_log  # type: ignore[assignment]
+
+
+def decode(parts: Sequence[bytes], size: tuple[int, int], compression: int, layout: Mapping[int, int]) -> Array:
+    """A page's strips or tiles as a boolean (height, width, 1), true in the runs that the coding calls black.
+    libtiff takes only whole files, so the parts are put into a small one."""
+    import imagecodecs
+
+    height, width = size
+    *starts, end = itertools.accumulate(lengths := [len(part) for part in parts], initial=8)
+    tables = struct.pack(f"<{2 * len(parts)}I", *starts, *lengths)
+    single = {_WIDTH: width, _HEIGHT: height, _BITS: 1, _COMPRESSION: compression, _PHOTOMETRIC: 0, **layout}
+    entries = [(tag, _LONG, 1, value) for tag, value in single.items()]
+    places = (starts[0], lengths[0]) if len(parts) == 1 else (end, end + 4 * len(parts))
+    for tag, place in zip(_TILE_TAGS if _TILE_WIDTH in layout else _STRIP_TAGS, places, strict=True):
+        entries.append((tag, _LONG, len(parts), place))
+    directory = [struct.pack("<H", len(entries)), *(struct.pack("<HHII", *entry) for entry in sorted(entries))]
+    data = b"".join([b"II*\0", struct.pack("<I", end + len(tables)), *parts, tables, *directory, bytes(4)])
+    _decoding.faults = faults = list[object]()
+    try:
+        black: Array = imagecodecs.tiff_decode(data, verbose=True)
+    except imagecodecs.TiffError as error:
+        faults.append(error)
+    finally:
+        del _decoding.faults
+    if faults:
+        raise ImageError(f"its fax-coded pixels are damaged ({faults[0]})")
+    return black.reshape(height, width, 1)
 
 
 def described(page: Any) -> Samples:
@@ -255,7 +302,7 @@ def samples_of(page: Any) -> Array:
     import imagecodecs
     import tifffile
 
-    if page.compression in fax.COMPRESSIONS and page.bitspersample == page.samplesperpixel == 1:
+    if page.compression in COMPRESSIONS and page.bitspersample == page.samplesperpixel == 1:
         return _fax(page)
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
         try:
@@ -301,8 +348,8 @@ def _fax(page: Any) -> Array:
     for start, length in zip(page.dataoffsets, page.databytecounts, strict=False):
         file.seek(start)
         parts.append(file.read(length))
-    layout = {tag: int(page.tags.valueof(tag)) for tag in fax.LAYOUT_TAGS if tag in page.tags}
-    return fax.decode(parts, (page.imagelength, page.imagewidth), page.compression, layout)
+    layout = {tag: int(page.tags.valueof(tag)) for tag in LAYOUT_TAGS if tag in page.tags}
+    return decode(parts, (page.imagelength, page.imagewidth), page.compression, layout)
 
 
 def _needs_libtiff(page: Any) -> bool:

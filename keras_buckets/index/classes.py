@@ -12,8 +12,17 @@ import pandas as pd
 from keras_buckets.arrays import FloatArray, IntArray
 from keras_buckets.errors import InputError, counted, finite_number, listing, warn
 from keras_buckets.index.columns import RESERVED, box_columns, image_ids
-from keras_buckets.tables.cells import SHEET_ERROR, as_list, class_name, is_empty, missing_numbers
-from keras_buckets.tables.columns import find_column, note, noted, row_name
+from keras_buckets.tables.cells import (
+    SHEET_ERROR,
+    as_list,
+    class_name,
+    find_column,
+    is_empty,
+    missing_numbers,
+    note,
+    noted,
+    row_name,
+)
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _WHOLE = re.compile(r"([+-]?(?:0|[1-9]\d{0,400}))(\.0*)?", re.ASCII)

@@ -15,8 +15,7 @@ from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import scan
 from keras_buckets.sources.locations import is_member
 from keras_buckets.sources.memory import HeldName, hold
-from keras_buckets.tables.cells import is_empty
-from keras_buckets.tables.columns import find_column, row_name
+from keras_buckets.tables.cells import find_column, is_empty, row_name
 
 RESERVED = (*"width height wxh batch_idx file_size file_mtime orientation turn page".split(), *scan.COLUMNS.values())
 # For each integer column: the least and greatest value, and what an empty cell or absent column means.

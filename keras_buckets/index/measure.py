@@ -12,7 +12,7 @@ from keras_buckets.arrays import IntArray, first_true, places_in_runs, starts_of
 from keras_buckets.errors import ImageError, InputError, counted, listing, warn
 from keras_buckets.index.columns import RESERVED, integers, reserved_error, text_column
 from keras_buckets.index.scan import COLUMNS, Scanned, ScanOptions, record_reading, scan
-from keras_buckets.tables.columns import row_name
+from keras_buckets.tables.cells import row_name
 
 
 def is_index(table: pd.DataFrame) -> bool:

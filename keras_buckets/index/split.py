@@ -23,7 +23,7 @@ from keras_buckets.index.measure import is_index
 from keras_buckets.progress import map_files
 from keras_buckets.sources import source_for, storage_for
 from keras_buckets.sources.locations import is_member, location_of
-from keras_buckets.tables.columns import find_column, require_column
+from keras_buckets.tables.cells import find_column, require_column
 
 ANGLES = (0, 90, 180, 270)
 _SAMPLE = 16 * 1024

@@ -10,15 +10,14 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.errors import InputError, column_names, without_passwords
 from keras_buckets.index import columns
+from keras_buckets.index.annotations.objects import with_stated_objects
 from keras_buckets.index.annotations.outlines import with_annotations_restored
-from keras_buckets.index.annotations.sheet import with_stated_objects
-from keras_buckets.index.build import IndexLike, build, finish
+from keras_buckets.index.build import IndexLike, build, finish, is_table
 from keras_buckets.index.classes import check_labels
-from keras_buckets.index.gather import is_table
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.scan import COLUMNS, DEFAULTS, MIXED, Scanned, ScanOptions, reading_of
 from keras_buckets.sources.locations import is_member, location_of
-from keras_buckets.tables.columns import from_column, require_column
+from keras_buckets.tables.cells import from_column, require_column
 from keras_buckets.tables.files import read_table, write_table
 
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, oriented_size
+from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, leaves, mapped, oriented_size
 from keras_buckets.errors import InputError, listing, warn
 from keras_buckets.fields.base import BatchContext, Field, Weights
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.raster import Image, Raster
 from keras_buckets.load.batch_transform import BatchTransform, Contents
 from keras_buckets.load.patch_layout import packed_inputs
-from keras_buckets.nested import leaves, mapped
 from keras_buckets.options import IMAGE_KEY, MASK_KEY, TRANSFORMERS, Options
 from keras_buckets.plan.base import Plan, Slots, Step
 from keras_buckets.plan.placement import Warps

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_buckets.arrays import Array, Size
+from keras_buckets.arrays import Array, Size, mapped, to_numpy
 from keras_buckets.errors import InputError, takes_rng
 from keras_buckets.fields.base import Field, WorkerField
 from keras_buckets.fields.collection import Fields
 from keras_buckets.fields.raster import Raster
 from keras_buckets.load.transforms import TRIALS, has_moved, marked
-from keras_buckets.nested import mapped, to_numpy
 from keras_buckets.options import Options
 from keras_buckets.patching import patched
 from keras_buckets.plan.streams import Stream, generator

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_buckets.arrays import IntArray, batch_numbers
+from keras_buckets.arrays import IntArray, batch_numbers, mapped
 from keras_buckets.config import as_json
 from keras_buckets.errors import InputError, counted, warn, within_limit
 from keras_buckets.fields.base import Geometry
@@ -18,9 +18,8 @@ from keras_buckets.fields.columns import Columns
 from keras_buckets.load.assemble import Assembler, Batch
 from keras_buckets.load.prefetch import Prefetcher
 from keras_buckets.load.sample import SampleJob
-from keras_buckets.nested import mapped
 from keras_buckets.options import AUTO, IMAGE_KEY, TORCHVISION, Options
-from keras_buckets.pixels.image_ref import FILE
+from keras_buckets.pixels.decode import FILE
 from keras_buckets.plan.base import ALONE, Plan, PlanInput, Ranks
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.summary import Summary, summarise

@@ -22,7 +22,7 @@ from keras_buckets.load.assemble import Loaded
 from keras_buckets.load.patch_layout import layout_of
 from keras_buckets.load.sample import Forms, Sample, SampleJob, Task, adopt
 from keras_buckets.options import AUTO, RESAMPLING, Options, ProcessOptions
-from keras_buckets.pixels.image_ref import FILE
+from keras_buckets.pixels.decode import FILE
 from keras_buckets.plan.base import Plan, Step
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.rows import Rows

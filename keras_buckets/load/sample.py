@@ -12,19 +12,17 @@ from keras_buckets.errors import ImageError, InputError, WorkerError
 from keras_buckets.fields.base import Layout, WorkerField
 from keras_buckets.fields.raster import Raster
 from keras_buckets.load.patch_layout import write_patches
-from keras_buckets.load.pipelines import reseed_generators
-from keras_buckets.load.transforms import SampleTransform
+from keras_buckets.load.transforms import SampleTransform, reseed_generators
 from keras_buckets.options import Options
-from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.decode import Decoder, ImageRef, RefBlock
 from keras_buckets.pixels.geometry import PixelForm, write
-from keras_buckets.pixels.image_ref import ImageRef, RefBlock
 from keras_buckets.plan.base import Step
 from keras_buckets.plan.placement import Placement, Warps
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import DOWNLOADS, Downloads
 from keras_buckets.store.cache import ImageReader, Kept, Store
 from keras_buckets.store.pack import Pack
-from keras_buckets.workers.job import Buffer, RunsIn
+from keras_buckets.workers.process import Buffer, RunsIn
 
 _TRIALS = 15
 Forms = dict[int, PixelForm]  # What a transform makes of some rasters, under their numbers among the fields.

@@ -1,9 +1,11 @@
-"""A file to pixels: check it against the index, decode it, and give it its colour mode, orientation and size."""
+"""A file to pixels: what kind a table has, what a worker is told of a row, and decoding, converting and sizing it."""
 
+import collections
 import contextlib
 import io
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import IO, NamedTuple
 
 import cv2
 import numpy as np
@@ -11,19 +13,74 @@ from PIL import Image
 
 from keras_buckets import files
 from keras_buckets.arrays import Array, oriented_size, with_channels
-from keras_buckets.errors import ImageChangedError, ImageError
-from keras_buckets.formats.base import Decoded, Request, Version
+from keras_buckets.errors import ImageChangedError, ImageError, InputError
+from keras_buckets.formats.base import Decoded, Request, Samples, Version
 from keras_buckets.formats.registry import START_BYTES, identify
 from keras_buckets.options import PixelOptions
 from keras_buckets.pixels import geometry
 from keras_buckets.pixels.geometry import resize
-from keras_buckets.pixels.image_ref import ImageRef
 from keras_buckets.plan.warp import Box
+from keras_buckets.progress import map_files
 from keras_buckets.sources import read_file, source_for
 
+# A row's pixels come from its file, from its file with a copy for the cache, or from a cache or pack.
+FILE, WANTED, RAW, LZ4 = 0, -1, 1, 2
 # ITU-R 601 luma, in Pillow's own fixed point, so that every path gives the same grey.
 _LUMA = np.array([19595, 38470, 7471], np.uint64)
 _REBUILD = "Rebuild the index: keras-buckets index --update"
+_PLAIN = {*".jpg .jpeg .pdf .gif .bmp .webp .heic .heif .avif".split()}  # These always use their range.
+_AT_FIRST, _MOST_CHANNELS_FIRST, _TOP_BITS = 4, 16, 2**14
+
+
+class ImageRef(NamedTuple):
+    """All that is needed to load one row, so that no worker holds the table.
+
+    `height` and `width` are as displayed, and `out_height` and `out_width` as stored; both are before `turn`.
+    A `file_size` of -1 is unknown, and an `orientation` of 0 is the file's own.
+    """
+
+    row: int
+    name: str
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+    file_size: int
+    orientation: int
+    page: int
+    turn: int
+    codec: int = FILE
+    offset: int = 0
+    length: int = 0
+    checksum: int = 0
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        return self.out_height, self.out_width
+
+    @property
+    def is_read_whole(self) -> bool:
+        return not self.page and self.file_size < 16 * 2**20
+
+    def __str__(self) -> str:
+        return f"row {self.row}, {self.name}" + (f", page {self.page}" if self.page else "")
+
+
+class RefBlock(NamedTuple):
+    """Some `ImageRef`s as plain lists, which are quick to pickle. `stored` are their places in a cache or pack."""
+
+    rows: list[int]
+    names: list[str]
+    numbers: list[list[int]]
+    stored: list[list[int]] | None
+
+    def refs(self) -> list[ImageRef]:
+        columns = zip(self.rows, self.names, self.numbers, self.stored or [[]] * len(self.rows), strict=True)
+        return [ImageRef(row, name, *numbers, *stored) for row, name, numbers, stored in columns]
 
 
 def convert(pixels: Array, channels: int, dtype: str) -> Array:
@@ -113,3 +170,75 @@ class Decoder:
             window, alpha = Box(0, 0, height, width), not options.keeps_values
             pixels = resize(pixels, window, size, how, reduced=extent is not None, alpha=alpha)
         return geometry.orient(convert(pixels, options.channels, options.dtype), orientation)
+
+
+def options_for(options: PixelOptions, found: Sequence[Samples] = ()) -> PixelOptions:
+    """The options with the channels and the dtype of the files, if those hold numbers."""
+    arrays, pictures = [each for each in found if each.has_values], options.dtype in ("uint8", "uint16")
+    numbers = arrays if options.keeps_values or not pictures else [each for each in arrays if not each.is_picture]
+    if not numbers or len(numbers) * 2 < len(found):
+        if not pictures and not options.keeps_values:
+            raise InputError(f"dtype must be one of 'uint8', 'uint16' for pictures, not {options.dtype!r}.")
+        return options
+    usual = collections.Counter(each.channels for each in numbers).most_common(1)[0][0]
+    dtype = np.result_type(*(each.dtype for each in arrays)).name.replace("bool", "uint8")
+    options = replace(options, dtype=dtype) if options.dtype == "uint8" else options
+    return options if options.keeps_values else replace(options, color_mode=usual)
+
+
+class Survey:
+    """A file that cannot be read is passed over here, and reported when its batch comes.
+    Once `options` has been called, `is_deep` tells whether the files have 16 bits and use them."""
+
+    def __init__(self, refs: list[ImageRef], storage: files.StorageOptions) -> None:
+        self._storage = storage
+        for some in (refs[:: len(refs) // _AT_FIRST + 1], refs):  # A few suffice if all are ordinary pictures.
+            by_name = {ref.name: ref for ref in some}
+            found = map_files(self._samples, list(by_name), "Looking at the samples")
+            self._found = {ref: samples for ref, samples in zip(by_name.values(), found, strict=True) if samples}
+            if all(each and each.is_picture and each.dtype.itemsize == 1 and not each.may_have_alpha for each in found):
+                break
+
+    def _samples(self, name: str) -> Samples | None:
+        if files.suffix(name) in _PLAIN:
+            return Samples(3, np.dtype(np.uint8))
+        with contextlib.suppress(ImageError), as_image_error(""), source_for(name, self._storage).open(name) as file:
+            kind = identify(start := file.read(START_BYTES))
+            return kind.samples(*kind.page(file, start, 0))
+        return None
+
+    def loosely(self) -> list[Samples]:
+        """The samples, in which a band that may be opacity is taken for numbers, so that every file can be decoded."""
+        return [each._replace(is_picture=each.is_picture and not each.may_have_alpha) for each in self._found.values()]
+
+    def options(self, given: PixelOptions, *, may_be_dark: bool = False) -> PixelOptions:
+        """See `options_for`. What could be meant in two ways is refused, and so is what would lose most shades."""
+        shapes = [(*ref.size, each.channels) for ref, each in self._found.items() if files.suffix(ref.name) == ".npy"]
+        firsts, rest = {shape[0] for shape in shapes}, [side for shape in shapes for side in shape[1:]]
+        is_thin = len(firsts) == 1 and (first := max(firsts)) <= _MOST_CHANNELS_FIRST and not given.keeps_values
+        if is_thin and min(rest) >= min(max(2 * first, 5), _MOST_CHANNELS_FIRST + 1):
+            way_out = f"Move them last, whatever the data_format. If they are right, pass color_mode={shapes[0][2]}."
+            raise InputError(f"Arrays are (height, width, channels), but {shapes[0]} has its channels first. {way_out}")
+        options = options_for(given, list(self._found.values()))
+        for ref, each in self._found.items():
+            if each.may_have_alpha and not options.keeps_values:
+                Decoder(options, self._storage).read(ref)
+        self.is_deep = not may_be_dark and self._uses_deep_range(options)
+        return options
+
+    def _uses_deep_range(self, options: PixelOptions) -> bool:
+        """Whether the files have 16 bits that are scaled to 8. They are refused if that would leave few shades."""
+        deep = [ref for ref, each in self._found.items() if each.is_picture and each.dtype.itemsize > 1]
+        if options.keeps_values or options.dtype != "uint8" or not deep or len(deep) * 2 < len(self._found):
+            return False
+        decoder, highest = Decoder(PixelOptions(color_mode="rgba", dtype="uint16"), self._storage), -1
+        for ref in deep:
+            with contextlib.suppress(ImageError):
+                pixels = decoder.read(ref._replace(out_height=ref.height, out_width=ref.width))
+                if (highest := max(highest, int(pixels[:, :, :3].max()))) >= _TOP_BITS:
+                    return True
+        if highest > 0 or (highest == 0 and self._found[deep[0]].dtype.itemsize > 2):
+            problem = f"reach only {highest:,} of 65,535, which would leave {highest // 257 + 1} shades in 8 bits"
+            way_out = 'Pass dtype="uint16", or for a TIFF the number of its bands as color_mode, and then rescale.'
+            raise InputError(f"Files such as {deep[0].name} {problem}. {way_out}")
+        return False

@@ -218,7 +218,7 @@ def write(pixels: Array, out: Array, rescale: Scaling | None = None, channel: sl
 
 
 def pad(canvas: Array, rows: slice, columns: slice, fill: Padding, rescale: Scaling | None = None) -> None:
-    """Fill the `canvas` around the image that lies in these `rows` and `columns`. Numbers are rescaled as its pixels."""
+    """Fill the `canvas` around the image that lies in these `rows` and `columns`. A number is rescaled too."""
     if fill == REPEAT:
         _repeat(canvas[rows].swapaxes(0, 1), columns)
         _repeat(canvas, rows)

@@ -6,14 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from keras_buckets.arrays import (
-    Array,
-    BoolArray,
-    FloatArray,
-    IntArray,
-    Size,
-    group_sizes,
-)
+from keras_buckets.arrays import Array, BoolArray, FloatArray, IntArray, Size, group_sizes
 from keras_buckets.errors import InputError, whole_number
 from keras_buckets.options import RESAMPLING, PlanOptions
 from keras_buckets.plan.repeats import Balance, Repeats

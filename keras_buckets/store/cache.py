@@ -11,35 +11,30 @@ import time
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from keras_buckets import files
 from keras_buckets.arrays import Array, IntArray
 from keras_buckets.machine import address_limit, free_memory
-from keras_buckets.pixels.decode import Decoder, as_image_error
-from keras_buckets.pixels.image_ref import FILE, RAW, WANTED, ImageRef
+from keras_buckets.pixels.decode import FILE, RAW, WANTED, Decoder, ImageRef, as_image_error
 from keras_buckets.shared_memory import Arena, Handle, attach
 from keras_buckets.sources.locations import is_member, location_of
 from keras_buckets.store import codec
+from keras_buckets.store.pack import Pack
 
 Kept = tuple[int, int, int, int]  # A row, and its image's codec, length and stamp in the cache.
 _SHARE, _MOST_SHRINKING = 0.25, 8
 _automatic: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 
 
-class Store(Protocol):
-    """Decoded images in a cache or pack."""
-
-    def read(self, ref: ImageRef, out: Array) -> None:
-        """Fill the contiguous `out` with the image."""
-
-
 class ImageReader:
     """Serves one task, and lists what it has `kept` in the cache. `given` holds the files that a client has sent."""
 
-    def __init__(self, decoder: Decoder, store: Store | None = None, given: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, store: "Store | None" = None, given: Mapping[str, bytes] | None = None
+    ) -> None:
         self.decoder, self._store, self.given, self.kept = decoder, store, given or {}, list[Kept]()
 
     def image(self, ref: ImageRef, out: Array | None = None) -> Array:
@@ -96,6 +91,9 @@ class CacheMemory:
         if not isinstance(self.handle.place, int) or os.pwrite(self.handle.place, data, ref.offset) < len(data):
             self._writable[ref.offset : ref.offset + len(data)] = np.frombuffer(data, np.uint8)
         return kind, len(data)
+
+
+Store = CacheMemory | Pack
 
 
 class Cache:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from keras_buckets.arrays import Array
-from keras_buckets.pixels.image_ref import LZ4, RAW
+from keras_buckets.pixels.decode import LZ4, RAW
 
 _WORTHWHILE = 0.85
 _ACCELERATION = 8  # This gives fewer and longer matches. Scans then take 7% more bytes, and a fifth less time to read.

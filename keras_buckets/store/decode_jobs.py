@@ -7,12 +7,11 @@ import xxhash
 
 from keras_buckets import files
 from keras_buckets.errors import ImageChangedError, ImageError
-from keras_buckets.pixels.decode import Decoder
-from keras_buckets.pixels.image_ref import ImageRef, RefBlock
+from keras_buckets.pixels.decode import Decoder, ImageRef, RefBlock
 from keras_buckets.sources.locations import is_member
 from keras_buckets.store import codec
 from keras_buckets.store.codec import file_checksum
-from keras_buckets.workers.job import Buffer, RunsIn
+from keras_buckets.workers.process import Buffer, RunsIn
 
 
 class DecodeJob:

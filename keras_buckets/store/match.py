@@ -13,7 +13,7 @@ from keras_buckets.errors import PackError, counted, listing, without_passwords
 from keras_buckets.formats.base import Samples
 from keras_buckets.index.scan import SAME_TIME
 from keras_buckets.options import PixelOptions
-from keras_buckets.pixels.survey import options_for
+from keras_buckets.pixels.decode import options_for
 from keras_buckets.progress import map_files
 from keras_buckets.rows import Rows
 from keras_buckets.sources.locations import is_member, location_of

@@ -17,7 +17,7 @@ from keras_buckets import files
 from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError, PackError, within_limit
 from keras_buckets.options import PixelOptions
-from keras_buckets.pixels.image_ref import LZ4, RAW, ImageRef
+from keras_buckets.pixels.decode import LZ4, RAW, ImageRef
 from keras_buckets.store import codec
 
 MAGIC = b"KBPACK\r\n"

@@ -1,10 +1,11 @@
-"""Building a pack. Images are appended in index order, each behind a record that lets a later run resume."""
+"""Decoding every image of an index once: into a pack, or to find the faults that a header cannot show."""
 
 import contextlib
 import errno
 import os
 import shutil
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,23 +16,26 @@ from numpy.typing import NDArray
 from keras_buckets import files
 from keras_buckets.arrays import IntArray, first_true
 from keras_buckets.errors import ImageChangedError, ImageError, InputError, PackError
-from keras_buckets.index.build import IndexLike
-from keras_buckets.index.scan import ScanOptions
+from keras_buckets.index.build import IndexLike, is_table
+from keras_buckets.index.scan import SAME_TIME, ScanOptions
 from keras_buckets.index.store import open_index
 from keras_buckets.options import Options, PixelOptions, ProcessOptions
-from keras_buckets.pixels.decode import Decoder
+from keras_buckets.pixels.decode import Decoder, options_for
 from keras_buckets.progress import map_files, progress_bar
 from keras_buckets.rows import Rows
 from keras_buckets.sources import source_for
+from keras_buckets.sources.locations import is_member, location_of
 from keras_buckets.store import codec, pack
-from keras_buckets.store.decode_jobs import DecodeJob, encoded
+from keras_buckets.store.decode_jobs import DecodeJob, encoded, verdict
 from keras_buckets.store.match import portable
+from keras_buckets.tables.files import read_table
 from keras_buckets.workers.pool import Pool
 
 # Checksum of the rest of the record and of what it was made from; codec, length, checksum, file's checksum.
 _RECORD = struct.Struct("<qqqqq")
 _SAMPLE = 24
 _TASK_PIXELS = 8_000_000
+_TASK = 8
 
 
 def build_pack(
@@ -200,3 +204,75 @@ class _Writer:
         if needed > free:
             problem = f"The pack {self._target} needs about {needed / 1e6:,.1f} MB more, but {free / 1e6:,.1f} MB"
             raise PackError(f'{problem} are free. Make room, or use max_side or color_mode="grayscale".')
+
+
+def decode_all(table_rows: Rows, workers: int | None, storage_options: files.StorageOptions) -> list[tuple[str, str]]:
+    """For each image, `"ok"` and a digest of its pixels, or the kind of fault and its message."""
+    options = options_for(PixelOptions(), table_rows.survey(storage_options).loosely())
+    rows, job = table_rows.first_rows, DecodeJob(verdict, Decoder(options, storage_options))
+    pool = Pool(job, ProcessOptions(workers=workers), prefer_processes=table_rows.worth_processes())
+    verdicts: list[tuple[str, str]] = []
+    with contextlib.closing(pool), progress_bar(len(rows), "Decoding", unit="image") as bar:
+        tasks = (table_rows.take(rows[start : start + _TASK]) for start in range(0, len(rows), _TASK))
+        for results, _ in pool.map(tasks):
+            verdicts += results
+            bar.update(len(results))
+    return verdicts
+
+
+def _with_other_times(rows: Rows, images: list[int], storage: files.StorageOptions) -> list[int]:
+    """The rows of those images whose file has another time than the index says; of a container, only the first."""
+    own = rows.first_rows[images].tolist()
+    first = {location_of(x).container if is_member(x := rows.names[row]) else x: row for row in reversed(own)}
+    asked, indexed = sorted(first.values()), rows.mtimes()
+    times = map_files(lambda name: source_for(name, storage).stat(name)[1], list(rows.names[asked]), "Checking times")
+    return [row for row, now in zip(asked, times, strict=True) if abs(now - indexed[row]) > SAME_TIME]
+
+
+def find_faults(indexes: list[str], *, workers: int | None, storage_options: files.StorageOptions) -> dict[str, Any]:
+    """The faults in some indexes, by kind.
+
+    `missing`, `changed` and `unreadable` list single images. `duplicate` lists groups with the same pixels within
+    one index, and `shared` groups that lie in several, under whatever names. `unknown` lists the indexes that
+    lack the time of some file, so that a change of its pixels cannot be seen.
+    """
+    report: dict[str, list[Any]] = {kind: [] for kind in ("missing", "changed", "unreadable", "duplicate", "shared")}
+    report["unknown"] = []
+    alike: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+    def unindexable(name: str, error: Exception) -> bool:
+        fault = {"index": index, "row": None, "filename": name, "page": 0, "message": f"{name}: {files.reason(error)}"}
+        report["missing" if isinstance(error, FileNotFoundError) else "unreadable"].append(fault)
+        return True
+
+    scan = ScanOptions(storage_options=storage_options, ignore_error=unindexable)
+    for index in dict.fromkeys(indexes):
+        table, _ = open_index(index, x_col="filename", directory=None, options=scan)
+        table_rows = Rows(table)
+        rows = table_rows.first_rows
+        verdicts = decode_all(table_rows, workers=workers, storage_options=storage_options)
+        stored = is_table(name := files.absolute(index), None, scan) and read_table(name, "filename", storage_options)
+        timed = (table_rows.mtimes()[rows] > 0) & (stored is not False and "file_mtime" in stored.columns)
+        report["unknown"] += [] if timed.all() else [index]
+        read = [image for image, (kind, _) in enumerate(verdicts) if kind == "ok" and timed[image]]
+        for row in _with_other_times(table_rows, read, storage_options):
+            found = {"index": index, "row": row, "filename": table_rows.names[row], "page": 0}
+            message = f"row {row}, {found['filename']} was edited or copied after indexing, and has the same size."
+            report["changed"].append({**found, "message": message})
+        # Turned copies of a page are meant; the same page at the same turn is listed twice.
+        images = table_rows.images.tolist()
+        turns, pages = table_rows.column("turn").tolist(), table_rows.column("page").tolist()
+        first_rows = rows.tolist()
+        for row, image in enumerate(images):
+            kind, detail = verdicts[image]
+            found = {"index": index, "row": row, "filename": table_rows.names[row], "page": pages[row]}
+            if kind != "ok" and row == first_rows[image]:
+                report[kind].append({**found, "message": detail})
+            elif kind == "ok" and turns[row] == turns[first_rows[image]]:
+                alike[detail].append(found)
+    for group in alike.values():
+        by_index = [[found for found in group if found["index"] == index] for index in dict.fromkeys(indexes)]
+        report["duplicate"] += [part for part in by_index if len(part) > 1]
+        if sum(map(bool, by_index)) > 1:
+            report["shared"].append(group)
+    return report

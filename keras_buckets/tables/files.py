@@ -1,25 +1,57 @@
 """Reading and writing tables. The suffix picks the format."""
 
+import io
 import json
 import os
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
 from keras_buckets import files
 from keras_buckets.arrays import object_column
-from keras_buckets.errors import InputError, optional_module, warn, without_passwords
+from keras_buckets.errors import InputError, check_expansion, limit, optional_module, warn, without_passwords
 from keras_buckets.sources import source_for, storage_for
-from keras_buckets.tables import parquet, pickles, sheets
-from keras_buckets.tables.cells import decode_text, escape_formula, reads_back_as_text, with_plain_lists
-from keras_buckets.tables.columns import as_column, find_column, from_column
+from keras_buckets.tables import pickles, sheets
+from keras_buckets.tables.cells import (
+    as_column,
+    decode_text,
+    escape_formula,
+    find_column,
+    from_column,
+    reads_back_as_text,
+    with_plain_lists,
+)
 from keras_buckets.tables.sheets import read_delimited
 
+_LEAST_ROW_BYTES = 64  # What a row costs in Python, even if it is empty.
 WRITABLE_SUFFIXES = (".pkl", ".pickle", ".parquet", ".csv", ".json", ".jsonl")
 TABLE_SUFFIXES = (*WRITABLE_SUFFIXES, ".tsv", ".txt", ".ndjson", ".xlsx", ".xlsm")
+
+
+def opened(file: IO[bytes]) -> Any:
+    return optional_module("pyarrow.parquet", extra="parquet").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+
+def batches(parquet: Any, size: int, columns: Any = None, most: int = 2**14, group: int | None = None) -> Iterator[Any]:
+    """The rows of a file of `size` bytes, a few at a time. No cell is larger than its row group."""
+    groups = range(parquet.num_row_groups) if group is None else [group]
+    largest, unpacked = max((parquet.metadata.row_group(each).total_byte_size for each in groups), default=0), 0
+    check_expansion(largest, size)
+    rows = min(most, max(2**26, size * limit("MAX_EXPANSION") // 2) // max(largest, 1) + 1)
+    for batch in parquet.iter_batches(rows, groups, columns, use_threads=False):
+        check_expansion(unpacked := unpacked + batch.nbytes + _LEAST_ROW_BYTES * batch.num_rows, size)
+        yield batch
+
+
+def read_frame(data: bytes) -> pd.DataFrame:
+    """What `pandas.read_parquet` gives."""
+    parquet, arrow = opened(io.BytesIO(data)), optional_module("pyarrow", extra="parquet")
+    table: pd.DataFrame = arrow.Table.from_batches(batches(parquet, len(data)), parquet.schema_arrow).to_pandas()
+    table.attrs = json.loads((parquet.schema_arrow.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
+    return table
 
 
 def read_table(
@@ -34,7 +66,7 @@ def read_table(
         if kind in (".pkl", ".pickle"):
             table = _positional(pickles.load(data, trusted=trusted))
         elif kind == ".parquet":
-            table = _positional(parquet.read_frame(data))
+            table = _positional(read_frame(data))
         elif data.startswith(b"PK\x03\x04"):
             table = sheets.read_workbook(data, x_col, text_cols)
         elif kind in (".json", ".jsonl", ".ndjson"):

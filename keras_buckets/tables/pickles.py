@@ -9,7 +9,7 @@ from typing import Any, cast
 import pandas as pd
 
 from keras_buckets.errors import InputError, warn
-from keras_buckets.tables.columns import NOTES
+from keras_buckets.tables.cells import NOTES
 
 _NUMPY = {"multiarray": "_reconstruct scalar", "numeric": "_frombuffer"}
 _ALLOWED = {

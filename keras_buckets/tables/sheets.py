@@ -12,8 +12,7 @@ import pandas as pd
 
 from keras_buckets.errors import InputError, check_expansion, optional_module
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
-from keras_buckets.tables.cells import typed, unescape_formula
-from keras_buckets.tables.columns import normalise_column_name
+from keras_buckets.tables.cells import normalise_column_name, typed, unescape_formula
 
 NumberedRows = Iterator[tuple[int, list[str]]]  # Each row comes with its number in the file.
 _HEADER_WITHIN = 50

@@ -9,7 +9,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self, cast
 
 import cloudpickle
 import numpy as np
@@ -20,14 +20,23 @@ from keras_buckets.machine import available_cores
 from keras_buckets.options import ProcessOptions
 from keras_buckets.shared_memory import Arena, Handle
 from keras_buckets.sources import memory
-from keras_buckets.workers.job import Buffer, Job, RunsIn
-from keras_buckets.workers.process import Process
+from keras_buckets.workers.process import Buffer, Job, Process, RunsIn
 
 _MOST_WORKERS = 16
 _HELD = 4  # Callers may hold this many buffers. Further batches are copied out of theirs.
 # After this many buffers are lost to forked children, the pool is replaced, which frees them.
 _MOST_LEFT_TO_CHILDREN = 16
 _with_processes: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class Closing:
+    """What has workers, which `with` ends by calling its `close`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        cast(Any, self).close()
 
 
 class Ticket:

@@ -5,6 +5,7 @@ fork, and never imports the user's main script.
 """
 
 import contextlib
+import enum
 import os
 import pickle
 import queue
@@ -17,17 +18,34 @@ import time
 import traceback
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Protocol, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from keras_buckets.errors import WorkerError
 from keras_buckets.shared_memory import Handle, attach
 from keras_buckets.sources.memory import pickling_for_workers
-from keras_buckets.workers.job import RunsIn
 
+Buffer = NDArray[np.uint8]
 READY = b"keras_buckets worker ready\n"
 _LENGTH = struct.Struct("<Q")
+
+
+class RunsIn(enum.Enum):
+    CALLER = enum.auto()
+    THREAD = enum.auto()
+    PROCESS = enum.auto()
+
+
+class Job(Protocol):
+    """The work that a pool does. Each process gets a pickled copy, and threads share one."""
+
+    def start(self, runs_in: RunsIn) -> None:
+        """Called before the first task."""
+
+    def __call__(self, task: Any, buffer: Buffer, /) -> Any:
+        """Do one task. Large data is written into `buffer`, and the result is pickled."""
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:

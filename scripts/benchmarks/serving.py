@@ -17,8 +17,7 @@ from PIL import Image
 
 import keras_buckets as kb
 from keras_buckets.options import PixelOptions
-from keras_buckets.pixels.decode import Decoder
-from keras_buckets.pixels.image_ref import ImageRef
+from keras_buckets.pixels.decode import Decoder, ImageRef
 from keras_buckets.rows import Rows
 
 MOST_IMAGES = 100

@@ -12,8 +12,8 @@ from helpers import MIXED, painted, python, script
 from PIL import Image
 
 import keras_buckets as kb
+from keras_buckets.arrays import by_path
 from keras_buckets.cli import main
-from keras_buckets.nested import by_path
 
 
 def make(table, **options):

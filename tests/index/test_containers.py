@@ -20,7 +20,7 @@ from PIL import Image
 
 import keras_buckets as kb
 from keras_buckets.cli import main
-from keras_buckets.sources import gzip_stream, members
+from keras_buckets.sources import members
 
 GREYS = [encoded(np.full((20, 40), grey, np.uint8), "BMP") for grey in range(4)]
 WRITERS = {
@@ -314,7 +314,7 @@ def test_a_lying_container_is_refused_under_a_memory_cap(tmp_path):
 
 def test_a_long_gzip_stream_is_read_from_a_bounded_number_of_places(tmp_path, monkeypatch):
     """It is several gzip files in a row, as bgzip and cat write them."""
-    monkeypatch.setattr(gzip_stream, "_MOST_POINTS", 4)
+    monkeypatch.setattr(members, "_MOST_POINTS", 4)
     members._kept.cache_clear()
     pixels = [noise(300, 300, seed=row) // 16 for row in range(40)]
     whole = write_tar(tmp_path / "a.tar", samples([encoded(each, "BMP") for each in pixels])).read_bytes()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import keras_buckets as kb
-from keras_buckets.nested import mapped
+from keras_buckets.arrays import mapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:shape_mode=.resize. cuts")
 SIZES = [(90, 120), (120, 90), (100, 100), (88, 116), (90, 120), (127, 97)]

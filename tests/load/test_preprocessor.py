@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import keras_buckets as kb
-from keras_buckets.nested import leaves
+from keras_buckets.arrays import leaves
 
 SIZES = [(300, 200), (64, 420), (37, 41), (200, 310), (150, 150)]
 OPTIONS = st.fixed_dictionaries(

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_buckets.arrays import is_text, mapped
 from keras_buckets.errors import InputError
 from keras_buckets.feed.arrange import Arranged, Framework
 from keras_buckets.feed.jax.samplers import jax
 from keras_buckets.feed.ranks import Engine, jax_engine
 from keras_buckets.fields.collection import Fields
-from keras_buckets.nested import is_text, mapped
 from keras_buckets.plan.base import Ranks
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.plan.base import Plan
 from keras_buckets.plan.buckets import BucketPlan
 from keras_buckets.state import Cursor, Resumable, fingerprint
-from keras_buckets.workers.pool import Pool
+from keras_buckets.workers.pool import Closing, Pool
 
 
-class JaxDataLoader(Resumable):
+class JaxDataLoader(Resumable, Closing):
     """Batches of NumPy arrays from any dataset, for a JAX loop. Each pass over it is the next epoch.
 
     Args:
@@ -167,9 +167,3 @@ class JaxDataLoader(Resumable):
         """End the workers. Another pass starts them again."""
         if self._pool is not None:
             self._pool.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()

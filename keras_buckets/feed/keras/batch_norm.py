@@ -16,9 +16,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_buckets.arrays import to_numpy
 from keras_buckets.errors import InputError, finite_number, warn
 from keras_buckets.feed import keras_internals
-from keras_buckets.nested import to_numpy
 from keras_buckets.patching import Patch
 
 # At the full learning rate, the statistics span half of the steps so far, and at most this many. They must cover many

@@ -16,15 +16,14 @@ from keras_buckets.feed.base import BaseLoader, open_table
 from keras_buckets.feed.keras.base import EpochSequence, with_text_as_tensors
 from keras_buckets.feed.keras.batch_norm import CureCallback
 from keras_buckets.feed.keras.clock import Consumer
-from keras_buckets.feed.keras.reports import TrueReports, with_marks
-from keras_buckets.feed.keras.supervision import Keras
+from keras_buckets.feed.keras.supervision import Keras, TrueReports, with_marks
 from keras_buckets.feed.ranks import keras_engine
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.classes import class_key
 from keras_buckets.index.split import ANGLES
 from keras_buckets.load.loader import Loader
 from keras_buckets.options import Options, options_that_are
-from keras_buckets.tables.columns import find_column
+from keras_buckets.tables.cells import find_column
 
 _KEYWORDS = frozenset(options_that_are("public"))
 _PRESET = {"y_col": "rotation", "color_mode": "grayscale", "rescale": 1 / 255, "shuffle": False, "max_shapes": None}

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_buckets.arrays import is_text, mapped
 from keras_buckets.errors import optional_module
 from keras_buckets.feed.arrange import Arranged, Framework
 from keras_buckets.feed.ranks import Engine, torch_engine
 from keras_buckets.feed.trainers import on_device
 from keras_buckets.fields.collection import SINGLE, Fields
-from keras_buckets.nested import is_text, mapped
 
 torch = optional_module("torch", extra="torch")
 

@@ -14,7 +14,7 @@ from lxml import etree
 
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.index.annotations import coco, labelme, sheet, voc, yolo
+from keras_buckets.index.annotations import coco, labelme, objects, voc, yolo
 from keras_buckets.index.annotations.base import Annotated, Annotations, read_bytes, reading
 from keras_buckets.index.annotations.objects import with_objects
 from keras_buckets.index.measure import measure, report_unreadable
@@ -31,7 +31,7 @@ _ANY_FOLDER = "If the names state another folder and these images are right, pas
 
 def read_annotations(annotations: Any, finder: ImageFinder, x_col: str, options: ScanOptions) -> Annotations:
     if isinstance(annotations, pd.DataFrame):
-        return sheet.read_sheet(annotations.reset_index(drop=True), x_col, finder)
+        return objects.read_sheet(annotations.reset_index(drop=True), x_col, finder)
     if not isinstance(annotations, str | os.PathLike):
         raise InputError(f"annotations must be a file, a folder or a DataFrame, not a {type(annotations).__name__}.")
     name, storage = files.absolute(annotations), options.storage_options
@@ -46,7 +46,7 @@ def read_annotations(annotations: Any, finder: ImageFinder, x_col: str, options:
         apart = found and storage_for(labels, storage).is_folder(labels)
         return _read_yolo(_files_in(labels, options) if apart else finder.others, classes, finder, options)
     document = _read_document(name, os.path.splitext(os.path.basename(name))[0], options, alone=True)
-    return document or sheet.read_sheet(read_table(name, x_col, storage, options.encoding), x_col, finder)
+    return document or objects.read_sheet(read_table(name, x_col, storage, options.encoding), x_col, finder)
 
 
 def _read_document(name: str, stem: str, options: ScanOptions, *, alone: bool = False) -> Annotations | None:

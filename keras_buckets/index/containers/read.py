@@ -20,7 +20,7 @@ from keras_buckets.index.scan import Scanned, ScanOptions, Scans, scan
 from keras_buckets.progress import progress_bar
 from keras_buckets.sources.locations import Packing
 from keras_buckets.sources.members import forget_remote_containers
-from keras_buckets.tables.columns import note, noted
+from keras_buckets.tables.cells import note, noted
 
 _STREAMS: Any = {b"\x1f\x8b": ("targz", gzip.open), b"BZh": ("tarbz2", bz2.open), b"\xfd7zXZ": ("tarxz", lzma.open)}
 # A file with such a name that cannot be read as a container is reported as damaged.

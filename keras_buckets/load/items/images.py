@@ -23,7 +23,7 @@ from keras_buckets.load.items.job import Draw, Draws, ImageFetcher, loader_is_re
 from keras_buckets.options import Options
 from keras_buckets.rows import Rows
 from keras_buckets.sources.locations import warn_if_slow
-from keras_buckets.store.verify import decode_all
+from keras_buckets.store.writer import decode_all
 
 
 class ImageDataset:

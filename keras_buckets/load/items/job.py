@@ -12,14 +12,13 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from keras_buckets.arrays import ALIGNMENT, oriented_size
+from keras_buckets.arrays import ALIGNMENT, mapped, oriented_size, rebuilt
 from keras_buckets.errors import InputError, WorkerError
-from keras_buckets.load.pipelines import Pipelines, reseed_generators
 from keras_buckets.load.sample import Sample, SampleJob
-from keras_buckets.nested import mapped, rebuilt
-from keras_buckets.pixels.image_ref import RefBlock
+from keras_buckets.load.transforms import Pipelines, reseed_generators
+from keras_buckets.pixels.decode import RefBlock
 from keras_buckets.plan.warp import TURNS, whole
-from keras_buckets.workers.job import Buffer, RunsIn
+from keras_buckets.workers.process import Buffer, RunsIn
 
 _loader = threading.local()
 
