@@ -54,7 +54,6 @@ def s3():
         "key": "test",
         "secret": "test",
         "client_kwargs": {"endpoint_url": f"http://127.0.0.1:{server.server_port}", "region_name": "eu-west-1"},
-        "config_kwargs": {"retries": {"total_max_attempts": 1}},
     }
     store.files = fsspec.filesystem("s3", **store.options)
     store.files.mkdir("scans")
@@ -125,7 +124,20 @@ def test_each_image_of_a_remote_shard_costs_one_request(s3, tmp_path):
     batches = kb.BucketLoader(table, label_mode=None, color_mode="grayscale", shuffle=False, workers=0, **remote)
     s3.requests = []
     assert [png(image[:, :, 0]) for image in batches[0]] == images * 2
-    assert [method for method, _ in s3.requests].count("GET") == 12 and len(s3.requests) <= 16
+    assert [method for method, _ in s3.requests].count("GET") == len(s3.requests) == 12
+
+
+def test_a_loose_object_costs_one_request_and_failures_are_tried_in_one_layer(s3, monkeypatch):
+    monkeypatch.setattr("keras_buckets.sources.remote._RETRY_PAUSES", (0.01,) * 3)
+    s3.files.pipe("scans/one/a.png", png(noise(5, 5)))
+    batches = kb.BucketLoader("s3://scans/one", label_mode=None, cache=None, storage_options=s3.options)
+    s3.requests = []
+    assert batches[0].shape == (1, 5, 5, 3) and s3.requests == [("GET", "/scans/one/a.png")]
+    s3.faults = 100
+    with pytest.raises(kb.ImageError, match="502 Bad Gateway"):
+        batches[0]
+    asked, s3.faults = 100 - s3.faults, 0
+    assert asked == 4
 
 
 def test_a_zip_archive(tmp_path):

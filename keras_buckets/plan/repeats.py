@@ -55,7 +55,8 @@ class Repeats:
 
     def _drawn_before(self, epoch: int) -> IntArray:
         offsets = np.sort((0.5 + np.arange(epoch) * _GOLDEN) % 1)
-        return np.diff(epoch * self._ends.astype(np.int64) + np.searchsorted(offsets, self._ends % 1), prepend=0)
+        reached: IntArray = epoch * self._ends.astype(np.int64) + np.searchsorted(offsets, self._ends % 1)
+        return np.diff(reached, prepend=0)
 
     def draw(self, epoch: int, rng: np.random.Generator) -> IntArray:
         turns = self._drawn_before(epoch + 1) - (before := self._drawn_before(epoch))

@@ -25,7 +25,7 @@ from keras_buckets.store import codec
 from keras_buckets.store.pack import Pack
 
 Kept = tuple[int, int, int, int]  # A row, and its image's codec, length and stamp in the cache.
-_SHARE, _MOST_SHRINKING = 0.25, 8
+_SHARE, _MOST_SHRINKING, _SECONDS_BETWEEN_LOOKS = 0.25, 8, 0.1
 _automatic: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 
 
@@ -119,7 +119,7 @@ class Cache:
 
     def is_crowded(self) -> bool:
         """Whether the program has come to need this memory. The system is asked a few times a second."""
-        if time.monotonic() > self._looked + 0.1:
+        if time.monotonic() > self._looked + _SECONDS_BETWEEN_LOOKS:
             self._room, self._looked = self.room(), time.monotonic()
         return self._taken > 0 and self._room < -sum(cache._taken for cache in _automatic) / 2
 
