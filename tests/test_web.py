@@ -26,7 +26,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         status, headers = web.answers.pop(0) if web.answers else web.always.get(self.path, (None, None))
         if status is None and web.together is not None:
             web.together.wait(10)
-        if status is None and self.path.split("?")[0].endswith("/"):
+        if status is None and os.path.isdir(self.translate_path(self.path)):
             return super().send_head()
         try:
             with open(self.translate_path(self.path), "rb") as file:
@@ -177,7 +177,7 @@ def test_names_are_those_on_the_disk(tmp_path, web):
     with pytest.warns(kb.BucketsWarning, match="Left out 2 images"):
         assert len(load(kb.build_index(f"{web.url}/set/", labels=labels))) == 4
     web.always["/set/pug/"] = 404, {}
-    with pytest.raises((kb.InputError, OSError), match="404"):
+    with pytest.raises((kb.InputError, OSError), match="no such file or folder: .*/set/pug/"):
         kb.build_index(f"{web.url}/set/")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from keras_buckets.cli.arguments import make_parser
 from keras_buckets.errors import BucketsWarning, InputError, WorkerError, printable
 
-_MODULES = {"info": "describe", "plan": "describe", "plot": "describe", "pack": "decode", "verify": "decode"}
+_MODULES = dict.fromkeys(("info", "plan", "plot", "pack", "verify"), "describe")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

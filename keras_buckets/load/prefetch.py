@@ -111,7 +111,7 @@ class Prefetcher:
             for key in keys:
                 if key not in pending:
                     pending[key] = self._start(pool, key, placement, urgent=key is keys[0])
-            step, ticket, layout = pending.pop(keys[0])
+            (step, ticket, layout), _ = pending.pop(keys[0]), self._ahead.pop(keys[0], None)
             try:
                 reports, buffer = pool.result(ticket)
             except WorkerError:

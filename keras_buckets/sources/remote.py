@@ -74,7 +74,10 @@ class RemoteSource(Storage):
 
     def names(self, folder: str) -> list[str]:
         system, path = self._locate(folder)
-        found = self._call(folder, lambda each, path: each.find(path, **{"on_error": "raise"} if system.is_web else {}))
+        found = self._call(folder, lambda each, path: each.ls(path, False) if system.is_web else each.find(path))
+        for page in found if system.is_web else ():  # fsspec's own search passes over a page that fails.
+            if page.endswith("/") and not page.endswith("./") and not _SORTING.search(page):
+                found += (x for x in self._call(page, lambda each, path: each.ls(path, False)) if len(x) > len(page))
         names = (_unquoted(folder, name[len(path) :].lstrip("/")) for name in found if not _SORTING.search(name))
         visible = (name for name in names if not any(map(is_hidden_or_system_file, name.split("/"))))
         return [name for name in visible if name[-1:] not in ("", "/")]
@@ -180,7 +183,8 @@ def _described(error: Any) -> tuple[Exception, float | None]:
         return fault, wait if status in (408, 429) or status >= 500 else None
     error = cause if type(error) is FileNotFoundError and type(cause).__module__.startswith("aiohttp") else error
     kind = next((kind for kind in (InputError, *_PERMANENT) if isinstance(error, kind)), OSError)
-    return kind(without_passwords(str(error) or type(error).__name__)), 0 if kind is OSError else None
+    words = f"there is no such file or folder: {error}" if kind is FileNotFoundError else str(error) or repr(error)
+    return kind(without_passwords(words)), 0 if kind is OSError else None
 
 
 def _connecting(process: int) -> Any:

@@ -24,10 +24,10 @@ def table(tmp_path):
 
 @pytest.fixture
 def memory(monkeypatch):
-    """A machine with this much free memory, less what the caches hold."""
-    room = {"free": 0}
+    """A machine with this much free memory, less what the caches hold in each of its ranks."""
+    room = {"free": 0, "ranks": 1}
     monkeypatch.setattr(cache, "_automatic", caches := type(cache._automatic)())
-    monkeypatch.setattr(cache, "free_memory", lambda: room["free"] - sum(each.used for each in caches))
+    monkeypatch.setattr(cache, "free_memory", lambda: room["free"] - room["ranks"] * sum(x.used for x in caches))
     monkeypatch.setattr(cache, "_SECONDS_BETWEEN_LOOKS", 0)
     return room
 
@@ -77,7 +77,7 @@ def test_the_loaders_of_a_process_and_the_ranks_of_a_machine_share_a_quarter(tab
     assert [each.summary().cache_bytes // IMAGE for each in loaders] == [40, 10, 0]
     for each in loaders:
         each.close()
-    for environment, images in (({}, 12), ({"LOCAL_WORLD_SIZE": "2"}, 25)):
+    for environment, memory["ranks"], images in (({}, 4, 12), ({"LOCAL_WORLD_SIZE": "2"}, 2, 25)):
         monkeypatch.setattr(os, "environ", environment)
         with kb.BucketLoader(table, batch_size=1, workers=0, rank=0, world_size=4) as rank:
             for epoch in range(20):
