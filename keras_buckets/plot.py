@@ -310,7 +310,9 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
         columns: The number of images side by side.
     """
     loader: Loader | None = getattr(source, "_bucket_loader", None)
-    kind = type(source)
+    kind, options = type(source), Options() if loader is None else loader.options
+    if options.plan.batch_format is not None:
+        raise InputError("A batch_format is not drawn. Draw loader.like(table, batch_format=None) instead.")
     if hasattr(source, "state_dict"):
         source = source._peek([index])[0] if hasattr(source, "_peek") else source[index]
     x, y, weights = cast(Any, (*source, None, None)[:3] if isinstance(source, tuple | list) else (source, None, None))
@@ -318,7 +320,6 @@ def batch(source: Any, index: int = 0, *, class_names: Sequence[Any] | None = No
         raise InputError("A batch of patches holds no whole images. Draw seq.like(table, patch_size=None) instead.")
     images: Any = to_numpy(x[IMAGE_KEY] if isinstance(x, dict) and IMAGE_KEY in x else leaves(x)[0])
     y = mapped(to_numpy, np.asarray(y) if isinstance(y, list) else y)
-    options = Options() if loader is None else loader.options
     looks_planar = images.ndim == 4 and images.shape[1] in (1, 3, 4) and images.shape[3] > 4
     if first := options.batch.channels_first or looks_planar:
         images = np.moveaxis(images, 1, -1)

@@ -5,18 +5,22 @@ import re
 import shlex
 import shutil
 
+import huggingface_hub
 import keras
 import nbclient
 import nbformat
 import pandas as pd
 import pytest
+import tensorflow as tf
 from containers import samples, write_tar
 from helpers import ROOT, noisy
 from PIL import Image
 
+import keras_buckets as kb
 from keras_buckets.cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+QUICK_START = ROOT / "docs" / "quick-start.md"
 BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
 
 
@@ -30,9 +34,17 @@ def examples(page):
             )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
-def test_examples(page, tmp_path, monkeypatch):
-    """Each page gets the files that the docs assume, and a `model`."""
+def run(examples, namespace):
+    for example in examples:
+        if isinstance(example, list):
+            assert main(example) == 0, example
+        else:
+            exec(example, namespace)
+
+
+@pytest.fixture
+def namespace(tmp_path, monkeypatch):
+    """The files that the docs assume, and the quick start's `model`, which here fails on pixels that are scaled."""
     monkeypatch.chdir(tmp_path)
     table = noisy("scans", [(40, 32), (32, 40), (44, 32)] * 4)
     names = [name.rpartition("/")[2] for name in table["filename"]]
@@ -56,16 +68,33 @@ def test_examples(page, tmp_path, monkeypatch):
     (tmp_path / "masks").mkdir()
     for name, row in zip(names, table.itertuples(), strict=True):
         Image.new("L", (row.width, row.height)).save(f"masks/{name}")
-    model = keras.Sequential(
-        [keras.Input((None, None, 1)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2, "softmax")]
-    )
-    model.compile("adam", "sparse_categorical_crossentropy")
-    namespace = {"model": model, "__name__": "example"}
-    for example in examples(page):
-        if isinstance(example, list):
-            assert main(example) == 0, example
-        else:
-            exec(example, namespace)
+    scale = keras.layers.Rescaling.call
+
+    def checked(layer, inputs):
+        tf.debugging.assert_greater(tf.cast(tf.reduce_max(inputs), "float32"), 8.0, "The pixels are scaled twice.")
+        return scale(layer, inputs)
+
+    monkeypatch.setattr(keras.layers.Rescaling, "call", checked)
+    run([next(each for each in examples(QUICK_START) if "model" in getattr(each, "co_names", ()))], found := {})
+    return {"model": found["model"], "__name__": "example"}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
+def test_examples(page, namespace):
+    if "from_pretrained" in page.read_text():
+        try:
+            huggingface_hub.hf_hub_download("google/vit-base-patch16-224", "config.json")
+        except OSError:
+            pytest.skip("The pretrained models cannot be downloaded")
+    if "quick-start.md#save-the-model" in page.read_text():
+        run(examples(QUICK_START), dict(namespace))
+    run(examples(page), namespace)
+
+
+def test_an_example_that_scales_twice_fails(namespace):
+    seq = kb.BucketSequence(kb.build_index("scans/", labels="labels.csv"), color_mode="grayscale", rescale=1 / 255)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="scaled twice"):
+        namespace["model"].fit(seq, verbose=0)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -177,7 +177,7 @@ def test_names_are_those_on_the_disk(tmp_path, web):
     with pytest.warns(kb.BucketsWarning, match="Left out 2 images"):
         assert len(load(kb.build_index(f"{web.url}/set/", labels=labels))) == 4
     web.always["/set/pug/"] = 404, {}
-    with pytest.raises((kb.InputError, OSError), match="no such file or folder: .*/set/pug/"):
+    with pytest.raises((kb.InputError, OSError), match=r"no such file or folder: .*/set/pug/"):
         kb.build_index(f"{web.url}/set/")
 
 

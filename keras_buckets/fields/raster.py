@@ -19,7 +19,7 @@ from keras_buckets.formats.registry import identify, read_headers
 from keras_buckets.index.names import NameFinder
 from keras_buckets.options import MEAN, OF_EACH_PICTURE, Options
 from keras_buckets.pixels.decode import Decoder, ImageRef, as_image_error, options_for
-from keras_buckets.pixels.geometry import PixelForm, Scaling, orient, warped
+from keras_buckets.pixels.geometry import STRETCHING, PixelForm, Scaling, orient, warped
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import read_file, source_for
 from keras_buckets.store.cache import ImageReader
@@ -101,7 +101,8 @@ class Image(Raster):
         if options.batch.batch_transform is not None:
             shade = np.divide(sample.mean, sample.rescale or 1) if padding == MEAN else None
             rescale, padding = None, padding if shade is None else tuple(shade if kind.kind == "f" else shade.round())
-        self.form = PixelForm(pixels.channels, pixels.dtype, pixels.filter, has_alpha, padding, rescale)
+        how = STRETCHING if (options.plan.shape_mode, pixels.filter) == ("stretch", "fast") else pixels.filter
+        self.form = PixelForm(pixels.channels, pixels.dtype, how, has_alpha, padding, rescale)
         if self.scaling is not None and sample.normalises and sample.transform is None:
             self.scaling.apply(blank := np.zeros((1, pixels.channels), np.float32), blank)  # It checks the channels.
             white = float(limits.max) * (sample.rescale or 1)

@@ -18,7 +18,7 @@ _EXTRA_BLUR = 1.12  # A little more than the triangle's variance hides what the 
 _FAINTEST_BLUR = 0.1  # A blur with less variance than this is skipped, since it would not show.
 _SMALLEST_SIDE = 16
 _SIZE_LIMIT = 2**15 - 1  # This is a limit of warpAffine.
-_BILEVEL_FROM, _LEAST_STRETCH = 1.8, 1.1
+_BILEVEL_FROM, _UNEVEN, STRETCHING = 1.8, 1.1, "stretching"
 _HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None  # It has no wheels for Linux on Arm.
 _TIE = 1e-6  # A centre on the edge between two pixels takes the later one, however it was rounded.
 _ROTATIONS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_COUNTERCLOCKWISE}
@@ -87,7 +87,7 @@ def resize(pixels: Array, window: Box, size: Size, how: str, *, reduced: bool = 
         planes = pixels[window.slices()].transpose(2, 0, 1)
         return np.dstack([cv2.resize(plane, size[::-1], interpolation=cv2.INTER_AREA) for plane in planes])
     ratios = window.height / size[0], window.width / size[1]
-    if how == "fast" and min(size) >= _SMALLEST_SIDE and max(ratios) > _LEAST_STRETCH * min(ratios):
+    if how == STRETCHING or (how == "fast" and min(size) >= _SMALLEST_SIDE and max(ratios) > _UNEVEN * min(ratios)):
         return _stretched(pixels, window, size)
     if how != "fast":
         return _with_pillow(pixels, window, size, how)

@@ -29,7 +29,7 @@ class Packing(NamedTuple):
 
 
 class Location(NamedTuple):
-    """An image of `length` bytes at `offset` in a container. For a `packing`, see `unpacking.py`."""
+    """An image of `length` bytes at `offset` in a container. For a `packing`, see `members.py`."""
 
     container: str
     container_size: int

@@ -1,4 +1,4 @@
-"""The pack file: its layout (see docs/stored-formats.md), and reading it."""
+"""The pack file: its layout (see docs/limits-and-formats.md), and reading it."""
 
 import io
 import json

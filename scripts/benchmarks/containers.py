@@ -77,7 +77,8 @@ def prepare(photos: list[bytes], count: int, folder: Path) -> None:
 
 
 def ours(source: Path, **labels: Any) -> Callable[[], int]:
-    loader = kb.BucketLoader(kb.build_index(source, **labels), batch_size=BATCH, max_shapes=None, workers=WORKERS)
+    table = kb.build_index(source, **labels)
+    loader = kb.BucketLoader(table, batch_size=BATCH, max_shapes=None, workers=WORKERS, cache=None)
     return lambda: sum(len(y) for _, y in loader)
 
 

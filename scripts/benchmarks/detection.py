@@ -25,7 +25,7 @@ from common import WORKERS
 import keras_buckets as kb
 
 SIDE = 512
-OPTIONS = {"label_mode": "boxes", "min_side": SIDE, "max_side": SIDE, "max_shapes": 8, "batch_size": 8}
+OPTIONS = {"cache": None, "label_mode": "boxes", "min_side": SIDE, "max_side": SIDE, "max_shapes": 8, "batch_size": 8}
 
 
 def pipeline(*first: Any) -> A.Compose:
@@ -78,14 +78,14 @@ def contenders(table: pd.DataFrame, stack: contextlib.ExitStack) -> dict[str, pe
 
     def ours(**more: Any) -> peers.Epoch:
         options = {"framework": "torch", "transform": pipeline(), "inputs": ["row"], "workers": WORKERS}
-        loader = stack.enter_context(kb.BucketLoader(table.assign(row=range(len(table))), **OPTIONS, **options, **more))
+        loader = stack.enter_context(kb.BucketLoader(table.assign(row=range(len(table))), **OPTIONS | options | more))
         return lambda: ((x["image"], x["row"]) for x, _ in loader)
 
     return {
         "PyTorch": pytorch(True),
         "PyTorch, no antialiasing": pytorch(False),
         "BucketLoader": ours(),
-        "BucketLoader, cache": ours(cache="2GB"),
+        "BucketLoader, cache": ours(cache="auto"),
     }
 
 

@@ -22,7 +22,7 @@ from common import WORKERS
 import keras_buckets as kb
 
 SIDE = 256
-OPTIONS = {"label_mode": "raw", "batch_size": 32, "max_side": SIDE, "max_shapes": 8}
+OPTIONS = {"cache": None, "label_mode": "raw", "batch_size": 32, "max_side": SIDE, "max_shapes": 8}
 
 
 class Batches:

@@ -29,7 +29,14 @@ from pycocotools.coco import COCO
 import keras_buckets as kb
 
 SIDE = 512
-OPTIONS = {"label_mode": "instances", "min_side": SIDE, "max_side": SIDE, "max_shapes": 4, "batch_size": 4}
+OPTIONS = {
+    "cache": None,
+    "label_mode": "instances",
+    "min_side": SIDE,
+    "max_side": SIDE,
+    "max_shapes": 4,
+    "batch_size": 4,
+}
 
 
 def pipeline(*steps: Any) -> A.Compose:

@@ -30,7 +30,14 @@ def contenders(
     def ours(kind: Any = kb.BucketSequence, **options: Any) -> peers.Epoch:
         if "pack" in options:
             kb.build_pack(table, pack, color_mode="grayscale")
-        given = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": WORKERS, **options}
+        given = {
+            "y_col": "label",
+            "label_mode": "raw",
+            "color_mode": "grayscale",
+            "workers": WORKERS,
+            "cache": None,
+            **options,
+        }
         batches = stack.enter_context(kind(table, **given))
         return batches.__iter__ if kind is kb.BucketLoader else peers.as_fit_reads(batches)
 
@@ -53,7 +60,7 @@ def contenders(
     if pack is not None:
         found["keras_buckets, float32"] = lambda: ours(kb.TrainingDataGenerator, use_multiprocessing=True)
         found["tf.data, .cache()"] = lambda: peers.tf_data(table, cache=True)
-        found["keras_buckets, cache"] = lambda: ours(cache="8GB")
+        found["keras_buckets, cache"] = lambda: ours(cache="auto")
         found["keras_buckets, pack"] = lambda: ours(pack=pack)
         found["keras_buckets, pack, BucketLoader"] = lambda: ours(kb.BucketLoader, pack=pack)
     return found

@@ -3,7 +3,7 @@
     python scripts/benchmarks/real_files.py [--scans DIR] [--photos DIR] [--large DIR] [--chart docs/speed.svg]
 
 The scans must be black-and-white PNG. They are also saved as Group 4 TIFF and as one PDF. Without a folder, rendered
-forms stand in. All contenders make the same batches.
+forms stand in. All contenders decode in every epoch, so the cache is off.
 """
 
 import contextlib
@@ -109,7 +109,7 @@ def contenders(kind: str, work: Work, stack: contextlib.ExitStack) -> dict[str, 
         if peers.installed("spdl"):
             found["SPDL"] = peers.spdl(work.table, work.batches, work.sizes, grey=grey)
     found["our decoder, plain threads"] = peers.our_decoder(work.table, work.batches, **work.options)
-    found[OURS] = peers.as_fit_reads(stack.enter_context(sequence(work)))
+    found[OURS] = peers.as_fit_reads(stack.enter_context(sequence(work, cache=None)))
     return found
 
 
@@ -137,7 +137,7 @@ def fitting(work: Work, stack: contextlib.ExitStack) -> dict[str, Callable[[], i
     if peers.installed("torchvision"):
         loads["torchvision"] = peers.torchvision_load(work.table, work.sizes, grey=True)
     data = {f"fit, {name}": peers.sequence_of(batches, load, processes=False) for name, load in loads.items()}
-    data[f"fit, {OURS}"] = stack.enter_context(sequence(work))
+    data[f"fit, {OURS}"] = stack.enter_context(sequence(work, cache=None))
     return {name: lambda each=each: model.fit(each, verbose=0) and len(work.table) for name, each in data.items()}
 
 

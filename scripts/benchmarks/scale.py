@@ -26,7 +26,7 @@ from keras_buckets.options import PlanOptions
 from keras_buckets.plan.base import PlanInput, Ranks
 from keras_buckets.plan.buckets import BucketPlan
 
-PAGES = {"y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": common.WORKERS}
+PAGES = {"cache": None, "y_col": "label", "label_mode": "raw", "color_mode": "grayscale", "workers": common.WORKERS}
 
 
 def peak_megabytes() -> float:

@@ -114,7 +114,7 @@ def refuse_what_keras_gets_wrong(engine: Engine, call: keras_internals.KerasCall
         return
     if engine.name == "tensorflow":
         problem = "Keras's fit, evaluate and predict fail under MultiWorkerMirroredStrategy, whatever the data."
-        raise InputError(f"{problem} Use a custom loop over seq.to_tf_dataset(); see docs/many-machines.md.")
+        raise InputError(f"{problem} Use a custom loop over seq.to_tf_dataset(); see docs/epochs.md.")
     on_torch = engine.name == "torch" and call.model is not None
     if on_torch and not keras_internals.synchronises_torch_ranks(call.model, training=call.kind == "fit"):
         problem = f"Keras {keras.__version__} does not join PyTorch's ranks, so each would train or score on its own."
