@@ -37,7 +37,7 @@ _PIXELS_PER_TASK = 25_000_000  # This many pixels of the files take a few tens o
 _FILES_AHEAD, _BYTES_AHEAD = 256, 256 * 2**20
 _Key = tuple[Plan, int, int]  # A step, by its epoch and its number.
 _ROWS_WORTH_PROCESSES = 1000
-_PACK_BYTES_WORTH_PROCESSES = 10**9
+_PACK_BYTES_WORTH_PROCESSES, _BYTES_WORTH_THREADS = 10**9, 250_000
 
 
 class _Started(NamedTuple):
@@ -56,7 +56,7 @@ class Prefetcher:
         self._most_pixels, self._most_rows, self._mean_rows, self._exact = 0, 0, 0.0, True
         self._mean_pixels = float((rows.column("height") * rows.column("width")).mean())
         self._pool: Pool | None = None
-        self._ranks, self._storage = 1, options.table.storage_options
+        self._ranks, self._storage, self._reads_ahead = 1, options.table.storage_options, True
         self._named = [field for field in fields if field.names_files and files.is_url(field.cells[0])]
         self._is_remote = pack is None and any(map(is_remote, rows.names[:: len(rows) // 100 + 1]))
         is_held_bare = rows.names[0].startswith(files.HELD) and rows.names[0].endswith(".npy") and not rows.resized
@@ -108,7 +108,7 @@ class Prefetcher:
                 pool.cancel(pending.pop(key).ticket)
             if self._is_remote or self._named:
                 self._download_ahead(plan, epoch, [index, *upcoming[: _FILES_AHEAD if pool.depth else 0]], len(keys))
-            for key in keys:
+            for key in keys if self._reads_ahead else keys[:1]:
                 if key not in pending:
                     pending[key] = self._start(pool, key, placement, urgent=key is keys[0])
             (step, ticket, layout), _ = pending.pop(keys[0]), self._ahead.pop(keys[0], None)
@@ -154,7 +154,7 @@ class Prefetcher:
         self._pending = {}
         if self._pool is not None:
             self._pool.close()
-        if self._caches and (self.cache is None or forked):
+        if self._caches and (self.cache is None or forked or self.cache.memory.is_private):
             sizes = self._rows.stored_pixels()[self._rows.first_rows] * self._stored_bytes_per_pixel()
             # The automatic one is given up if the system refuses its memory.
             with contextlib.suppress(*[WorkerError] * (options.store.cache == AUTO)):
@@ -162,6 +162,8 @@ class Prefetcher:
         job = SampleJob(self._fields, options, self.cache.memory if self.cache else self._pack and self._pack.pack)
         inherited = self.cache.arena.descriptors if self.cache else []
         pool = Pool(job, options.processes, prefer_processes=self._worth_processes(), inherited=inherited)
+        if self.cache is not None and not (pool.has_processes or self.cache.held or self.cache.memory.compresses):
+            self.cache.memory.open(is_private=True)
         for task in self._probes(placement) if options.sample.transform is not None else ():
             if self._forms is not None:  # The first image that can be read shows what the transform gives.
                 break
@@ -222,18 +224,20 @@ class Prefetcher:
     def _start(self, pool: Pool, key: _Key, placement: Placement, *, urgent: bool) -> _Started:
         step, ahead = key[0].step(*key[1:]), self._ahead.get(key)
         rows, cache = step.rows[: step.real or 1], self.cache  # Filler is copied from these rows.
-        is_cached = cache is not None and cache.stored[self._rows.images[rows], 0].min() > FILE
+        is_cached = cache is not None and bool((cache.stored[self._rows.images[rows], 0] > FILE).all())
         if cache is not None and not is_cached and not (placement.centred and cache.memory.is_automatic):
             cache.make_room_for(self._rows.images[rows])  # A prediction reads each image only once.
         layout = layout_of(step, self._fields, self._options.plan.patch_size)
-        parts = max(self._parts(pool, rows, urgent=urgent, decodes=self._pack is None and not is_cached), 1)
+        # Copying from the cache takes less time than a message to a process. On small images, threads only take turns.
+        only_copies = is_cached and self._options.sample.transform is None and len(self._fields) == 1
+        only_copies &= step.scale == 1 and not self._rows.resampled_again and placement.shape_mode not in RESAMPLING
+        at_once = only_copies and layout.size() < len(rows) * _BYTES_WORTH_THREADS
+        self._reads_ahead = not (at_once and cache and cache.held == len(cache.stored))  # One buffer stays warm.
+        parts = at_once or max(self._parts(pool, rows, urgent=urgent, decodes=self._pack is None and not is_cached), 1)
         runs = itertools.pairwise(len(rows) * part // parts for part in range(parts + 1))
         sent = step._replace(rows=cast(Any, ()))  # Each task has its own rows, and an array is slow to pickle.
         tasks = [self._task(rows[start:end], placement, sent, start, layout, self._forms) for start, end in runs]
         for at, task in enumerate(tasks if ahead else ()):
             further = (name for field in self._named for name in field.cells[task.refs.rows])
             tasks[at] = task._replace(downloads=ahead and ahead.of([*task.refs.names, *further]))
-        # Copying from the cache takes less time than a message to a process.
-        only_copies = is_cached and self._options.sample.transform is None and len(self._fields) == 1
-        only_copies &= step.scale == 1 and not self._rows.resampled_again and placement.shape_mode not in RESAMPLING
-        return _Started(step, pool.submit(tasks, layout.size(), run_in_parent=only_copies), layout)
+        return _Started(step, pool.submit(tasks, layout.size(), run_in_parent=only_copies, at_once=at_once), layout)

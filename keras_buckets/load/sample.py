@@ -15,9 +15,9 @@ from keras_buckets.load.patch_layout import write_patches
 from keras_buckets.load.transforms import SampleTransform, reseed_generators
 from keras_buckets.options import Options
 from keras_buckets.pixels.decode import Decoder, ImageRef, RefBlock
-from keras_buckets.pixels.geometry import PixelForm, write
+from keras_buckets.pixels.geometry import PixelForm, pad, write
 from keras_buckets.plan.base import Step
-from keras_buckets.plan.placement import Placement, Warps
+from keras_buckets.plan.placement import Placement, Warps, fixed_place
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import DOWNLOADS, Downloads
 from keras_buckets.store.cache import ImageReader, Kept, Store
@@ -103,14 +103,21 @@ class SampleJob:
         adopt(self.fields, task.forms or {})
         arrays = task.layout.arrays(buffer, to_fill=True)
         images, only_reads = arrays[0]["pixels"], self._transform is None and len(arrays) == 1 and step.slots is None
-        as_stored = images.dtype == self.decoder.options.dtype and images[0].flags.c_contiguous
+        form, as_stored = (
+            self._rasters[0].form,
+            images.dtype == self.decoder.options.dtype and images[0].flags.c_contiguous,
+        )
         for number, ref in enumerate(task.refs.refs()):
             position = task.start + number
             try:
-                if only_reads and not ref.turn and ref.stored_size == tuple(task.planned[number]) == step.canvas:
+                is_ready = only_reads and not ref.turn and ref.stored_size == tuple(task.planned[number])
+                if is_ready and ref.stored_size == step.canvas:
                     out = images[position]
                     if (pixels := reader.image(ref, out if as_stored else None)) is not out:
-                        write(pixels, out, self._rasters[0].form.rescale)
+                        write(pixels, out, form.rescale)
+                elif is_ready and (place := fixed_place(task.placement, ref.stored_size, step.canvas)):
+                    write(reader.image(ref), (out := images[position])[place], form.rescale)
+                    pad(out, *place, form.padding, form.rescale)
                 elif step.slots is None:
                     outs = [{name: array[position, ...] for name, array in each.items()} for each in arrays]
                     self._fill(task, number, ref, reader, outs)

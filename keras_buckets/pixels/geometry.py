@@ -246,6 +246,7 @@ def _repeat(canvas: Array, filled: slice) -> None:
 
 def _background(image: Array) -> Array:
     """For each channel, the median of the pixels along the image's four edges."""
-    down, across = (-(-side // _EDGE_SAMPLES) for side in image.shape[:2])
+    down, across = -(-len(image) // _EDGE_SAMPLES), -(-image.shape[1] // _EDGE_SAMPLES)
     edges = np.concatenate([image[0, ::across], image[-1, ::across], image[::down, 0], image[::down, -1]])
-    return np.asarray(np.partition(edges, len(edges) // 2, axis=0)[len(edges) // 2])
+    edges.sort(axis=0, kind="stable")  # For whole numbers this is a radix sort, which is quicker than a partition.
+    return np.asarray(edges[len(edges) // 2])

@@ -1,5 +1,6 @@
 """Where each row lands in its batch. Workers move the pixels by it, and the parent asks it again for the targets."""
 
+import functools
 from typing import NamedTuple
 
 from keras_buckets.arrays import Size
@@ -52,3 +53,10 @@ class Placement(NamedTuple):
         if self.align == "top_left":
             anchor = TOP_LEFT
         return Warps(before, fit(self.output_size or before.canvas, canvas, self.shape_mode, anchor))
+
+
+@functools.lru_cache(maxsize=4096)
+def fixed_place(placement: Placement, size: Size, canvas: Size) -> tuple[slice, slice] | None:
+    """The rows and columns of an image that is only padded, and always alike."""
+    is_fixed = placement.shape_mode == "pad" and placement.crop is None and placement.align != "random"
+    return placement.warps(size, 0, size, canvas, ()).after.target.slices() if is_fixed else None

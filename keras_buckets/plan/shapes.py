@@ -28,6 +28,7 @@ _CELLS_PER_MOVE = 40_000
 _RESTARTS, _ITERATIONS, _MOST_SIZES = 8, 40, 6000
 _FEW_SIZES, _SOME_SIZES, _FULL_ENOUGH = 8, 32, 0.85
 _MOST_SHAPES, _MOST_WASTE = 16, 0.1
+_WORTH_THOROUGHNESS = 1000  # For fewer images, the thorough search would take as long as an epoch.
 _MOST_GAIN = 1.2  # The quick search seldom wastes more than this many times what the thorough one does.
 
 
@@ -331,11 +332,12 @@ def automatic_shapes(sizes: IntArray, counts: IntArray, options: PlanOptions, ba
     # A quick search finds about the right number. The thorough one may then do with fewer.
     numbers = range(1, _MOST_SHAPES)
     number = 1 + bisect.bisect_left(numbers, True, key=lambda each: search(each, thorough=False)[0] <= _MOST_WASTE)
-    while number > 1 and search(number - 1, thorough=False)[0] <= _MOST_WASTE * _MOST_GAIN:
+    thorough = counts.sum() >= _WORTH_THOROUGHNESS
+    while thorough and number > 1 and search(number - 1, thorough=False)[0] <= _MOST_WASTE * _MOST_GAIN:
         if search(number - 1, thorough=True)[0] > _MOST_WASTE:
             break
         number -= 1
-    return min(search(number, thorough=True), search(number, thorough=False), key=lambda found: found[0])[1]
+    return min(search(number, thorough=thorough), search(number, thorough=False), key=lambda found: found[0])[1]
 
 
 def _waste(sizes: IntArray, fitted: IntArray, counts: IntArray, shape_mode: str) -> float:

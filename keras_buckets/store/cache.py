@@ -66,8 +66,12 @@ class CacheMemory:
     is_automatic: bool
 
     def __post_init__(self) -> None:
-        self._writable = np.frombuffer(attach(self.handle), np.uint8)
-        self.data = self._writable.data.toreadonly()
+        self.open(is_private=False)
+
+    def open(self, *, is_private: bool) -> None:
+        """Threads need no shared memory, and private memory is quicker to get, since it comes in huge pages."""
+        self._writable = np.empty(self.handle.size, np.uint8) if is_private else np.asarray(attach(self.handle))
+        self.data, self.is_private = self._writable.data.toreadonly(), is_private
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheMemory, (self.handle, self.compresses, self.is_automatic)
@@ -88,7 +92,8 @@ class CacheMemory:
     def write(self, ref: ImageRef, pixels: Array) -> tuple[int, int]:
         """Return the codec and the length. Writing to the file spares the faults and the zeroing of new pages."""
         kind, data = codec.encode(pixels) if self.compresses else (RAW, np.ascontiguousarray(pixels).data.cast("B"))
-        if not isinstance(self.handle.place, int) or os.pwrite(self.handle.place, data, ref.offset) < len(data):
+        file = None if self.is_private else self.handle.place
+        if not isinstance(file, int) or os.pwrite(file, data, ref.offset) < len(data):
             self._writable[ref.offset : ref.offset + len(data)] = np.frombuffer(data, np.uint8)
         return kind, len(data)
 

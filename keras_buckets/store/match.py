@@ -72,11 +72,12 @@ def match(pack: Pack, table_rows: Rows, options: PixelOptions) -> MatchedPack:
     moved = digest != directory.folder
     on_disk = _changed_on_disk(names, entries, moved=moved)
     absent = np.isnan(on_disk)
-    by_time = np.abs(table_rows.mtimes()[rows] - entries["file_mtime"]) > SAME_TIME
+    times = np.stack([table_rows.mtimes()[rows], entries["file_mtime"]])  # A time of 0 is one that a server withheld.
+    by_time = (np.ptp(times, axis=0) > SAME_TIME) & times.all(axis=0)
     differs = _differs_from_index(entries, table_rows) | np.where(absent, by_time, on_disk == 1)
     _refuse(pack, "holds other versions of", [names[image] for image in np.flatnonzero(differs)])
     if moved and directory.folder is not None and place != directory.place and absent.all():
-        _require_proof(pack, folder, entries, table_rows.mtimes()[rows])
+        _require_proof(pack, folder, entries, times[0])
     stored = np.stack([entries[field] for field in ("codec", "offset", "length", "checksum")], axis=1)
     return MatchedPack(pack, stored, options)
 

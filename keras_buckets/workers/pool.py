@@ -167,7 +167,7 @@ class Pool:
         inherited = [*inherited, *(each for block in blocks if block.arena for each in block.arena.descriptors)]
         if pickled is not None and sum(pool.usable for pool in _with_processes) > 1:
             gc.collect()  # TensorFlow leaves each sequence that it has read in a cycle, with its workers running.
-        self._arena = None if pickled is None else Arena()
+        self._arena, self.has_processes = (None, False) if pickled is None else (Arena(), True)
         # False while the lists below are being changed. If Ctrl-C leaves it so, they cannot be trusted.
         self._settled = True
         self._left_to_children = 0
@@ -194,12 +194,12 @@ class Pool:
         self._stop()
         self._free, self._leased, self._cancelled, self._arena = [], [], [], None
 
-    def submit(self, tasks: Sequence[Any], size: int, *, run_in_parent: bool = False) -> Ticket:
-        """Start tasks that share a buffer of `size` bytes. `run_in_parent` ones are not worth sending to a process."""
+    def submit(self, tasks: Sequence[Any], size: int, *, run_in_parent: bool = False, at_once: bool = False) -> Ticket:
+        """Start tasks that share a buffer of `size` bytes. Some are not worth a process, or even a thread."""
         self._settled = False
         ticket = Ticket(self._acquire(size), size, len(tasks))
         for part, task in enumerate(tasks):
-            if self.workers:
+            if self.workers and not at_once:
                 self._threads.tasks.put((ticket, part, task, run_in_parent))
             else:
                 self._threads.run(ticket, part, task)

@@ -58,7 +58,8 @@ def tf_data_cache(work: Work) -> peers.Epoch:
 
 def contenders(work: Work) -> dict[str, Maker]:
     def ours(stack: contextlib.ExitStack, **more: Any) -> peers.Epoch:
-        return peers.as_fit_reads(stack.enter_context(real_files.sequence(work, **more)))
+        options = {"class_names": range(len(work.table)), "batch_size": 32, "workers": WORKERS, **work.options, **more}
+        return peers.as_fit_reads(stack.enter_context(kb.BucketSequence(work.table, **options)))
 
     found: dict[str, Maker] = {"OpenCV": lambda _: peers.plain_loop(work.batches, real_files.opencv(work))}
     if peers.installed("torchvision"):
@@ -66,7 +67,7 @@ def contenders(work: Work) -> dict[str, Maker]:
     return found | {
         "OpenCV, kept in a list": lambda _: in_a_list(work),
         "tf.data with cache()": lambda _: tf_data_cache(work),
-        "BucketSequence, no cache": functools.partial(ours, cache=None),
+        "BucketSequence, no cache": functools.partial(ours, cache=None, use_multiprocessing=False),
         "BucketSequence": ours,
         "BucketSequence, exact sizes": functools.partial(ours, max_shapes=None),
     }

@@ -17,7 +17,7 @@ from helpers import load, noise, print_like, psnr
 from PIL import Image, ImageOps
 
 import keras_buckets as kb
-from keras_buckets.formats import pdf_documents as pdf
+from keras_buckets.formats import pdf
 
 PAGE = Image.fromarray(print_like(600, 400))
 Name = pikepdf.Name

@@ -234,7 +234,7 @@ def test_fifty_epochs_with_validation_leave_resources_level(tmp_path):
     with sequence(table, batch_size=2, **PROCESSES) as seq, seq.like(table) as validation:
         watch = keras.callbacks.LambdaCallback(on_epoch_end=count)
         brightest(False).fit(seq, validation_data=validation, epochs=50, verbose=0, callbacks=[watch])
-        assert len(shared_memory()) <= 2 * (2 * (10 + 5) + 1)
+        assert len(shared_memory()) <= 2 * (2 * (10 + 5 + 1) + 2)  # Each has its buffers and its cache.
     assert counts[-1][:2] == counts[1][:2] == (4, 4)
     assert counts[-1][2] <= counts[1][2] and counts[-1][3] < 1.1 * counts[1][3]
 
