@@ -1,6 +1,6 @@
 """Files as scanners and cameras write them, shrunk with `max_side`, on two workers: this package against its peers.
 
-    python scripts/benchmarks/real_files.py [--scans DIR] [--photos DIR] [--large DIR] [--chart docs/speed.svg]
+    python scripts/benchmarks/real_files.py [--scans DIR] [--photos DIR] [--large DIR]
 
 The scans must be black-and-white PNG. They are also saved as Group 4 TIFF and as one PDF. Without a folder, rendered
 forms stand in. All contenders decode in every epoch, so the cache is off.
@@ -166,27 +166,6 @@ def stand_ins(arguments: Any, kind: str, scale: float, mode: str, suffix: str) -
     return folder
 
 
-def chart(results: dict[str, dict[str, float]], path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure, picture = Figure(figsize=(7.5, 1.2 * len(results)), layout="constrained"), io.BytesIO()
-    for axes, (title, medians) in zip(figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True):
-        names = sorted((name for name in medians if not name.startswith("our")), key=medians.__getitem__)
-        bars = axes.barh(
-            names,
-            [medians[name] for name in names],
-            color=["tab:blue" if name == OURS else "darkgrey" for name in names],
-        )
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set(xlim=(0, max(medians.values()) * 1.1), xticks=[])
-        axes.set_title(f"{title}: images a second", loc="left", fontsize=10)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
-        figure.savefig(picture, format=path.suffix[1:], metadata={"Date": None} if path.suffix == ".svg" else None)
-    write_bytes(str(path), picture.getvalue())
-
-
 TITLES = {
     "png": "300-dpi PNG scans to 1024",
     "tiff": "Group 4 TIFF scans to 1024",
@@ -204,7 +183,6 @@ def main() -> None:
     parser.add_argument("--large", type=Path, help="a folder of JPEG photos straight from cameras")
     parser.add_argument("--copies", type=int, default=8, help="links to each camera photo, which are few (8)")
     parser.add_argument("--only", nargs="+", choices=[*TITLES, "fit"], default=[*TITLES, "fit"])
-    parser.add_argument("--chart", type=Path, help="draw the results into this file")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", kb.BucketsWarning)
     scans = arguments.scans or stand_ins(arguments, "scans", 3, "1", ".png")
@@ -218,7 +196,6 @@ def main() -> None:
     links = common.linked(names, len(names) * arguments.copies, arguments.work / "large_links")
     works["large"] = work_for(kb.build_index(links), "rgb", 512)
 
-    results = {}
     for kind in arguments.only:
         work = works.get(kind, works["png"])
         with contextlib.ExitStack() as stack:
@@ -230,9 +207,7 @@ def main() -> None:
                 }
             rates = common.race(runs, arguments.rounds, seconds=arguments.seconds, patience=10)
         title = f"{TITLES.get(kind, 'fit on the PNG scans')}: {len(work.table)} images in {len(work.batches)} batches"
-        results[kind] = common.show_race(title, rates, next(iter(rates)))
-    if arguments.chart:
-        chart({TITLES[kind]: medians for kind, medians in results.items() if kind in TITLES}, arguments.chart)
+        common.show_race(title, rates, next(iter(rates)))
 
 
 if __name__ == "__main__":
