@@ -24,7 +24,7 @@ from .index.split import split_index as split_index
 from .index.store import read_index as read_index
 from .index.store import write_index as write_index
 from .load.items.arrays import ArrayDataset as ArrayDataset
-from .load.items.images import ImageDataset as ImageDataset
+from .load.items.arrays import ImageDataset as ImageDataset
 from .plan.shapes import choose_shapes as choose_shapes
 from .store.writer import build_pack as build_pack
 

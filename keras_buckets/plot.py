@@ -30,7 +30,7 @@ from keras_buckets.index.classes import class_key, label_column
 from keras_buckets.index.columns import integers
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.load.items.arrays import ImageDataset
 from keras_buckets.load.loader import Loader
 from keras_buckets.load.transforms import SampleTransform
 from keras_buckets.options import IMAGE_KEY, Options, PlanOptions

@@ -10,8 +10,6 @@ from typing import Any
 from keras_buckets.cli.arguments import make_parser
 from keras_buckets.errors import BucketsWarning, InputError, WorkerError, printable
 
-_MODULES = dict.fromkeys(("info", "plan", "plot", "pack", "verify"), "describe")
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command. The status is 2 for bad input, and 1 if `verify` finds faults or the run itself fails."""
@@ -27,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", BucketsWarning)
             warnings.showwarning = show
             # Imported after parsing, so that --help needs no pandas.
-            module = importlib.import_module(f"{__name__}.{_MODULES.get(options.command, options.command)}")
+            module = importlib.import_module(__name__ + (".rotation" if options.command == "rotation" else ".commands"))
             result = getattr(module, options.command)(options)
     except (InputError, ImportError, OSError, WorkerError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)

@@ -16,8 +16,7 @@ from keras_buckets.errors import InputError, listing, printable, shortened, whol
 from keras_buckets.index.split import ANGLES
 from keras_buckets.rotation import THRESHOLD, report
 from keras_buckets.rotation.folder import Fixer
-from keras_buckets.rotation.judge import ACTIONS, FAILED, TURNED, UNSURE, Judge, as_table
-from keras_buckets.rotation.pages import shape_baseline, split_pages
+from keras_buckets.rotation.judge import ACTIONS, FAILED, TURNED, UNSURE, Judge, as_table, shape_baseline, split_pages
 from keras_buckets.rotation.scoring import Weights
 
 _MALLOC_MIB = {-1: 512, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD of glibc's malloc.h.

@@ -17,7 +17,7 @@ from keras_buckets.feed.arrange import arrange
 from keras_buckets.feed.ranks import Engine
 from keras_buckets.fields.restoring import Outputs, Restorer, first_shape
 from keras_buckets.load.loader import Loader
-from keras_buckets.load.patch_layout import by_image
+from keras_buckets.load.sample import by_image
 from keras_buckets.load.transforms import is_random
 from keras_buckets.options import Options, PlanOptions
 from keras_buckets.plan.base import Slots

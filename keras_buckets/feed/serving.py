@@ -16,15 +16,14 @@ from keras_buckets.config import ConfigLike, keywords_from
 from keras_buckets.errors import SERVING, ImageError, InputError, counted, whole_number, within_limit
 from keras_buckets.feed.arrange import arrange, check_batch_format
 from keras_buckets.fields.base import Field, WorkerField
+from keras_buckets.fields.classes import InputColumn
 from keras_buckets.fields.collection import Fields
-from keras_buckets.fields.numbers import InputColumn
-from keras_buckets.formats import in_memory
+from keras_buckets.formats import registry
 from keras_buckets.formats.base import Header
 from keras_buckets.formats.registry import read_headers
 from keras_buckets.index.scan import chosen_reading
 from keras_buckets.load.assemble import Assembler, Loaded
-from keras_buckets.load.patch_layout import layout_of
-from keras_buckets.load.sample import Forms, SampleJob, Task, adopt
+from keras_buckets.load.sample import Forms, SampleJob, Task, adopt, layout_of
 from keras_buckets.options import Options
 from keras_buckets.pixels.decode import RefBlock, as_image_error, options_for
 from keras_buckets.plan.base import PlanInput, Step
@@ -133,8 +132,8 @@ def _keep(image: Any, name: str, given: dict[str, bytes]) -> str:
     if isinstance(image, str):
         problem = f"{name} is a str, which is never opened, since a client could name any file with it."
         raise ImageError(f"{problem} Pass the image's bytes, or a pathlib.Path for a file of your own.")
-    if not (is_path := isinstance(image, os.PathLike)) and not in_memory.is_image(image):
+    if not (is_path := isinstance(image, os.PathLike)) and not registry.is_image(image):
         raise InputError(f"{name} must be bytes, a Path, a PIL image or an array, not {type(image).__name__}.")
     with as_image_error(name := os.path.abspath(os.path.expanduser(image)) if is_path else name):
-        given[name] = source_for(name).read(name) if is_path else b"".join(in_memory.file_parts(image))
+        given[name] = source_for(name).read(name) if is_path else b"".join(registry.file_parts(image))
     return name

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_buckets.arrays import Array
 from keras_buckets.errors import InputError, one_of
-from keras_buckets.fields import classes, masks, numbers, objects, raster, text
+from keras_buckets.fields import classes, masks, objects, raster, text
 from keras_buckets.fields.base import Columns, Field, FieldSpec, WorkerField
 from keras_buckets.fields.raster import Image
 from keras_buckets.options import IMAGE_KEY, OF_EACH_PICTURE, FieldOptions, Options
@@ -17,7 +17,7 @@ LABEL_MODES: dict[str, type[Field]] = {
     "categorical": classes.OneHot,
     "binary": classes.Binary,
     "multi": classes.MultiHot,
-    "raw": numbers.Numbers,
+    "raw": classes.Numbers,
     "text": text.Text,
     "boxes": objects.Boxes,
     "keypoints": objects.Keypoints,
@@ -26,7 +26,7 @@ LABEL_MODES: dict[str, type[Field]] = {
     "segmentation": masks.Mask,
     "image": raster.Picture,
 }
-INPUT_MODES: dict[str, type[Field]] = {"column": numbers.InputColumn, "array": numbers.InputArray}
+INPUT_MODES: dict[str, type[Field]] = {"column": classes.InputColumn, "array": classes.InputArray}
 INPUT_MODES |= {mode: LABEL_MODES[mode] for mode in ("image", "map", "segmentation")}
 SINGLE = "y"  # The name of the only output.
 

@@ -11,7 +11,7 @@ import numpy as np
 from keras_buckets.arrays import Array, object_column
 from keras_buckets.errors import ImageError, InputError, one_of, whole_number
 from keras_buckets.fields.base import BatchContext, Columns, FieldSpec, Geometry, TransformCall, TransformError, Weights
-from keras_buckets.fields.outlines import digest, draw
+from keras_buckets.fields.objects import digest, draw
 from keras_buckets.fields.raster import Companion, OpenedFile, Raster
 from keras_buckets.fields.restoring import Outputs, Restorer
 from keras_buckets.options import Options

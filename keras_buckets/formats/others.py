@@ -60,11 +60,8 @@ class PillowFormat(Format):
             return Header(image.height, image.width, orientation or 1, bits=16 if image.mode.startswith("I") else 8)
 
     def values(self, file: IO[bytes], header: Header) -> Array:
-        if (
-            self.lossy
-            and not header.lossless
-            and re.match(self.lossy, base.read_at(file, 0, METADATA_BYTES), re.DOTALL)
-        ):
+        start = base.read_at(file, 0, METADATA_BYTES) if self.lossy and not header.lossless else b""
+        if self.lossy and start and re.match(self.lossy, start, re.DOTALL):
             raise ImageError(f"it is a lossy {self.name} file, which adds values that nobody drew. Save it as PNG")
         with opened(file, self.name) as image:
             return with_channels(np.asarray(image))
@@ -83,11 +80,8 @@ class _Other(PillowFormat):
     def decode(self, file: IO[bytes], header: Header, request: Request) -> Decoded:
         with opened(file, self.name) as image:
             in_colour = not image.mode.startswith(("I", "P"))
-            deep = (
-                self.deep(base.all_bytes(file))
-                if self.deep and in_colour and request.options.dtype == "uint16"
-                else None
-            )
+            wants_depth = in_colour and request.options.dtype == "uint16"
+            deep = self.deep(base.all_bytes(file)) if self.deep and wants_depth else None
             if deep is not None and (image.mode == "CMYK" or deep.shape[:2] != header.size or deep.dtype != np.uint16):
                 raise ImageError(f'this variant of {self.name} is not read at full depth. Use dtype="uint8"')
             if deep is None and self.name == "JPEG2000" and image.mode in ("LA", "RGB", "RGBA"):

@@ -115,7 +115,9 @@ def as_colours(samples: Array, page: Any, dtype: str) -> Array:
     elif model in (LAB, ICC_LAB):
         colours = _from_lab(colours, signed=model == LAB)
     if alpha is not None and premultiplied and model != _PALETTE:
-        colours = _divided(colours, alpha)
+        white = np.iinfo(colours.dtype).max
+        straight = np.minimum(colours.astype(np.uint32) * white // np.maximum(alpha, 1), white)
+        colours = np.asarray(straight * (alpha > 0), colours.dtype)
     if model == WHITE_IS_ZERO:
         colours = ~colours
     elif model == _CMYK:
@@ -139,12 +141,6 @@ def _looked_up(indices: Array, colour_map: Any) -> Array:
     elif not (entries & 255).any():
         entries = (entries >> 8).astype(np.uint8)
     return np.asarray(entries.take(indices, axis=0))
-
-
-def _divided(colours: Array, alpha: Array) -> Array:
-    white = np.iinfo(colours.dtype).max
-    straight = np.minimum(colours.astype(np.uint32) * white // np.maximum(alpha, 1), white)
-    return np.asarray(straight * (alpha > 0), colours.dtype)
 
 
 def _from_cmyk(inks: Array) -> Array:

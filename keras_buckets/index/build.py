@@ -12,16 +12,14 @@ from keras_buckets import files
 from keras_buckets.arrays import object_column
 from keras_buckets.errors import InputError, column_names, counted, listing, warn, whole_number
 from keras_buckets.formats.base import NotAnImageError, RawPhotoError
-from keras_buckets.formats.in_memory import file_parts, is_image
-from keras_buckets.formats.registry import IMAGE_SUFFIXES
+from keras_buckets.formats.registry import IMAGE_SUFFIXES, file_parts, is_image
 from keras_buckets.index import columns
 from keras_buckets.index.annotations.attach import annotated_table, without_collecting
 from keras_buckets.index.annotations.objects import with_stated_objects
 from keras_buckets.index.annotations.outlines import with_annotations_restored
-from keras_buckets.index.classes import check_labels
+from keras_buckets.index.classes import check_labels, with_captions, with_inferred_labels
 from keras_buckets.index.containers.base import Container
 from keras_buckets.index.containers.read import as_table, is_named_as_container, parquet_holds_images, read_containers
-from keras_buckets.index.file_labels import with_captions, with_inferred_labels
 from keras_buckets.index.measure import is_index, measure
 from keras_buckets.index.names import ImageFinder, NameFinder, in_order, is_companion, walk
 from keras_buckets.index.scan import DEFAULT_DPI, Known, Scanned, ScanOptions, Scans, scan

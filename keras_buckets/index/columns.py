@@ -10,7 +10,7 @@ import pandas as pd
 from keras_buckets import files
 from keras_buckets.arrays import IntArray, batch_numbers, group_sizes, usable_batches
 from keras_buckets.errors import ImageError, InputError, whole_number
-from keras_buckets.formats import in_memory
+from keras_buckets.formats import registry
 from keras_buckets.formats.registry import IMAGE_SUFFIXES
 from keras_buckets.index import scan
 from keras_buckets.sources.locations import is_member
@@ -100,12 +100,12 @@ def absolute_names(table: pd.DataFrame, column: Any, folder: str) -> list[str]:
 def _with_images_held(table: pd.DataFrame, column: Any, cells: list[Any]) -> list[Any]:
     images = {}
     for position, cell in enumerate(cells):
-        if not isinstance(cell, str | os.PathLike) and in_memory.is_image(cell):
+        if not isinstance(cell, str | os.PathLike) and registry.is_image(cell):
             try:
-                parts = in_memory.file_parts(cell)
+                parts = registry.file_parts(cell)
             except (OSError, ValueError, TypeError, RuntimeError) as error:
                 raise ImageError(f"{row_name(table, position)}: the image cannot be used: {error}.") from error
-            images[position] = f"{position}{in_memory.suffix_for(parts[0])}", parts
+            images[position] = f"{position}{registry.suffix_for(parts[0])}", parts
     held = dict(zip(images, hold(list(images.values())), strict=True)) if images else {}
     return [held.get(position, cell) for position, cell in enumerate(cells)]
 

@@ -35,10 +35,8 @@ def measure(
         # These rows get a size that occurs anyway. The loader will fail on them, and skip them too.
         if options.keep_rows:
             stand_in = Scanned("", 0, 0.0, found[0].pages[:1])
-            found = [
-                result if isinstance(result, Scanned) else stand_in._replace(name=name)
-                for name, result in zip(names, results, strict=True)
-            ]
+            pairs = zip(names, results, strict=True)
+            found = [result if isinstance(result, Scanned) else stand_in._replace(name=name) for name, result in pairs]
         else:
             table = table.take([row for row, result in enumerate(results) if isinstance(result, Scanned)])
 
@@ -121,7 +119,5 @@ def _protect_own_columns(table: pd.DataFrame, measured: Mapping[str, Any]) -> No
         own = pd.to_numeric(table[column], errors="coerce").to_numpy(np.float64, na_value=np.nan)
         differs = (own != measured[column]) & table[column].notna().to_numpy()
         if (row := first_true(differs)) is not None:
-            raise reserved_error(
-                column,
-                f"{row_name(table, int(row))} holds {table[column].iloc[row]}, but its file {measured[column][row]}",
-            )
+            held = f"{row_name(table, int(row))} holds {table[column].iloc[row]}"
+            raise reserved_error(column, f"{held}, but its file {measured[column][row]}")

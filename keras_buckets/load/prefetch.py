@@ -19,8 +19,7 @@ from keras_buckets.fields.base import Layout, WorkerField
 from keras_buckets.fields.objects import Objects
 from keras_buckets.files import is_remote
 from keras_buckets.load.assemble import Loaded
-from keras_buckets.load.patch_layout import layout_of
-from keras_buckets.load.sample import Forms, Sample, SampleJob, Task, adopt
+from keras_buckets.load.sample import Forms, Sample, SampleJob, Task, adopt, layout_of
 from keras_buckets.options import AUTO, RESAMPLING, Options, ProcessOptions
 from keras_buckets.pixels.decode import FILE
 from keras_buckets.plan.base import Plan, Step
@@ -132,9 +131,8 @@ class Prefetcher:
             if key not in before:
                 step = plan.step(epoch, key[2])
                 rows = step.rows[: step.real or 1]
-                refs = (
-                    self._rows.take(rows, self.cache.stored if self.cache else None).refs() if self._is_remote else []
-                )
+                stored = self.cache.stored if self.cache else None
+                refs = self._rows.take(rows, stored).refs() if self._is_remote else []
                 sizes = {ref.name: ref.file_size for ref in refs if ref.codec <= FILE and ref.is_read_whole}
                 sizes |= {name: 0 for field in self._named for name in field.cells[rows]}
                 before[key] = download(sizes, self._storage)

@@ -1,22 +1,22 @@
-"""One row's path through a worker: read, size, transform, and fit into the batch."""
+"""One row's path through a worker: read, size, transform, and fit into the batch or its row of patches."""
 
 import contextlib
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_buckets.arrays import Array, Size
+from keras_buckets.arrays import Array, IntArray, Size, places_in_runs
 from keras_buckets.errors import ImageError, InputError, WorkerError
-from keras_buckets.fields.base import Layout, WorkerField
+from keras_buckets.fields.base import ArraySpec, Layout, WorkerField
 from keras_buckets.fields.raster import Raster
-from keras_buckets.load.patch_layout import write_patches
 from keras_buckets.load.transforms import SampleTransform, reseed_generators
-from keras_buckets.options import Options
+from keras_buckets.options import PATCH_KEYS, Options
 from keras_buckets.pixels.decode import Decoder, ImageRef, RefBlock
 from keras_buckets.pixels.geometry import PixelForm, pad, write
-from keras_buckets.plan.base import Step
+from keras_buckets.plan.base import Slots, Step
 from keras_buckets.plan.placement import Placement, Warps, fixed_place
 from keras_buckets.plan.warp import Warp
 from keras_buckets.sources import DOWNLOADS, Downloads
@@ -27,6 +27,49 @@ from keras_buckets.workers.process import Buffer, RunsIn
 _TRIALS = 15
 Forms = dict[int, PixelForm]  # What a transform makes of some rasters, under their numbers among the fields.
 Report = tuple[list[tuple[int, str]], list[Kept]]  # The positions that failed, and what was written to the cache.
+
+
+def layout_of(step: Step, fields: Sequence[WorkerField], patch_size: int | None) -> Layout:
+    """A step's buffer. Under patch packing it holds rows of tokens."""
+    if step.slots is None or patch_size is None:
+        return Layout(len(step.rows), [field.specs(step.canvas) for field in fields])
+    patch = fields[0].specs((patch_size, patch_size))["pixels"]
+    return Layout(step.slots.shape[0], [{"pixels": ArraySpec((step.canvas[0], math.prod(patch.shape)), patch.dtype)}])
+
+
+def write_patches(pixels: Array, tokens: Array, patch_size: int) -> None:
+    """Write an image of whole patches to the start of `tokens`, each patch by row, column and channel."""
+    height, width, channels = pixels.shape
+    down, across, line = height // patch_size, width // patch_size, patch_size * channels
+    patches = pixels.reshape(down, patch_size, across, line).swapaxes(1, 2)
+    tokens[: down * across].reshape(down, across, patch_size, line)[...] = patches
+
+
+def packed_inputs(patches: Array, slots: Slots, patch_size: int, failed: IntArray) -> dict[str, Array]:
+    """`x` for the `patches` that have been written. All other tokens become zeros, as do the `failed` images."""
+    grids = slots.canvases // patch_size
+    counts = grids.prod(axis=1)
+    counts[failed] = 0
+    within = places_in_runs(counts)
+    tokens = np.repeat(slots.token_rows, counts), np.repeat(slots.firsts, counts) + within
+    positions, segments = np.zeros((*patches.shape[:2], 2), np.int32), np.zeros(patches.shape[:2], np.int32)
+    positions[tokens] = np.column_stack(np.divmod(within, np.repeat(grids[:, 1], counts)))
+    segments[tokens] = np.repeat(slots.slots + 1, counts)
+    patches[segments == 0] = 0
+    return dict(zip(PATCH_KEYS, (patches, positions, segments), strict=True))
+
+
+def by_image(output: Array, slots: Slots, patch_size: int, tokens: int) -> list[Array]:
+    """Each image's part of a model's output: its slot, or its tokens as a grid."""
+    if output.ndim < 2 or len(output) < slots.shape[0] or output.shape[1] not in (slots.shape[1], tokens):
+        raise InputError(
+            f"The model gave an output of shape {output.shape}. Under patch packing it must begin with {slots.shape} "
+            f"for the slots, as SegmentPooling({slots.shape[1]}) gives, or {(slots.shape[0], tokens)} for the tokens."
+        )
+    if output.shape[1] == slots.shape[1]:
+        return list(output[slots.token_rows, slots.slots])
+    places = zip(slots.token_rows.tolist(), slots.firsts.tolist(), (slots.canvases // patch_size).tolist(), strict=True)
+    return [output[row, at : at + h * w].reshape(h, w, *output.shape[2:]) for row, at, (h, w) in places]
 
 
 class Task(NamedTuple):

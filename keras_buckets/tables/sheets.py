@@ -213,7 +213,8 @@ def _are_names(cells: list[str], own: str, *, all_lines: bool) -> bool:
 def _read_list(text: str, x_col: str, text_cols: Collection[Any]) -> pd.DataFrame:
     """A path on each line, and after a space or a tab its label. A header is needed only for further columns."""
     lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
-    start = next((at for at, (_, line) in enumerate(lines[:_TITLE_LINES]) if _is_header(line.split(), x_col)), None)
+    firsts = [normalise_column_name(line.split()[0]) for _, line in lines[:_TITLE_LINES]]
+    start = firsts.index(wanted) if (wanted := normalise_column_name(x_col)) in firsts else None
     if start is not None:
         header, lines = lines[start][1].split(), lines[start + 1 :]
     elif lines and _PATH_AND_REST.fullmatch(lines[0][1]):
@@ -222,10 +223,6 @@ def _read_list(text: str, x_col: str, text_cols: Collection[Any]) -> pd.DataFram
     else:
         raise no_header(x_col, text.strip()[:200].splitlines()[:1])
     return as_table(header, _split(lines, len(header)), x_col, text_cols, "line", ",")
-
-
-def _is_header(words: list[str], x_col: str) -> bool:
-    return normalise_column_name(words[0]) == normalise_column_name(x_col)
 
 
 def _split(lines: list[tuple[int, str]], columns: int) -> Iterator[tuple[int, list[str]]]:

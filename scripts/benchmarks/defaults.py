@@ -32,7 +32,7 @@ from train_pages import build_model as page_net
 
 import keras_buckets as kb
 from keras_buckets.files import write_bytes
-from keras_buckets.rotation.pages import split_pages
+from keras_buckets.rotation.judge import split_pages
 
 PAGE_SIDE, PHOTO_SIDE = 224, 160
 FILLS = {"black": 0, "white": 255, "background": "background", "repeats": "repeat"}

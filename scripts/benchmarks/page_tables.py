@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import keras_buckets as kb
-from keras_buckets.rotation.pages import split_pages
+from keras_buckets.rotation.judge import split_pages
 
 SQUASHED, PADDED = "squashed to a square", "padded to a square"
 PAPER = 255

@@ -19,7 +19,7 @@ import common
 import cv2
 
 import keras_buckets as kb
-from keras_buckets.rotation.pages import split_pages
+from keras_buckets.rotation.judge import split_pages
 
 
 def ways(side: int) -> dict[str, dict[str, Any]]:

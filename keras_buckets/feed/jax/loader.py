@@ -13,8 +13,7 @@ from keras_buckets.feed.jax.device import one_ahead
 from keras_buckets.feed.jax.samplers import BatchSampler, RandomSampler, SequentialSampler, jax, seed_of
 from keras_buckets.feed.ranks import torch_engine
 from keras_buckets.feed.trainers import EpochSetter, is_under_a_trainer
-from keras_buckets.load.items.arrays import ArrayDataset
-from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.load.items.arrays import ArrayDataset, ImageDataset
 from keras_buckets.load.items.job import DatasetJob, ItemFetcher, stack_collate, unpack
 from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.plan.base import Plan

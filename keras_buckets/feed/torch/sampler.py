@@ -12,7 +12,7 @@ from keras_buckets.feed.trainers import EpochSetter, caller
 from keras_buckets.index.build import IndexLike
 from keras_buckets.index.scan import ScanOptions
 from keras_buckets.index.store import open_index
-from keras_buckets.load.items.images import ImageDataset
+from keras_buckets.load.items.arrays import ImageDataset
 from keras_buckets.load.items.job import Draw
 from keras_buckets.options import PlanOptions, ProcessOptions
 from keras_buckets.plan.base import Plan

@@ -14,7 +14,7 @@ from lxml import etree
 
 from keras_buckets import files
 from keras_buckets.errors import InputError, counted, listing, warn
-from keras_buckets.index.annotations import coco, labelme, objects, voc, yolo
+from keras_buckets.index.annotations import coco, objects, voc, yolo
 from keras_buckets.index.annotations.base import Annotated, Annotations, read_bytes, reading
 from keras_buckets.index.annotations.objects import with_objects
 from keras_buckets.index.measure import measure, report_unreadable
@@ -59,9 +59,10 @@ def _read_document(name: str, stem: str, options: ScanOptions, *, alone: bool = 
     if files.suffix(name) == ".json":
         with reading("JSON", lambda: name):
             document = jiter.from_json(decode_text(read_bytes(name, options), name, options.encoding).encode())
-        if labelme.is_labelme(document):
-            return labelme.read_labelme(document, name, stem)
-        return coco.read_coco(document, name) if alone and coco.is_coco(document) else None
+        if isinstance(document, dict) and "shapes" in document and "imagePath" in document:
+            return voc.read_labelme(document, name, stem)
+        is_coco = isinstance(document, dict) and isinstance(document.get("images"), list) and "categories" in document
+        return coco.read_coco(document, name) if alone and is_coco else None
     return None
 
 

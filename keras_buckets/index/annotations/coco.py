@@ -14,10 +14,6 @@ _SIDE = re.compile(r"(?i:left|right|(?<![a-z])[lr](?![a-z]))|^[LRlr](?=[A-Z])")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
-def is_coco(document: Any) -> bool:
-    return isinstance(document, dict) and isinstance(document.get("images"), list) and "categories" in document
-
-
 def read_coco(document: dict[str, Any], name: str) -> Annotations:
     """Ids may have gaps, and may be numbers or text."""
     file, part, number = os.path.basename(name), "its categories", None

@@ -16,8 +16,7 @@ from typing import IO, Any, NamedTuple, cast
 from keras_buckets import files
 from keras_buckets.errors import ImageError, InputError, check_expansion
 from keras_buckets.formats.base import read_at
-from keras_buckets.formats.in_memory import suffix_for
-from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES
+from keras_buckets.formats.registry import IMAGE_SUFFIXES, START_BYTES, suffix_for
 from keras_buckets.index.containers.base import Container, Row, check_size, plain_path
 from keras_buckets.index.names import is_companion
 from keras_buckets.sources.base import is_hidden_or_system_file, read_exactly

@@ -6,8 +6,7 @@ from typing import IO, Any
 
 from keras_buckets import files
 from keras_buckets.errors import within_limit
-from keras_buckets.formats.in_memory import suffix_for
-from keras_buckets.formats.registry import START_BYTES
+from keras_buckets.formats.registry import START_BYTES, suffix_for
 from keras_buckets.index.scan import Scanner, ScanOptions, Scans
 from keras_buckets.sources import storage_for
 from keras_buckets.sources.locations import Location, Packing, checksum

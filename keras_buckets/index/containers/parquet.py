@@ -13,8 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from keras_buckets import files
 from keras_buckets.errors import ImageError, InputError
-from keras_buckets.formats.in_memory import suffix_for
-from keras_buckets.formats.registry import START_BYTES
+from keras_buckets.formats.registry import START_BYTES, suffix_for
 from keras_buckets.index.annotations.objects import CLASS_KEYS
 from keras_buckets.index.classes import CLASS_NUMBER, distinct_names
 from keras_buckets.index.containers.base import Container, Row, check_size

@@ -9,8 +9,7 @@ from typing import IO, Any
 import google_crc32c
 
 from keras_buckets.errors import ImageError, InputError, check_expansion
-from keras_buckets.formats.in_memory import suffix_for
-from keras_buckets.formats.registry import START_BYTES
+from keras_buckets.formats.registry import START_BYTES, suffix_for
 from keras_buckets.index.annotations.base import Annotated, Shape, stated_size
 from keras_buckets.index.containers.base import Container, Row, check_size
 from keras_buckets.sources.base import read_exactly
