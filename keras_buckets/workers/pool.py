@@ -167,7 +167,7 @@ class Pool:
         inherited = [*inherited, *(each for block in blocks if block.arena for each in block.arena.descriptors)]
         if pickled is not None and sum(pool.usable for pool in _with_processes) > 1:
             gc.collect()  # TensorFlow leaves each sequence that it has read in a cycle, with its workers running.
-        self._arena, self.has_processes = (None, False) if pickled is None else (Arena(), True)
+        self._arena, self.has_processes = None if pickled is None else Arena(), pickled is not None
         # False while the lists below are being changed. If Ctrl-C leaves it so, they cannot be trusted.
         self._settled = True
         self._left_to_children = 0
