@@ -185,3 +185,11 @@ def test_a_signed_address_is_sent_as_it_is(tmp_path, web):
     painted(tmp_path, [(8, 8)])
     load(kb.build_index(pd.DataFrame({"filename": [f"{web.url}/000.png?key=a%2Fb%3D&c=d"]})))
     assert list(collections.Counter(path for _, path in web.requests)) == ["/000.png?key=a%2Fb%3D&c=d"]
+
+
+def test_a_pack_serves_an_index_that_knows_no_times(tmp_path, web):
+    table = on(web, painted(tmp_path, [(8, 8)] * 2)).assign(file_mtime=0.0)
+    kb.build_pack(table, tmp_path / "a.pack", workers=0)
+    assert kb.BucketLoader(table, pack=tmp_path / "a.pack", shuffle=False)[0][0].max(axis=(1, 2, 3)).tolist() == [0, 1]
+    with pytest.raises(kb.PackError, match="other versions"):
+        kb.BucketLoader(table.assign(file_mtime=5.0), pack=tmp_path / "a.pack")

@@ -133,7 +133,7 @@ def main() -> None:
     parser.set_defaults(rounds=3, seconds=3, forms=240)
     parser.add_argument("--framework", choices=["torch", "jax"], help="by default, PyTorch if it is installed")
     parser.add_argument("--copies", type=int, default=16, help="links to each form (%(default)s)")
-    parser.add_argument("--side", type=int, default=768, help="the longest side (%(default)s)")
+    parser.add_argument("--side", type=int, help="the longest side (768 on a GPU, and 128 on a CPU)")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 8))
     arguments = parser.parse_args()
@@ -142,6 +142,7 @@ def main() -> None:
     names = kb.build_index(common.pages_or_forms(None, arguments.work, arguments.forms))["filename"].tolist()
     table = kb.build_index(common.linked(names, len(names) * arguments.copies, arguments.work / "gpu_links"))
     table["label"], model = np.arange(len(table)) % CLASSES, Torch() if arguments.framework == "torch" else Jax()
+    arguments.side = arguments.side or (128 if model.name == "CPU" else 768)
     loaders = ways(table, arguments, model.name != "CPU")
     first = {name: trained_on(model, iter(each), 8 * arguments.seconds) for name, each in loaders.items()}
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in loaders}

@@ -272,3 +272,10 @@ def test_a_real_files_own_boxes_score_one(data):
     loader = formatted(table, label_mode="boxes", batch_format="torchvision", max_side=128, max_shapes=2)
     model = replaying(loader, lambda batch: [each | {"scores": each["labels"] * 0 + 1} for each in batch[1]])
     assert score(file, kb.to_coco(loader.predict(model, original_size=True), table)) == pytest.approx(1)
+
+
+def test_a_formatted_batch_is_drawn_through_like(tmp_path):
+    loader = formatted(painted(tmp_path, [(8, 8)] * 2), rescale=1 / 255)
+    with pytest.raises(kb.InputError, match="batch_format=None"):
+        kb.plot.batch(loader)
+    assert len(kb.plot.batch(loader.like(loader.table, batch_format=None)).axes) >= 2

@@ -19,6 +19,8 @@ from helpers import ROOT, noisy, python
         ("gpu.py --forms 2 --copies 2 --side 32 --batch-size 2 --workers 1", "| DataLoader, a padded square |"),
         ("gpu.py --forms 1 --copies 2 --side 32 --batch-size 2 --workers 1 --framework jax", "| automatic shapes |"),
         ("frameworks.py --forms 3 --copies 1 --only torch", "| BucketLoader, pack |"),
+        ("pretrained.py --only loading --forms 2 --copies 1", "| BucketLoader, no cache |"),
+        ("jax_loaders.py --forms 4 --rows 2000", "| NumPy loop |"),
         ("detection.py --forms 6", "| BucketLoader, cache |"),
         ("instances.py --forms 6", "sized and augmented"),
         ("packing.py --rows 500 --only plan", "| 4096 |"),
@@ -36,6 +38,18 @@ def test_a_benchmark_runs(tmp_path, command, expected):
             ROOT / "scripts" / "benchmarks" / name, *flags, "--rounds", 1, "--seconds", 0.001, cwd=tmp_path
         ).stdout
     )
+
+
+def test_the_training_benchmark_runs(tmp_path):
+    flags = ["--forms", 10, "--epochs", 2, "--max-side", 32, "--only", "pad to largest"]
+    said = python(ROOT / "scripts" / "benchmarks" / "training.py", *flags, cwd=tmp_path).stdout
+    assert "| pad to largest |" in said and "failed" not in said
+
+
+def test_the_containers_benchmark_runs(tmp_path):
+    pytest.importorskip("webdataset"), pytest.importorskip("datasets")
+    flags = ["--images", 8, "--rounds", 1, "--seconds", 0.001, "--only", "reading"]
+    assert "| tar |" in python(ROOT / "scripts" / "benchmarks" / "containers.py", *flags, cwd=tmp_path).stdout
 
 
 @pytest.mark.skipif(not shutil.which("tesseract"), reason="Tesseract is not installed")
