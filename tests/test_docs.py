@@ -1,5 +1,6 @@
 """The examples in the README and the docs, and the notebooks, run as written."""
 
+import importlib.util
 import json
 import re
 import shlex
@@ -21,11 +22,12 @@ from keras_buckets.cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK_START = ROOT / "docs" / "quick-start.md"
-BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(<!-- not run -->\n)?(?:<!-- needs (\w+) -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
 
 
 def examples(page):
-    for skipped, language, code in BLOCK.findall(page.read_text()):
+    for marked, needed, language, code in BLOCK.findall(page.read_text()):
+        skipped = marked or (needed and importlib.util.find_spec(needed) is None)
         if not skipped and language == "python":
             yield compile(code, page.name, "exec")
         elif not skipped:

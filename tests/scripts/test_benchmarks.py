@@ -20,7 +20,7 @@ from helpers import ROOT, noisy, python
         ("gpu.py --forms 1 --copies 2 --side 32 --batch-size 2 --workers 1 --framework jax", "| automatic shapes |"),
         ("frameworks.py --forms 3 --copies 1 --only torch", "| BucketLoader, pack |"),
         ("pretrained.py --only loading --forms 2 --copies 1", "| BucketLoader, no cache |"),
-        ("jax_loaders.py --forms 4 --rows 2000", "| NumPy loop |"),
+        ("jax_loaders.py --forms 8 --rows 2000", "| NumPy loop |"),
         ("detection.py --forms 6", "| BucketLoader, cache |"),
         ("instances.py --forms 6", "sized and augmented"),
         ("packing.py --rows 500 --only plan", "| 4096 |"),
