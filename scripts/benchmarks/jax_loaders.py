@@ -48,7 +48,7 @@ def rows_of(epoch: Callable[[], Iterable[Any]]) -> Callable[[], int]:
     return lambda: sum(len(np.asarray(x)) for x, _ in epoch())
 
 
-def photos(folder: Path, rounds: int) -> None:
+def photos(folder: Path, rounds: int, seconds: float) -> None:
     import grain
     import jax
     from torch.utils.data import DataLoader
@@ -67,11 +67,11 @@ def photos(folder: Path, rounds: int) -> None:
             "Grain, processes": peers.grain_epochs(batches, len(names) // 8, processes=True),
             "JaxDataLoader": ours.__iter__,
         }
-        rates = common.race({name: rows_of(epoch) for name, epoch in epochs.items()}, rounds, seconds=1.5)
+        rates = common.race({name: rows_of(epoch) for name, epoch in epochs.items()}, rounds, seconds=2.5 * seconds)
     common.show_race(f"{len(names)} photos, augmented, batch 8", rates, "PyTorch")
 
 
-def table(rows: int, rounds: int) -> None:
+def table(rows: int, rounds: int, seconds: float) -> None:
     import jax
     import torch
     from torch.utils import data
@@ -97,7 +97,7 @@ def table(rows: int, rounds: int) -> None:
         "JaxDataLoader, RandomSampler": kb.jax.JaxDataLoader(arrays, key, batch_size=None, sampler=keyed).__iter__,
         "ArraySequence": peers.as_fit_reads(kb.ArraySequence(x, y, batch_size=1024)),
     }
-    rates = common.race({name: rows_of(epoch) for name, epoch in epochs.items()}, rounds)
+    rates = common.race({name: rows_of(epoch) for name, epoch in epochs.items()}, rounds, seconds=seconds)
     common.show_race(f"{rows:,} x 20 float32, shuffled, batch 1,024", rates, "NumPy loop", "rows/s")
 
 
@@ -106,8 +106,10 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of photos; without it, forms are rendered")
     parser.add_argument("--rows", type=int, default=1_000_000)
     arguments = parser.parse_args()
-    photos(common.pages_or_forms(arguments.photos, arguments.work, arguments.forms), arguments.rounds)
-    table(arguments.rows, arguments.rounds)
+    photos(
+        common.pages_or_forms(arguments.photos, arguments.work, arguments.forms), arguments.rounds, arguments.seconds
+    )
+    table(arguments.rows, arguments.rounds, arguments.seconds)
 
 
 if __name__ == "__main__":
