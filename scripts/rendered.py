@@ -66,6 +66,7 @@ def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[np.ndarray], np.
 def instances(folder: Path, count: int) -> Path:
     """Pictures of ellipses, and a COCO file with their outlines."""
     rng, images, objects = np.random.default_rng(0), [], []
+    folder.mkdir(parents=True, exist_ok=True)
     for number in range(count):
         picture, outlines, _ = _scene(rng)
         picture.save(folder / f"{number:05}.jpg")

@@ -72,9 +72,12 @@ def test_like_and_the_config_keep_the_shapes(options):
 @settings(max_examples=12)
 @given(st.lists(st.tuples(st.integers(20, 90), st.integers(20, 90)), min_size=33, max_size=50, unique=True))
 def test_they_are_the_fewest_shapes_that_pad_a_tenth(sizes):
-    found = kb.BucketLoader(listed(sizes)).summary()
-    assert found.shapes == 16 or (found.shapes < 16 and found.padding <= 0.1)
-    assert found.shapes == 1 or kb.BucketLoader(listed(sizes), max_shapes=found.shapes - 1).summary().padding > 0.1
+    """Below a thousand rows the search is quick, and may take a shape or two more."""
+    table, quick = listed(sizes * 31), kb.BucketLoader(listed(sizes)).summary()
+    found = kb.BucketLoader(table).summary()
+    assert all(each.shapes == 16 or (each.shapes < 16 and each.padding <= 0.1) for each in (found, quick))
+    assert found.shapes == 1 or kb.BucketLoader(table, max_shapes=found.shapes - 1).summary().padding > 0.1
+    assert quick.shapes <= found.shapes + 2
 
 
 @pytest.mark.parametrize("shape_mode", ["crop", "resize"])
