@@ -60,8 +60,8 @@ class PillowFormat(Format):
             return Header(image.height, image.width, orientation or 1, bits=16 if image.mode.startswith("I") else 8)
 
     def values(self, file: IO[bytes], header: Header) -> Array:
-        start = base.read_at(file, 0, METADATA_BYTES) if self.lossy and not header.lossless else b""
-        if self.lossy and start and re.match(self.lossy, start, re.DOTALL):
+        lossy = None if header.lossless else self.lossy
+        if lossy and re.match(lossy, base.read_at(file, 0, METADATA_BYTES), re.DOTALL):
             raise ImageError(f"it is a lossy {self.name} file, which adds values that nobody drew. Save it as PNG")
         with opened(file, self.name) as image:
             return with_channels(np.asarray(image))

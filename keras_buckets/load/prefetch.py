@@ -17,7 +17,6 @@ from keras_buckets.arrays import ALIGNMENT, IntArray
 from keras_buckets.errors import WorkerError
 from keras_buckets.fields.base import Layout, WorkerField
 from keras_buckets.fields.objects import Objects
-from keras_buckets.files import is_remote
 from keras_buckets.load.assemble import Loaded
 from keras_buckets.load.sample import Forms, Sample, SampleJob, Task, adopt, layout_of
 from keras_buckets.options import AUTO, RESAMPLING, Options, ProcessOptions
@@ -57,9 +56,9 @@ class Prefetcher:
         self._pool: Pool | None = None
         self._ranks, self._storage, self._reads_ahead = 1, options.table.storage_options, True
         self._named = [field for field in fields if field.names_files and files.is_url(field.cells[0])]
-        self._is_remote = pack is None and any(map(is_remote, rows.names[:: len(rows) // 100 + 1]))
+        self._is_remote = pack is None and any(map(files.is_remote, rows.names[:: len(rows) // 100 + 1]))
         is_held_bare = rows.names[0].startswith(files.HELD) and rows.names[0].endswith(".npy") and not rows.resized
-        self._caches = pack is None and options.store.cache not in (None, *[AUTO] * is_held_bare)
+        self._caches = pack is None and options.store.cache not in ((None, AUTO) if is_held_bare else (None,))
         self._pending, self._ahead = dict[_Key, _Started](), dict[_Key, Downloads]()
         self._lock = threading.RLock()
 
@@ -92,8 +91,9 @@ class Prefetcher:
         """End the workers and free the cache."""
         with self._lock:
             self.set_workers(self._options.processes)
-            self._download_ahead(cast(Plan, None), 0, [], 0)
-            self._pool, self.cache, self._pending = None, None, {}
+            for downloads in self._ahead.values():
+                downloads.cancel()
+            self._pool, self.cache, self._pending, self._ahead = None, None, {}, {}
 
     def load(self, plan: Plan, placement: Placement, epoch: int, index: int, upcoming: Sequence[int]) -> Loaded:
         """One step. The `upcoming` ones are started meanwhile, and all others that were started are given up."""
@@ -138,8 +138,8 @@ class Prefetcher:
                 before[key] = download(sizes, self._storage)
             self._ahead[key] = downloads = before.pop(key)
             count, size = count + max(len(downloads.files), 1), size + downloads.size
-        for future in (each for downloads in before.values() for each in downloads.files.values()):
-            future.cancel()
+        for downloads in before.values():
+            downloads.cancel()
 
     def warps(self, step: Step, placement: Placement) -> list[Warps]:
         task = Task(self._rows.take(step.rows), [], self._rows.planned(step.rows, step.scale), placement, step)

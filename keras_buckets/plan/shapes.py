@@ -18,7 +18,6 @@ from keras_buckets.arrays import Array, FloatArray, IntArray, group_sizes
 from keras_buckets.errors import InputError, one_of, whole_number
 from keras_buckets.options import RESAMPLING, SHAPE_MODES, PlanOptions
 
-_Floats = FloatArray
 _NEAR = np.array([0, 1, -1, 2, -2, 3, -3, 5, -5, 9, -9, 16, -16])
 _FAR = 22
 _MOST_POINTS = 6000
@@ -53,7 +52,7 @@ def cheapest(points: IntArray, corners: IntArray, *, sign: int) -> IntArray:
     return served
 
 
-def _thinned(points: IntArray, counts: IntArray) -> tuple[IntArray, _Floats]:
+def _thinned(points: IntArray, counts: IntArray) -> tuple[IntArray, FloatArray]:
     """Reduce the number of points, so that the search is quick. Rare points are merged into a corner above them."""
     weights = counts.astype(np.float64)
     logs = np.log(np.abs(points))
@@ -72,7 +71,7 @@ def _thinned(points: IntArray, counts: IntArray) -> tuple[IntArray, _Floats]:
 
 
 class _Search:
-    def __init__(self, points: IntArray, weights: _Floats, number: int, sign: int) -> None:
+    def __init__(self, points: IntArray, weights: FloatArray, number: int, sign: int) -> None:
         self._rng = np.random.default_rng(0)
         self._weights, self._sign = weights, sign
         # Heights and widths are handled as ranks among those that occur.

@@ -56,6 +56,10 @@ class Downloads(NamedTuple):
     def of(self, names: list[str]) -> "Downloads":
         return Downloads({name: self.files[name] for name in names if name in self.files})
 
+    def cancel(self) -> None:
+        for future in self.files.values():
+            future.cancel()
+
     def outcome(self, name: str) -> Any:
         try:
             return each.result() if isinstance(each := self.files[name], Future) else each

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import os
 import pickle
 import sys
@@ -101,6 +100,10 @@ def stack_collate(items: Sequence[Any]) -> Any:
     return np.stack(arrays)
 
 
+def _as_array(value: Any) -> Any:
+    return np.asarray(value) if hasattr(value, "__array__") else value
+
+
 class ItemFetcher:
     """Reads a user's dataset. Its pipelines are seeded for each item, lest all workers draw the same numbers."""
 
@@ -153,8 +156,7 @@ class DatasetJob:
 
     def __call__(self, task: tuple[Any, ...], buffer: Buffer) -> tuple[int, Any, list[Any] | None]:
         items = self._fetcher.items(*task)
-        as_arrays = functools.partial(mapped, lambda each: np.asarray(each) if hasattr(each, "__array__") else each)
-        batch = as_arrays(items[0]) if self._collate is None else self._collate(items)
+        batch = mapped(_as_array, items[0]) if self._collate is None else self._collate(items)
         if not self._remote:
             return 0, batch, None
         arrays: list[pickle.PickleBuffer] = []
